@@ -1,0 +1,35 @@
+from dataclasses import replace
+
+import pytest
+
+from fastai_mpt.advice.verdict import Run, changes, precision_ceiling, verdict
+from fastai_mpt.hardware.device import describe_cpu, gpu_named
+from fastai_mpt.plan.plan import Plan
+
+TIMES = {"loader": 0, "batch transforms": 0, "forward": 0.3, "backward": 0.5, "optimizer": 0.1, "other": 0.1}
+STOCK = Run(Plan(), gpu_named("V100"), TIMES, 0.6, 0.2, 6, 64, 2, 8, uses_mpt=False, can_fuse=True, compiled=False)
+
+
+def test_the_ceiling_follows_amdahls_law():
+    assert verdict(STOCK)[0] == "arithmetic"
+    assert precision_ceiling(STOCK)[0] == pytest.approx(1 / (0.6 / 6 + 0.2 / 2 + 0.2))
+    assert precision_ceiling(replace(STOCK, hardware=describe_cpu("an old CPU", ())))[0] == 1
+
+
+@pytest.mark.parametrize(
+    "run, code",
+    [
+        (STOCK, "learn.to_mpt()"),
+        (replace(STOCK, seconds=TIMES | {"loader": 9}), "num_workers=4"),
+        (replace(STOCK, seconds=TIMES | {"loader": 9}, workers=8), "resize_images"),
+        (replace(STOCK, seconds=TIMES | {"batch transforms": 9}), "batch_tfms="),
+        (replace(STOCK, arithmetic=0.01, traffic=0.01), "bs=256"),
+        (replace(STOCK, plan=Plan("bf16", fused=True), uses_mpt=True), "learn.to_mpt()"),
+    ],
+)
+def test_the_best_change_comes_first_and_is_code(run, code):
+    advice = changes(run)
+    assert code in advice[0].code and len(advice) <= 5
+    assert [change.gain for change in advice] == sorted((change.gain for change in advice), reverse=True)
+    for change in advice:
+        compile(change.code, "advice", "exec")

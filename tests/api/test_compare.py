@@ -1,0 +1,24 @@
+from torch import nn
+
+from fastai_mpt.hardware.device import gpu_named
+from support import mlp, rows, toy
+
+
+def test_every_setup_really_runs(device):
+    comparison = toy(device, lambda: mlp(nn.Linear(16, 16), nn.GELU()), rows(512), bs=512).mpt_compare(2, emulated=True)
+    setups = {setup.name: setup for setup in comparison.setups}
+    assert list(setups) == ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
+    for suffix in ("", " + masters"):
+        fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
+        assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
+        assert 0 < fp16.gradient_error < bf16.gradient_error < 0.1
+        assert bf16.peak_bytes < setups["fp32"].peak_bytes and bf16.spread[0] <= bf16.speedup <= bf16.spread[1]
+    assert len(comparison.plot()[0].patches) == 5
+
+
+def test_emulated_types_are_skipped_with_the_reason():
+    learn = toy().to_mpt()
+    learn.mpt.assumed_hardware = gpu_named("V100")
+    comparison = learn.mpt_compare(rounds=1)
+    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, True, False, False]
+    assert "bf16 is emulated on V100" in str(comparison)

@@ -1,0 +1,34 @@
+import pytest
+from torch import nn
+
+from support import fit_in_16_bits, overflowing, toy
+
+
+def test_an_overflow_is_found_and_the_suggestion_cures_it(device):
+    learn = toy(device, overflowing)
+    report = learn.check_numerics()
+    layers = {row.layer: row for row in report.layers}
+    assert layers["1"].headroom < 1 < layers["0"].headroom and 0 < layers["0"].error < 0.01
+    assert "overflow" in str(report) and "1" in report.keep_fp32 and "0" not in report.keep_fp32
+    assert fit_in_16_bits(learn.to_mpt("fp16", keep_fp32=report.keep_fp32, init_scale=64), 1).mpt.n_skipped == 0
+    assert "1" not in toy(device, overflowing).check_numerics("bf16").keep_fp32
+
+
+def test_underflow_depends_on_the_current_scale(device):
+    def lost(*args, **kwargs):
+        learn = toy(device, loss_func=lambda p, t: 1e-7 * nn.functional.mse_loss(p, t)).to_mpt(*args, **kwargs)
+        return learn.check_numerics().layers[0].underflow
+
+    assert lost("fp16", loss_scale=1) > 0.95 and lost("fp16") < 0.05 and lost("bf16") == 0
+
+
+def test_the_plot_shows_every_gradient_before_and_after_scaling():
+    report = toy().check_numerics("fp16", loss_scale=1024)
+    before, after = report.plot().containers
+    assert sum(report.exponents.values()) == 8 * 17
+    assert after[0].get_x() - before[0].get_x() == 10
+
+
+def test_fp32_is_refused():
+    with pytest.raises(ValueError, match="'fp16', 'bf16'"):
+        toy().check_numerics("fp32")

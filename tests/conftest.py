@@ -1,0 +1,40 @@
+import os
+
+import matplotlib
+import pytest
+import torch
+
+import fastai_mpt  # noqa: F401
+
+matplotlib.use("Agg")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+AVAILABLE = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for kind, available in AVAILABLE.items():
+            if item.get_closest_marker(kind) and not available:
+                item.add_marker(pytest.mark.skip(reason=f"no {kind} device"))
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in AVAILABLE)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["bf16", "fp16", "bf16+masters", "fp16+masters"])
+def mode(request):
+    "Arguments of to_mpt. The low scale keeps the first steps from being skipped"
+    precision, _, masters = request.param.partition("+")
+    scale = {"init_scale": 256} if precision == "fp16" else {}
+    return {"precision": precision, "master_weights": bool(masters), **scale}
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    matplotlib.pyplot.close("all")

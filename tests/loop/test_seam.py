@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from fastai.callback.fp16 import MixedPrecision
+from fastai.learner import Learner
+from torch import nn
+
+from fastai_mpt import ThroughputMeter
+from support import assert_at_rest, assert_same, fit_in_16_bits, toy, watch_dtypes, with_batchnorm
+
+
+def names(learn):
+    return sorted(type(callback).__name__ for callback in learn.cbs)
+
+
+def test_a_learner_without_to_mpt_is_stock_fastai(monkeypatch):
+    wrapped = toy(model=with_batchnorm, shuffle=True)
+    wrapped.fit(2)
+    for name, method in list(vars(Learner).items()):
+        if hasattr(method, "stock"):
+            monkeypatch.setattr(Learner, name, method.stock)
+    stock = toy(model=with_batchnorm, shuffle=True)
+    stock.fit(2)
+    assert_same(wrapped, stock)
+    assert vars(wrapped).keys() == vars(stock).keys() and not hasattr(wrapped, "mpt")
+
+
+def test_to_fp32_undoes_everything(device, mode):
+    learn, stock = fit_in_16_bits(toy(device).to_mpt(**mode), 1).to_fp32(), toy(device)
+    seen = watch_dtypes(learn.model[0])
+    learn.fit(1)
+    stock.fit(1)
+    assert seen == {torch.float32} and names(learn) == names(stock) and vars(learn).keys() == vars(stock).keys()
+    assert_at_rest(learn)
+
+
+@pytest.mark.parametrize("earlier", ["to_mpt", "to_fp16", "to_bf16", "to_non_native_fp16"])
+def test_to_mpt_replaces_an_earlier_call(device, earlier):
+    learn = getattr(toy(device), earlier)().to_mpt("bf16")
+    assert names(learn) == names(toy(device).to_mpt("bf16"))
+    assert isinstance(fit_in_16_bits(learn, 1).mixed_precision, MixedPrecision)
+
+
+@pytest.mark.parametrize("later", ["to_fp16", "to_bf16", "to_non_native_fp16"])
+def test_a_later_call_replaces_to_mpt(later):
+    learn = getattr(toy().to_mpt("fp16", master_weights=True), later)()
+    assert names(learn) == names(getattr(toy(), later)()) and not hasattr(learn, "mpt")
+
+
+def test_a_meter_of_the_users_stays():
+    learn = toy(cbs=ThroughputMeter()).to_mpt()
+    assert names(learn).count("ThroughputMeter") == 1 and "ThroughputMeter" in names(learn.to_fp32())
+
+
+def test_removed_cbs_and_deepcopy_keep_it_working(mode):
+    learn = fit_in_16_bits(toy().to_mpt(**mode), 1)
+    before = names(learn)
+    with learn.removed_cbs(learn.mpt):
+        learn.fit(1)
+    assert names(learn) == before
+    assert_same(fit_in_16_bits(copy.deepcopy(learn), 1), fit_in_16_bits(learn, 1))
+
+
+def test_one_batch_outside_a_fit(mode):
+    learn = fit_in_16_bits(toy().to_mpt(**mode), 1)
+    seen, learn.training = watch_dtypes(learn.model[0]), True
+    with learn.removed_cbs(learn.recorder):
+        learn.one_batch(0, learn.dls.one_batch())
+    assert seen == {learn.mpt.plan.dtype}
+    assert_at_rest(learn)
+
+
+def test_lazy_layers(device):
+    learn = toy(device, lambda: nn.Sequential(nn.LazyLinear(16), nn.Tanh(), nn.LazyLinear(1))).to_mpt("bf16")
+    assert_at_rest(fit_in_16_bits(learn, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model():
+    learn = toy(model=lambda: torch.jit.script(with_batchnorm())).to_mpt("bf16")
+    learn.fit(8)
+    assert learn.recorder.losses[-1] < learn.recorder.losses[0] and learn.mpt.plan.error > 0

@@ -1,0 +1,143 @@
+"Small Learners, faults to inject, and checks that several test files share"
+
+import copy
+
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.progress import ProgressCallback
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastai.torch_core import set_seed
+from torch import nn
+
+from fastai_mpt.plan.options import DTYPES
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(8, 16), *middle, nn.Tanh(), nn.Linear(16, 1))
+
+
+def with_batchnorm():
+    return mlp(nn.BatchNorm1d(16))
+
+
+def overflowing():
+    "Layer '1' gives values beyond fp16's range, which the LayerNorm brings back"
+    model = mlp(nn.Linear(16, 16), nn.LayerNorm(16))
+    model[1].weight.data.uniform_(-6e4, 6e4)
+    return model
+
+
+def convnet():
+    body = (
+        nn.Conv2d(3, 8, 3, padding=1, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.Conv2d(8, 8, 3),
+        nn.AdaptiveAvgPool2d(1),
+    )
+    return nn.Sequential(*body, nn.Flatten(), nn.Linear(8, 1))
+
+
+def rows(n=32, shape=(8,)):
+    x = torch.randn(n, *shape, generator=torch.Generator().manual_seed(1))
+    return x, x.flatten(1)[:, :3].sum(1, keepdim=True).sin()
+
+
+def images(n=32):
+    return rows(n, (3, 6, 6))
+
+
+def without_batch(data, index, bs=8):
+    return tuple(torch.cat([t[: index * bs], t[(index + 1) * bs :]]) for t in data)
+
+
+def toy(device="cpu", model=mlp, data=None, valid=None, bs=8, shuffle=False, bars=False, **kwargs):
+    "A seeded, silent Learner"
+    set_seed(0)
+    data = rows() if data is None else data
+    valid = rows(16, data[0].shape[1:]) if valid is None else valid
+    loaders = (
+        DataLoader(list(zip(*data, strict=True)), bs, shuffle=shuffle),
+        DataLoader(list(zip(*valid, strict=True)), 8),
+    )
+    learn = Learner(
+        DataLoaders(*loaders, device=device), model().to(device), **{"loss_func": nn.MSELoss(), "lr": 0.01} | kwargs
+    )
+    return learn if bars else silent(learn)
+
+
+def silent(learn):
+    learn.remove_cb(ProgressCallback)
+    learn.logger = ignore
+    return learn
+
+
+def ignore(*args):
+    pass
+
+
+class At(Callback):
+    "Call `action(learn)` at `event` of training batch `batch` (counted from the start of the fit; None for all)"
+
+    def __init__(self, event, action, batch=1, order=0):
+        self.at, self.action, self.batch, self.order, self.index = event, action, batch, order, -1
+
+    def __call__(self, event):
+        self.index += event == "before_batch" and self.learn.training
+        if event == self.at and (self.learn.training or "epoch" in event) and self.batch in (None, self.index):
+            self.action(self.learn)
+
+
+def raising(error):
+    def action(*args):
+        raise error
+
+    return action
+
+
+def snapshot(learn):
+    "The weights, buffers and optimizer state"
+    state = {name: tensor.detach().cpu().clone() for name, tensor in learn.model.state_dict().items()}
+    if learn.opt is not None and isinstance(saved := learn.opt.state_dict()["state"], list):
+        for index, entries in enumerate(copy.deepcopy(saved)):
+            state |= {f"opt.{index}.{key}": torch.as_tensor(value).cpu() for key, value in entries.items()}
+    return state
+
+
+def assert_same(a, b, tolerance=0.0):
+    a, b = (snapshot(x) if isinstance(x, Learner) else x for x in (a, b))
+    torch.testing.assert_close(a, b, rtol=tolerance, atol=tolerance)
+
+
+def flat_weights(learn):
+    return nn.utils.parameters_to_vector(learn.model.parameters()).detach().cpu().clone()
+
+
+def watch_dtypes(layer):
+    "A set that collects the types of the outputs of `layer`"
+    seen = set()
+    layer.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    return seen
+
+
+def fit_in_16_bits(learn, *args, layer=0, **kwargs):
+    "Fit, and prove that `layer` computed in the precision that was asked for"
+    module, seen = learn.model.get_submodule(str(layer)), set()
+    with module.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype)):
+        learn.fit(*args, **kwargs)
+    assert DTYPES[learn.mpt.options.precision] in seen and learn.mpt.options.precision != "fp32"
+    return learn
+
+
+def assert_at_rest(learn):
+    "An ordinary, finite fp32 Learner, in a process with nothing switched on"
+    assert torch.is_grad_enabled()
+    assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+    assert torch.backends.cuda.flash_sdp_enabled()
+    for p in learn.model.parameters():
+        assert isinstance(p, nn.Parameter) and p.dtype == torch.float32 and p.is_contiguous()
+        assert p.isfinite().all() and (p.grad is None or p.grad.isfinite().all())
+    assert all(buffer.isfinite().all() for buffer in learn.model.buffers())
+    assert not any("forward" in vars(module) for module in learn.model.modules())

@@ -1,0 +1,48 @@
+import pytest
+import torch
+from torch import nn
+
+from support import At, assert_at_rest, convnet, fit_in_16_bits, images, rows, toy
+
+
+@pytest.mark.parametrize("conv, layout", [(nn.Conv2d, torch.channels_last), (nn.Conv3d, torch.channels_last_3d)])
+def test_channels_last_while_computing_and_contiguous_at_rest(device, mode, conv, layout):
+    shape = (3, 4, 4) if conv is nn.Conv2d else (3, 4, 4, 4)
+    learn = toy(device, lambda: nn.Sequential(conv(3, 8, 3), conv(8, 1, 2), nn.Flatten()), rows(shape=shape))
+    seen = set()
+    learn.model[0].register_forward_hook(
+        lambda m, i, o: seen.update(t.is_contiguous(memory_format=layout) for t in (m.weight, i[0]))
+    )
+    fit_in_16_bits(learn.to_mpt(**mode, channels_last=True), 1, cbs=At("after_epoch", assert_at_rest, None))
+    assert seen == {True}
+
+
+class Views(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 8, 3), nn.Linear(128, 1)
+
+    def forward(self, x):
+        return self.head(self.conv(x).view(len(x), -1))
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+def test_a_model_that_calls_view_keeps_the_plain_layout(device, precision):
+    learn = toy(device, Views, images()).to_mpt(precision)
+    learn.fit(1)
+    assert not learn.mpt.plan.channels_last and learn.mpt.n_skipped == 0
+
+
+def test_forcing_the_layout_on_it_names_the_fix(device):
+    learn = toy(device, Views, images()).to_mpt(channels_last=True)
+    with pytest.raises(ValueError, match="channels_last=True.*view.*channels_last='auto'"):
+        learn.fit(1)
+    assert_at_rest(learn)
+
+
+def test_predicting_in_inference_mode_leaves_trainable_weights(device):
+    learn = toy(device, convnet, images()).to_mpt("bf16", channels_last=True)
+    with torch.inference_mode():
+        learn.get_preds()
+    fit_in_16_bits(learn, 1)
+    assert not any(p.is_inference() for p in learn.model.parameters())
