@@ -1,0 +1,1 @@
+"Measurements behind the performance page; `make bench` runs them"

@@ -1,0 +1,88 @@
+"The ways of training a workload that the benchmark compares"
+
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from io import StringIO
+
+import torch
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.learner import Learner
+from torch import nn
+
+from benchmarks.workloads import DEVICE, Workload
+from fastai_mpt.hardware.device import now
+from fastai_mpt.plan.options import DTYPES
+
+
+class Stopwatch(Callback):
+    "Times every batch of a pass but the first, which pays for what happens once an epoch"
+
+    order = 100
+
+    def after_batch(self) -> None:
+        if self.iter == 0:
+            self.started = now(DEVICE)
+        elif self.iter == self.n_iter - 1:
+            self.step_seconds = (now(DEVICE) - self.started) / self.iter
+
+
+class Fastai:
+    "A Learner's own loop, with its recorder and progress bar"
+
+    def __init__(self, workload: Workload, convert: Callable[[Learner], object]) -> None:
+        self.learn, self.training = workload.learner().add_cb(Stopwatch()), workload.training
+        self.batch = self.learn.dls.train.dataset[0]
+        convert(self.learn)
+
+    def __call__(self, steps: int) -> float:
+        "Seconds for one step, over `steps` of them"
+        loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * (steps + 1))
+        with redirect_stdout(StringIO()):
+            if self.training:
+                self.learn.fit(1)
+            else:
+                self.learn.validate(dl=loader)
+        return self.learn.stopwatch.step_seconds
+
+
+class Peer:
+    "The hand-tuned loop: bare PyTorch, channels-last, fused AdamW, and autocast if `precision` has 16 bits"
+
+    def __init__(self, workload: Workload, precision: str) -> None:
+        self.model, self.x, self.y = workload.build()
+        self.precision, self.training = precision, workload.training
+        if self.x.ndim == 4:
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.x = self.x.contiguous(memory_format=torch.channels_last)
+        if workload.frozen:  # as fastai freezes: the body, without its BatchNorm layers
+            for layer in self.model.get_submodule("0").modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.requires_grad_(False)
+        if callable(reset := getattr(self.model, "reset", None)):
+            reset()
+        self.model.train(self.training)
+        self.opt = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-4, fused=True)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=precision == "fp16")
+
+    def step(self) -> None:
+        autocast = nullcontext() if self.precision == "fp32" else torch.autocast(DEVICE.type, DTYPES[self.precision])
+        with autocast, torch.set_grad_enabled(self.training):
+            output = self.model(self.x)
+            if isinstance(output, tuple):
+                loss = F.cross_entropy(output[0].flatten(0, 1), self.y.flatten())
+            else:
+                loss = F.cross_entropy(output, self.y)
+        if self.training:
+            self.scaler.scale(loss).backward()
+            self.scaler.step(self.opt)
+            self.scaler.update()
+            self.opt.zero_grad()
+
+    def __call__(self, steps: int) -> float:
+        "Seconds for one step, over `steps` of them"
+        self.step()  # untimed, as in the Learners
+        start = now(DEVICE)
+        for _ in range(steps):
+            self.step()
+        return (now(DEVICE) - start) / steps
