@@ -19,7 +19,7 @@ from fastai_mpt.loop.response import Response
 from fastai_mpt.plan.layers import modules_of, unwrap
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.diagnosis import CAUSES, Symptoms, diagnose
-from fastai_mpt.tensors import all_finite, floats_in, plain
+from fastai_mpt.tensors import all_finite, plain
 from fastai_mpt.training.gradients import Gradients, is_bounded
 from fastai_mpt.training.ranks import Ranks
 from fastai_mpt.training.scaling import Step
@@ -155,7 +155,7 @@ class NonFiniteGuard(Scoped):
         assert self.state is not None and self.gradients is not None
         losses = [] if learn.loss is self.stale_loss else plain([learn.loss.detach(), learn.loss_grad.detach()])
         masks = set(map(id, self.masks))
-        state = [tensor for tensor in floats_in(self.state.current()) if id(tensor) not in masks and tensor.numel()]
+        state = [t for t in self.state.current() if t.is_floating_point() and id(t) not in masks and t.numel()]
         flags = [is_bounded(tensors, device) for tensors in (losses, state, self.gradients.values())]
         return Ranks(learn.model).all_true(torch.stack(flags))
 

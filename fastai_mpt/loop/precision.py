@@ -32,7 +32,7 @@ from fastai_mpt.training.layout import widen_weights
 from fastai_mpt.training.master import MasterWeights
 from fastai_mpt.training.ranks import Ranks
 from fastai_mpt.training.scaling import LossScaling, Step, plot_history
-from fastai_mpt.training.scopes import Run, Scoped, find_callback, learner_device, uninterrupted
+from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, find_callback, learner_device, uninterrupted
 
 # %% ../../nbs/52_loop_precision.ipynb #1fcc2062
 class AutoMixedPrecision(Scoped, MixedPrecision):
@@ -128,28 +128,23 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
                 execution.__exit__()
 
     def around_fit(self, run: Run) -> None:
-        was_fitting = self.fitting
-        try:
+        with recovering(self.learn, is_fit=True), attributes_kept(self, "fitting"):
             self.fitting, self.plan_settled = True, False
-            with recovering(self.learn):
-                run()
-        finally:
-            self.fitting, self.plan_settled = was_fitting, False
+            run()
 
     def around_train(self, run: Run) -> None:
-        was_in_pass = self.in_pass
         self.rest()
         try:
-            self.in_pass = self.review_due = True
-            run()
+            with attributes_kept(self, "in_pass"):
+                self.in_pass = self.review_due = True
+                run()
         finally:
-            self.in_pass = was_in_pass
             self.rest()
 
     def around_validate(self, run: Run) -> None:
         if self.fitting:
             return self.around_train(run)
-        with recovering(self.learn):
+        with recovering(self.learn, is_fit=False):
             self.around_train(run)
 
     def during_batch(self, run: Run) -> None:
@@ -187,7 +182,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             return  # one plain batch gives lazy layers their weights
         widen_weights(learn.model, learn.opt)
         self.review_due = False
-        if not self.plan_settled:
+        if not (self.fitting and self.plan_settled):
             workload = Ranks(learn.model).gather(workload_of(learn, self.hardware))[0]
             earlier = self.plan
             if earlier is None or earlier.workload is None or not earlier.workload.covers(workload):
@@ -195,7 +190,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
                 self.inference_layers, self.checked_at = {}, None if learn.training else len(self.history)
                 if earlier is None or earlier.pin(self.options) != plan.pin(self.options):
                     self.tell(plan.summary(self.options))
-            self.plan_settled = self.fitting and learn.training
+            self.plan_settled = learn.training
             if self.compiled and self.plan and (learn.training or not self.fitting):
                 compile_plan(learn, self.plan, self.compiled, self.tell)
         if not learn.training and self.plan and self.plan.precision != "fp32" and self._check_due():

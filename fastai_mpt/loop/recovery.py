@@ -29,11 +29,12 @@ _ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFin
 
 
 @contextmanager
-def recovering(learn: Learner) -> Iterator[None]:
+def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
     "After any error or interrupt in the block, leave `learn` and the process as if it had not been running"
     before = {name: getattr(learn, name) for name in ("model", "loss_func", "logger")}
     loaders, device_type = getattr(learn.dls, "loaders", None), learner_device(learn).type
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    mpt, flags = learn.mpt, (learn.mpt.fitting, learn.mpt.in_pass)
     nesting, outer_contexts = _autocast_nesting(), list(open_contexts())
     try:
         yield
@@ -42,7 +43,7 @@ def recovering(learn: Learner) -> Iterator[None]:
     except BaseException as error:
         with uninterrupted():
             _clear_frames(error)
-            learn.mpt.rest()
+            mpt.rest()
             for context in reversed([context for context in open_contexts() if context not in outer_contexts]):
                 context.__exit__()
             remove_wrappers(learn.model)
@@ -53,11 +54,12 @@ def recovering(learn: Learner) -> Iterator[None]:
             for _ in range(_autocast_nesting() - nesting):  # or its cache of cast weights would go stale
                 torch.autocast_decrement_nesting()
             torch.clear_autocast_cache()
-            if learn.mpt.fitting:
+            if is_fit:
                 for callback in learn.cbs:
                     if isinstance(callback, _ONLY_TIDY_UP):
                         with suppress(Exception):  # its `before_fit` may not have run
                             callback("after_fit")
+            mpt.fitting, mpt.in_pass = flags
             vars(learn).update(before, training=False, loss_grad=None)
             if loaders is not None:
                 learn.dls.loaders = loaders

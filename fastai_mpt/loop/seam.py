@@ -11,6 +11,7 @@ from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
+from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision, ModelToHalf, NonNativeMixedPrecision
 from fastai.learner import Learner
 from fastcore.foundation import L
@@ -25,6 +26,9 @@ from fastai_mpt.training.scaling import LossScaling
 from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, scoped
 
 PRECISION_CALLBACKS = (MixedPrecision, NonNativeMixedPrecision, ModelToHalf)
+_BATCH_EVENTS = set(
+    "before_batch after_pred after_loss before_backward after_backward before_step after_step after_batch".split()
+)
 
 # %% ../../nbs/56_loop_seam.ipynb #b181a65e
 def _ours(learn: Learner) -> list[Scoped]:
@@ -42,6 +46,17 @@ def _with_events(stock: Callable, learn: Learner, f: Run, event_type: str, ex: t
         return stock(learn, f, event_type, ex, final)
     work = scoped(callbacks, f"during_{event_type}", f)
     scoped(callbacks, f"around_{event_type}", partial(stock, learn, work, event_type, ex, final))()
+
+
+def _call_one(stock: Callable, learn: Learner, event_name: str) -> None:
+    "Pass over the callbacks that lack a batch event: fastai looks for it in each, then in the Learner and the model"
+    if _mpt(learn) is None or event_name not in _BATCH_EVENTS or hasattr(type(learn.model), event_name):
+        return stock(learn, event_name)
+    for callback in sorted(learn.cbs.items, key=attrgetter("order")):
+        kind = type(callback)
+        is_ordinary = kind.__call__ is Callback.__call__ and getattr(kind, "_default", None) == "learn"
+        if not is_ordinary or hasattr(kind, event_name) or event_name in vars(callback):
+            callback(event_name)
 
 
 def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
@@ -100,6 +115,7 @@ def install() -> None:
     "Wrap fastai's methods, once"
     wrappers: dict[str, Callable] = {
         "_with_events": _with_events,
+        "_call_one": _call_one,
         "add_cb": add_cb,
         "remove_cb": remove_cb,
         "validation_context": validation_context,

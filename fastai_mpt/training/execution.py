@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fastai_mpt.hardware.heap import keeping_freed_memory
 from fastai_mpt.plan.kernels import KERNELS, MATH_ATTENTION, in_fp32, kernel_wrappers
 from fastai_mpt.plan.layers import LOSS_NETWORKS, loss_networks, wrapped
 from fastai_mpt.plan.plan import Plan
@@ -50,6 +51,8 @@ class Execution(Reversible):
         if self.is_16_bit:
             self.state = ForwardState(self.model.modules())
             undo.callback(self.state.widen)
+        if self.device_type == "cpu":
+            undo.enter_context(keeping_freed_memory())
         if self.stand_ins:
             undo.callback(self.stand_ins.put_back)  # in case an interrupt cut a swap short
         if self.plan.channels_last:

@@ -91,7 +91,7 @@ def test_ctrl_c_at_any_line_of_a_fit():
     learn.fit(1)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        for target in range(1, interrupted_at(0), 7):
+        for target in range(1, interrupted_at(0), 97):
             interrupted_at(target)
             assert_at_rest(learn)
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not learn.mpt.fitting

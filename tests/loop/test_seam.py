@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from torch import nn
@@ -81,3 +82,23 @@ def test_a_scripted_model():
     learn = toy(model=lambda: torch.jit.script(with_batchnorm())).to_mpt("bf16")
     learn.fit(8)
     assert learn.recorder.losses[-1] < learn.recorder.losses[0] and learn.mpt.plan.error > 0
+
+
+def test_every_kind_of_callback_gets_its_events_in_fastais_order():
+    def events(convert):
+        seen = []
+
+        class Early(Callback):
+            order = -5
+
+            def after_pred(self):
+                seen.append("method")
+
+        class Everything(Callback):
+            def __call__(self, event):
+                seen.append(event)
+
+        convert(toy(cbs=[Callback(after_pred=lambda cb: seen.append("function")), Everything(), Early()])).fit(1)
+        return seen
+
+    assert events(lambda learn: learn.to_mpt()) == events(lambda learn: learn)

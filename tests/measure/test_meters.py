@@ -1,3 +1,4 @@
+import mmap
 import sys
 import time
 
@@ -49,11 +50,17 @@ def test_short_and_skipped_epochs():
     assert learn.throughput_meter.samples == 24
 
 
+def take_200_mb(device):
+    if device != "cpu":
+        return torch.ones(50_000_000, device=device)
+    return mmap.mmap(-1, 200_000_000, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)  # new pages, whatever the heap has free
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot reset the peak")
 def test_the_peak_is_that_of_the_epoch(device):
     learn = toy(device, cbs=[MemoryMeter(), CSVLogger()])
     held = []
-    hold = At("after_loss", lambda learn: held.append(torch.ones(50_000_000, device=device)), 0)
+    hold = At("after_loss", lambda learn: held.append(take_200_mb(device)), 0)
     learn.fit(2, cbs=[hold, At("after_batch", lambda learn: held.clear(), None)])
     first, second = learn.csv_logger.read_log()["peak_MB"]
     assert first - second == pytest.approx(200, abs=40)
