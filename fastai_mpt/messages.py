@@ -7,6 +7,7 @@ __all__ = ['NonFiniteError']
 
 # %% ../nbs/01_messages.ipynb #414ea06e
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -22,8 +23,11 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    "Issue a `UserWarning`"
-    warnings.warn(text, UserWarning, stacklevel=2)
+    "Issue a `UserWarning` that points at the user's own line"
+    libraries = ("fastai_mpt", "fastai", "fastcore", "contextlib")
+    callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    level = next((i for i, module in enumerate(callers, 1) if module.partition(".")[0] not in libraries), 2)
+    warnings.warn(text, UserWarning, stacklevel=level)
 
 
 def first_line(error: BaseException) -> str:

@@ -17,29 +17,38 @@ from torch import Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
-# %% ../nbs/00_tensors.ipynb #00b7e9ec
-def map_tensors(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
-    "Apply `fn` to every tensor nested in `value`"
+# %% ../nbs/00_tensors.ipynb #c939d31d
+def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> Any:
+    "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
         return fn(value)
+    if value is None or depth == 0 or is_lookup_table(value):
+        return value
     if isinstance(value, (tuple, MutableSequence)):
-        items = [map_tensors(fn, item) for item in value]
+        items = [map_tensors(fn, item, depth - 1) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         rebuild: Any = getattr(value, "_make", type(value))
         return rebuild(items)
     if isinstance(value, MutableMapping):
-        return _copy_with_changes(fn, value, value, type(value).__setitem__)
+        return _copy_with_changes(fn, value, value, type(value).__setitem__, depth)
     if isinstance(value, SimpleNamespace):
-        return _copy_with_changes(fn, value, vars(value), setattr)
+        return _copy_with_changes(fn, value, vars(value), setattr, depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-        return _copy_with_changes(fn, value, fields, object.__setattr__)  # also sets frozen fields
+        return _copy_with_changes(fn, value, fields, object.__setattr__, depth)  # also sets frozen fields
     return value
 
 
-def _copy_with_changes(fn: Callable[[Tensor], Tensor], value: Any, parts: Mapping, assign: Callable) -> Any:
-    changes = {key: new for key, old in parts.items() if (new := map_tensors(fn, old)) is not old}
+def is_lookup_table(value: Any) -> bool:
+    "Whether `value` is a long collection of texts or numbers, such as a vocabulary"
+    if not isinstance(value, (tuple, MutableSequence, dict, set)) or len(value) <= 256:
+        return False
+    return isinstance(next(iter(value.values() if isinstance(value, dict) else value)), (str, bytes, int, float))
+
+
+def _copy_with_changes(fn: Callable[[Tensor], Tensor], value: Any, parts: Mapping, assign: Callable, depth: int) -> Any:
+    changes = {key: new for key, old in parts.items() if (new := map_tensors(fn, old, depth - 1)) is not old}
     if changes:
         value = copy.copy(value)
         for key, new in changes.items():
@@ -81,7 +90,9 @@ def all_finite(value: Any) -> bool:
 
 def stored_values(tensor: Tensor) -> Tensor:
     "`tensor` itself, or the values that a sparse one stores"
-    return tensor._values() if tensor.is_sparse else tensor
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def batch_size(batch: Any) -> int:

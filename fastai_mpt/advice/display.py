@@ -103,6 +103,11 @@ def cell(value: Any, form: str | Callable[[Any], str] = "{}") -> str:
     return "" if value is None else form.format(value) if isinstance(form, str) else form(value)
 
 
+def format_error(error: float) -> str:
+    "A relative error, which is not finite after an overflow"
+    return f"{error:.2%}" if math.isfinite(error) else "overflow"
+
+
 def format_rate(flops: float) -> str:
     "FLOP/s in a fitting unit"
     unit, size = ("T", 1e12) if flops >= 1e12 else ("G", 1e9) if flops >= 1e9 else ("M", 1e6)

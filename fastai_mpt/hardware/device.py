@@ -104,8 +104,10 @@ def gpu_named(name: str) -> Hardware:
     squeezed = re.sub(r"[\s_-]", "", str(name)).lower()
     if re.match(r"(10|16|20|30|40|50)\d0", squeezed):  # '1080 Ti', '3090'
         squeezed = ("gtx" if squeezed[0] == "1" else "rtx") + squeezed
-    if squeezed.endswith("ada") or "quadrortx" in squeezed:  # their numbers are not those of the GeForce cards
-        squeezed = "ada" if squeezed.endswith("ada") else "turing"
+    if "ada" in squeezed:  # the numbers of workstation cards are not those of GeForce cards
+        squeezed = "ada"
+    elif "quadrortx" in squeezed or _TURING_WITHOUT_TENSOR_CORES.search(str(name)):
+        squeezed = "turing"
     matches = [known for known in KNOWN_GPUS if known.replace(" ", "").lower() in squeezed]
     if not matches:
         known = ", ".join(KNOWN_GPUS)

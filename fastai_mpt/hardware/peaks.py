@@ -8,9 +8,10 @@ __all__ = []
 # %% ../../nbs/12_hardware_peaks.ipynb #6a39238b
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 
 from fastai_mpt.hardware.device import now
 
@@ -31,13 +32,19 @@ def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32)
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
 
 
+def _as_convolution(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.conv2d(rows.view(-1, 8, 8, rows.shape[1]).permute(0, 3, 1, 2), weight[:, :, None, None])
+
+
 @cache
-def matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
+def matrix_peak(device: torch.device, dtype: torch.dtype, for_convolutions: bool = False) -> float:
     "FLOP/s of the best square matrix product, growing it until one takes 20 ms"
+    # By default cuDNN runs fp32 convolutions in TF32, and cuBLAS does not do that for matrix products.
+    product: Callable = _as_convolution if for_convolutions and device.type == "cuda" else F.linear
     best = 0.0
     for size in (256, 512, 1024, 2048, 4096, 8192):
         matrix = noise(size, size, device=device, dtype=dtype)
-        seconds = best_seconds(lambda m=matrix: m @ m.T, device)  # type: ignore[misc]
+        seconds = best_seconds(partial(product, matrix, matrix), device)
         best = max(best, 2 * size**3 / seconds)
         if seconds > 0.02:
             break

@@ -41,7 +41,8 @@ class NonFiniteGuard(Scoped):
         self.gradients: Gradients | None = None
         self.last_loss: Tensor | None = None
         self.stale_loss: Tensor | None = None  # what `learn.loss` was before this batch computed its own
-        self.masks: list[Tensor] = []  # state that holds infinity on purpose
+        self.masks: dict[int, Tensor] = {}  # by id: constant state that holds infinity on purpose
+        self.optimizer: object = None  # that `gradients` was made for
         self.unchecked = self.uncommitted = False
 
     def around_fit(self, run: Run) -> None:
@@ -52,18 +53,13 @@ class NonFiniteGuard(Scoped):
             if not searching and not rank_distrib():
                 self.response.report(mpt.history[start:])
         except BaseException:
-            self._clear_gradients()
+            with uninterrupted():
+                Gradients(self._parameters()).clear()
             raise
         finally:
             self.response = None
             if searching:  # lr_find puts the weights and the scale back, so its batches never happened
                 del mpt.history[start:]
-
-    def _clear_gradients(self) -> None:
-        with uninterrupted():
-            for p in self._parameters():
-                if p.grad is not None:
-                    p.grad = torch.zeros_like(p.grad)
 
     def around_train(self, run: Run) -> None:
         try:
@@ -98,17 +94,21 @@ class NonFiniteGuard(Scoped):
 
     def _parameters(self) -> list[Tensor]:
         learn = self.learn
-        owned = [p for module in (learn.model, *modules_of(learn.loss_func)) for p in module.parameters()]
+        # A head that a callback trains gets scaled gradients too.
+        others = [*modules_of(learn.loss_func), *(module for cb in learn.cbs for module in modules_of(cb, depth=1))]
+        owned = [p for module in (learn.model, *others) for p in module.parameters()]
         return owned + [p for group in getattr(learn.opt, "param_lists", ()) for p in group]
 
     def during_batch(self, run: Run) -> None:
         learn = self.learn
-        if learn.training and len(learn.yb):
+        if learn.training:
+            if self.gradients is None or self.optimizer is not learn.opt:  # a callback may have changed the model
+                self.gradients, self.optimizer, self.state = Gradients(self._parameters()), learn.opt, None
             if self.state is None or learn.iter == 1:  # the first forward pass may create state
                 model, plan = unwrap(learn.model), learn.mpt.plan
+                loss_parts = [learn.loss_func, *(m for root in modules_of(learn.loss_func) for m in root.modules())]
                 written = [p for name, p in model.named_parameters() if plan and name in plan.written]
-                self.state = ForwardState(model.modules(), written)
-            self.gradients = self.gradients or Gradients(self._parameters())
+                self.state = ForwardState([*model.modules(), *loss_parts], written)
             self.state.capture()
             self.unchecked = self.uncommitted = True
             self.stale_loss = vars(learn).get("loss")
@@ -151,13 +151,19 @@ class NonFiniteGuard(Scoped):
 
     def _finite(self) -> list[bool]:
         "Whether the loss, the forward state and the gradients are finite on every rank"
-        learn, device = self.learn, learner_device(self.learn)
+        learn, device, ranks = self.learn, learner_device(self.learn), Ranks(self.learn.model)
         assert self.state is not None and self.gradients is not None
         losses = [] if learn.loss is self.stale_loss else plain([learn.loss.detach(), learn.loss_grad.detach()])
-        masks = set(map(id, self.masks))
-        state = [t for t in self.state.current() if t.is_floating_point() and id(t) not in masks and t.numel()]
-        flags = [is_bounded(tensors, device) for tensors in (losses, state, self.gradients.values())]
-        return Ranks(learn.model).all_true(torch.stack(flags))
+        state = [t for t in self.state.current() if t.is_floating_point() and id(t) not in self.masks and t.numel()]
+        flags = torch.stack([is_bounded(tensors, device) for tensors in (losses, state, self.gradients.values())])
+        loss_ok, state_ok, gradients_ok = ranks.all_true(flags)
+        if loss_ok and state_ok:
+            return [True, True, gradients_ok]
+        # The quick test also trips on large finite values, and on masks, which hold -inf on purpose.
+        constants = {id(t): t for t in self.state.unchanged()}
+        self.masks |= {key: t for key, t in constants.items() if t.is_floating_point() and not is_bounded([t], device)}
+        is_sound = all(bool(t.max() < torch.inf) for t in state if id(t) not in constants)
+        return [*ranks.all_true(torch.tensor([all_finite(losses), is_sound], device=device)), gradients_ok]
 
     def _settle(self) -> bool:
         "Check the batch, unless that has been done; False if it was dropped"
@@ -166,9 +172,6 @@ class NonFiniteGuard(Scoped):
         learn, mpt, self.unchecked = self.learn, self.learn.mpt, False
         response = self.response or Response(learn)
         loss_ok, state_ok, gradients_ok = self._finite()
-        if not state_ok:
-            self.masks = self.state.was_non_finite()
-            loss_ok, state_ok, gradients_ok = self._finite()
         scale = mpt.loss_scale
         if loss_ok and state_ok and gradients_ok:
             if learn.loss is not self.stale_loss:
@@ -177,6 +180,8 @@ class NonFiniteGuard(Scoped):
                 response.to_success()
             return True
         self._roll_back()
+        if self.gradients and not all_finite(self.gradients.values()):  # a callback ran a backward pass of its own
+            self.gradients.clear()
         self._hide_from_log(loss_ok)
         symptoms = Symptoms(all_finite(getattr(learn, "pred", None)), loss_ok, state_ok)
         with on_this_batch(learn) as stage:

@@ -18,7 +18,7 @@ from fastai_mpt.messages import warn
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan, Workload
 from fastai_mpt.rehearsal.agreement import Agreement
-from fastai_mpt.rehearsal.planner import Planner
+from fastai_mpt.rehearsal.planner import Planner, make_runnable
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.tensors import batch_size, tensors_in
 from fastai_mpt.training.compiled import Compiled
@@ -72,7 +72,10 @@ def inference_layers(learn: Learner, plan: Plan, options: Options) -> dict[str, 
     if ranks.is_first:
         with on_this_batch(learn) as stage, suppress(Exception):  # the real batch reports a model that fails
             agreement = Agreement(stage)
-            repaired = agreement.repair(plan)
+            try:
+                repaired = agreement.repair(plan)
+            except Exception:  # a layer that only runs in eval mode has not been tried yet
+                repaired = agreement.repair(make_runnable(stage, plan))
             layers = {name: why for name, why in repaired.fp32_layers.items() if name not in plan.fp32_layers}
             if options.precision == "auto" and (objection := agreement.objection(repaired)):
                 layers = {"": objection}

@@ -20,7 +20,7 @@ from torch import nn
 from fastai_mpt.hardware.device import Hardware, describe
 from fastai_mpt.loop.planning import compile_plan, inference_layers, make_plan, workload_of
 from fastai_mpt.loop.recovery import recovering
-from fastai_mpt.messages import say
+from fastai_mpt.messages import first_line, say
 from fastai_mpt.plan.layers import unwrap
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
@@ -28,7 +28,7 @@ from fastai_mpt.rehearsal.planner import plan_as_asked
 from fastai_mpt.training.compiled import Compiled
 from fastai_mpt.training.execution import Execution
 from fastai_mpt.training.fused import fused_step
-from fastai_mpt.training.layout import widen_weights
+from fastai_mpt.training.layout import is_layout_error, widen_weights
 from fastai_mpt.training.master import MasterWeights
 from fastai_mpt.training.ranks import Ranks
 from fastai_mpt.training.scaling import LossScaling, Step, plot_history
@@ -51,7 +51,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         arguments = options.compile if isinstance(options.compile, dict) else {}
         self.compiled = None if options.compile is False else Compiled(arguments)
         self.execution: Execution | None = None
-        self.fitting = self.in_pass = self.plan_settled = False
+        self.fitting = self.in_pass = self.plan_settled = self.past_forward = False
         self.review_due = True
         self.checked_at: int | None = None  # the length of the history when predictions were last checked
 
@@ -150,14 +150,32 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
     def during_batch(self, run: Run) -> None:
         if self.review_due:
             self._timed(self._review)
+        self.past_forward = False
         try:
             self.wake()
-            run()
+            try:
+                run()
+            except Exception as error:
+                if self.past_forward or not self.gives_up_layout(error):
+                    raise
+                self.wake()
+                run()
         finally:
             if not self.in_pass or self.review_due:
                 self.rest()
 
+    def gives_up_layout(self, error: Exception) -> bool:
+        "Leave channels-last if it caused `error`; hooks and callbacks are not rehearsed, and may call `.view`"
+        plan = self.plan
+        if not (plan and plan.channels_last and self.options.channels_last == "auto" and is_layout_error(error)):
+            return False
+        self.adopt(plan.because(f"some code fails with it ({first_line(error)})", channels_last=False))
+        self.options = replace(self.options, channels_last=False)
+        self.tell("to_mpt: a hook or callback needs the plain memory layout. To start that way: channels_last=False")
+        return True
+
     def during_backward(self, run: Run) -> None:
+        self.past_forward = True
         with self.wake().backward():
             run()
 

@@ -56,7 +56,12 @@ def _call_one(stock: Callable, learn: Learner, event_name: str) -> None:
         kind = type(callback)
         is_ordinary = kind.__call__ is Callback.__call__ and getattr(kind, "_default", None) == "learn"
         if not is_ordinary or hasattr(kind, event_name) or event_name in vars(callback):
-            callback(event_name)
+            try:
+                callback(event_name)
+            except Exception as error:
+                if not (mpt := _mpt(learn)) or not mpt.gives_up_layout(error):
+                    raise
+                callback(event_name)
 
 
 def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:

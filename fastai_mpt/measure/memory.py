@@ -87,7 +87,7 @@ def free_host_bytes() -> int | None:
 # %% ../../nbs/60_measure_memory.ipynb #2ba1d9e2
 def storage_bytes(value: Any) -> int:
     "The bytes behind the tensors in `value`, with shared storage counted once"
-    storages = [t.untyped_storage() for t in tensors_in(value) if not t.is_sparse]
+    storages = [t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
@@ -99,8 +99,8 @@ class _NewTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        known = {t.untyped_storage().data_ptr() for t in tensors_in((args, kwargs)) if not t.is_sparse}
-        for storage in (t.untyped_storage() for t in tensors_in(result) if not t.is_sparse):
+        known = {t.untyped_storage().data_ptr() for t in tensors_in((args, kwargs)) if t.layout == torch.strided}
+        for storage in (t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided):
             if storage.data_ptr() not in known:
                 known.add(storage.data_ptr())
                 self.live += storage.nbytes()
@@ -119,13 +119,14 @@ def step_peak(stage: Rehearsal, plan: Plan, limit: float = float("inf")) -> int:
     opt, at_rest = stage.spare_optimizer(), storage_bytes((stage.parameters, stage.xb, stage.yb))
     on_cuda, counter = stage.device.type == "cuda", _NewTensors(limit - at_rest)
     with stage.following(plan, opt) as execution, nullcontext() if on_cuda else counter:
-        if on_cuda:
-            torch.cuda.reset_peak_memory_stats(stage.device)
-        for _ in range(2):  # the optimizer's state only exists from the second step on
+        before = torch.cuda.memory_allocated(stage.device) if on_cuda else 0
+        for _ in range(2):  # the second step has the optimizer's state, and none of cuDNN's trials
+            if on_cuda:
+                torch.cuda.reset_peak_memory_stats(stage.device)
             stage.passes(execution)
             stage.optimize(plan, opt)
             stage.model.zero_grad()
-    return torch.cuda.max_memory_allocated(stage.device) if on_cuda else at_rest + counter.peak
+        return at_rest + (torch.cuda.max_memory_allocated(stage.device) - before if on_cuda else counter.peak)
 
 
 @contextmanager

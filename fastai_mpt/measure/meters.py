@@ -162,7 +162,7 @@ class ThroughputMeter(Column):
         if not (self.timeline and self.learn.training):
             return run()
         self._mark("data")
-        self.samples, self.batches = self.samples + batch_size((self.learn.xb, self.learn.yb)), self.batches + 1
+        self.samples, self.batches = self.samples + batch_size((self.learn.yb, self.learn.xb)), self.batches + 1
         run()
         if time.perf_counter() - self.read_at > len(self.readings):  # ever less often, so the list stays short
             self._read_sensors()

@@ -36,6 +36,7 @@ class Anatomy:
 
     dtypes: list[dict[str, Any]]  # layer class, count, the type of its weights and the type it computed in
     flops: int
+    mostly_convolutions: bool
     arithmetic_seconds: float
     traffic_seconds: float
     memory: dict[str, int]
@@ -71,17 +72,19 @@ def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
         "activations": held_for_backward(stage, plan),
     }
     dtypes = [{"layer": k, "count": n, "weights": w, "computes": c} for (k, w, c), n in kinds.most_common()]
-    return Anatomy(dtypes, sum(op.flops for op in ops), *_split(ops, stage), memory)
+    flops, in_convolutions = sum(op.flops for op in ops), sum(op.flops for op in ops if op.kind == "conv")
+    return Anatomy(dtypes, flops, in_convolutions > flops / 2, *_split(ops, stage), memory)
 
 
 def _split(ops: list[Op], stage: Rehearsal) -> tuple[float, float]:
     arithmetic = traffic = 0.0
+    launch = 5e-6 if stage.device.type == "cuda" else 20e-6
     for op in ops:
-        computing = op.flops / matrix_peak(stage.device, op.dtype) if op.flops and op.dtype else 0.0
+        computing = op.flops / matrix_peak(stage.device, op.dtype, op.kind == "conv") if op.flops and op.dtype else 0.0
         moving = op.bytes / bandwidth(stage.device)
-        if computing >= max(moving, 20e-6):
+        if computing >= max(moving, launch):
             arithmetic += op.seconds
-        elif moving >= 20e-6:
+        elif moving >= launch:
             traffic += op.seconds
     return arithmetic, traffic
 
@@ -114,6 +117,7 @@ def loader_parts(learn: Learner) -> tuple[float, float]:
         with attributes_kept(loader, "after_batch"):
             if transform is not None:
                 loader.after_batch = timed
-            start = time.perf_counter()
-            count = sum(1 for _ in islice(loader, 3))
-            return (time.perf_counter() - start - transforms) / count, transforms / count
+            marks = [(time.perf_counter(), 0.0), *((time.perf_counter(), transforms) for _ in islice(loader, 4))]
+    marks = marks[1:] if len(marks) > 2 else marks  # the first batch also waits for the workers to start
+    total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
+    return total - transforms, transforms

@@ -111,7 +111,11 @@ class Agreement:
             for name, part in blame.items():
                 if part >= 0.15 and self.cost([*plan.fp32_layers, *chosen, name]) <= BUDGET:
                     chosen[name] = f"caused {part:.0%} of an error of {error:.1%} against fp32"
-            if not chosen or not (lower := self.compare(plan.keeping(chosen))[0]) < 0.85 * error:
+            # A fresh, deep BatchNorm network is off everywhere, and keeping its first layers would only cost speed.
+            parts = [blame[name] for name in chosen]
+            if not (max(parts, default=0) >= 0.5 or sum(parts) >= 0.85):
+                break
+            if not (lower := self.compare(plan.keeping(chosen))[0]) < 0.85 * error:
                 break
             plan, error = plan.keeping(chosen), lower
         return replace(plan, error=None if math.isnan(error) else error)

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.hardware.device import now
 from fastai_mpt.plan.layers import wrapped
-from fastai_mpt.tensors import tensors_in
+from fastai_mpt.tensors import stored_values, tensors_in
 
 # %% ../../nbs/43_rehearsal_ops.ipynb #9e1b1ee8
 @dataclass
@@ -73,6 +73,8 @@ def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str
         kind, flops, sizes = _attention(*args[backward : backward + 3])
     elif name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")) and "flatten" not in name:
         kind, flops, sizes = _rnn(args[0], list(args[1:3]) if "mkldnn" in name else args[1])
+    elif name == "_lstm_mps":
+        kind, flops, sizes = _rnn(args[0], args[2])
     else:
         return "other", 0, {}
     return kind, flops * (2 if backward else 1), sizes
@@ -92,7 +94,7 @@ class _Recorder(TorchDispatchMode):
         name = func.overloadpacket.__name__ if hasattr(func, "overloadpacket") else ""
         if name and not func.is_view and not name.startswith(("empty", "_unsafe_view", "_record")):
             outputs = tensors_in(result)
-            moved = sum(t.nbytes for t in (*tensors_in(args), *outputs) if not t.is_sparse)
+            moved = sum(stored_values(t).nbytes for t in (*tensors_in(args), *outputs))
             kind, flops, sizes = _arithmetic(name, args, result)
             self.ops.append(
                 Op(self.layers[-1], kind, outputs[0].dtype if outputs else None, moved, flops, sizes, seconds)
@@ -115,10 +117,6 @@ def python_layers(model: nn.Module) -> dict[str, nn.Module]:
 @contextmanager
 def recording(model: nn.Module, timed_on: torch.device | None = None) -> Iterator[list[Op]]:
     "Collect the operations that run inside the block; with a device, time each of them"
-    recorder, fast_path = _Recorder(timed_on), torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)  # it hides a whole transformer layer in one operation
-        with wrapped((m, partial(recorder.in_layer, name)) for name, m in python_layers(model).items()), recorder:
-            yield recorder.ops
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    recorder = _Recorder(timed_on)
+    with wrapped((m, partial(recorder.in_layer, name)) for name, m in python_layers(model).items()), recorder:
+        yield recorder.ops

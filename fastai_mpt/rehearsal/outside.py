@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from fastai.torch_core import to_device
 from fastprogress.fastprogress import progress_bar
 
@@ -86,8 +87,13 @@ def rehearse(learn: Learner, rows: int | None = None) -> Iterator[Rehearsal]:
     with loader_kept(learn) as loader:
         batch = next(iter(loader), None)
     if batch is None:
-        raise ValueError("The training DataLoader gives no batch. Use a batch size no larger than the training set.")
-    learn.model.to(device)
+        raise ValueError(
+            "The training DataLoader gives no batch. Use a batch size no larger than the training set; "
+            "an exported Learner has no data, so set learn.dls first."
+        )
+    learn.model.to(device)  # as any fit would
+    if isinstance(learn.loss_func, (torch.nn.Module, BaseLoss)):
+        learn.loss_func.to(device)
     if any(map(torch.nn.parameter.is_lazy, learn.model.parameters())):
         raise ValueError("The model's lazy layers have no weights yet. Run one batch first: learn.validate().")
     with Rehearsal(learn, (), (), training=True) as stage:

@@ -20,7 +20,7 @@ from fastai_mpt.hardware.device import now
 from fastai_mpt.plan.layers import modules_of, unwrap
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.hooks import MutedHooks
-from fastai_mpt.tensors import batch_size, floats_in, map_tensors, plain, stored_values
+from fastai_mpt.tensors import batch_size, floats_in, map_tensors, plain, stored_values, tensors_in
 from fastai_mpt.training.execution import Execution
 from fastai_mpt.training.fused import fused_step
 from fastai_mpt.training.ranks import alone
@@ -52,6 +52,7 @@ class Rehearsal(Reversible):
             self.learn.mpt.rest()
         undo.enter_context(torch.inference_mode(False))
         undo.callback(torch.clear_autocast_cache)
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         undo.enter_context(torch.autocast(self.device.type, enabled=False))
         loss = self.learn.loss_func
         modules = list({m: None for root in (self.model, *modules_of(loss)) for m in root.modules()})
@@ -59,6 +60,7 @@ class Rehearsal(Reversible):
         # Copies go to the host, so that they do not take the memory that the batch needs.
         weights = [(p, p.detach().to("cpu", copy=True), p.grad) for p in self.parameters]
         undo.callback(self._restore_weights, weights)
+        self.weights, self.stepped = weights, False
         self.hooks = MutedHooks(modules)
         self.owners = [*modules, loss, *self.hooks.owners]
         self.state = ForwardState(self.owners)
@@ -100,6 +102,9 @@ class Rehearsal(Reversible):
 
     def rewind(self) -> None:
         "Go back to the state and the random numbers of the start, with no gradients"
+        if self.stepped:  # a learning rate of 0 times an infinite gradient is NaN
+            self._restore_weights(self.weights)
+            self.stepped = False
         self.state.restore()
         self.random.restore()
         for p in self.parameters:
@@ -121,15 +126,19 @@ class Rehearsal(Reversible):
         self.rewind()
         if not dropout:
             for module in self.model.modules():
-                if not isinstance(module, (nn.modules.batchnorm._NormBase, nn.RNNBase)):
+                if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode
+                    module.training, module.dropout = True, 0.0
+                elif not isinstance(module, nn.modules.batchnorm._NormBase):
                     module.training = False
-                elif isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode
-                    module.dropout = 0.0
+        fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
+            # In eval mode it would hide a whole transformer layer in one operation.
+            torch.backends.mha.set_fastpath_enabled(fast_path and dropout)
             with Execution(plan, self.model, self.learn.loss_func, self.device, opt) as execution:
                 with torch.set_grad_enabled(self.training):
                     yield execution
         finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
             self.rewind()
 
     def forward(self) -> Any:
@@ -158,6 +167,13 @@ class Rehearsal(Reversible):
     def has_real_loss(self) -> bool:
         "Whether `loss` is the Learner's own"
         return self.loss_route not in (None, -1)
+
+    @property
+    def loss_note(self) -> str | None:
+        "A caveat for results that rest on gradients"
+        if self.has_real_loss:
+            return None
+        return "The loss does not run without its callbacks, so gradients come from the mean square of the outputs."
 
     def backward(self, execution: Execution, loss: Tensor, scale: float = 1.0) -> None:
         "The backward pass, if there is anything to train"
@@ -193,15 +209,18 @@ class Rehearsal(Reversible):
     def spare_optimizer(self) -> Any:
         "An optimizer like the Learner's own, that moves nothing"
         learn = self.learn
-        if isinstance(learn.opt_func, OptimWrapper):
-            opt = copy.copy(learn.opt_func)
-            opt.opt = copy.deepcopy(opt.opt, {id(p): p for p in self.parameters})
+        real = learn.opt or (learn.opt_func if isinstance(learn.opt_func, OptimWrapper) else None)
+        if real is None:
+            opt = learn.opt_func(list(learn.splitter(self.model)) or self.parameters, lr=0.0)
         else:
-            opt = learn.opt_func(learn.splitter(self.model), lr=0.0)
+            shared = tensors_in((self.parameters, real.param_lists, real.state_dict()))  # not worth copying
+            opt = copy.deepcopy(real, {id(tensor): tensor for tensor in shared})
+            opt.clear_state()
         opt.set_hyper("lr", 0.0)
         return opt
 
     def optimize(self, plan: Plan, opt: Any) -> None:
         "One step of a spare optimizer, taken as `plan` says"
+        self.stepped = True
         if not (plan.fused and fused_step(opt)):
             opt.step()

@@ -42,6 +42,9 @@ class Execution(Reversible):
         self.networks = [network for network in networks if network not in exempt and network is not model]
         wide_kernels = tuple(name for name in plan.kernels if name in KERNELS and KERNELS[name].needs_fp32_weights)
         exempt.update(module for module, _ in kernel_wrappers(model, wide_kernels))
+        exempt.update(
+            layers.get(name.rpartition(".")[0], model) for name in plan.written
+        )  # a copy would take the write
         self.stand_ins = StandIns(plan.dtype, exempt) if plan.master_weights and self.is_16_bit else None
 
     def change(self, undo: ExitStack) -> None:

@@ -13,7 +13,7 @@ import torch
 from fastai.optimizer import Optimizer
 from torch import Tensor
 
-from fastai_mpt.tensors import stored_values
+from fastai_mpt.tensors import HALF_TYPES, stored_values
 
 # %% ../../nbs/37_training_gradients.ipynb #bb1a9e5d
 class Gradients:
@@ -51,6 +51,12 @@ class Gradients:
             for p in self.parameters:
                 p.grad = self.earlier.get(p)
 
+    def clear(self) -> None:
+        "Zero every gradient, accumulated ones too"
+        for p in self.parameters:
+            if p.grad is not None:
+                p.grad = torch.zeros_like(p.grad)
+
     def release(self, opt: Any) -> None:
         "After a step: drop the gradients that a fastai optimizer is about to zero"
         self.earlier = None
@@ -75,5 +81,5 @@ def is_bounded(tensors: list[Tensor], device: torch.device) -> Tensor:
     "Whether the squares of `tensors` are finite, as Adam needs them to be; does not wait for the device"
     if not tensors:
         return torch.ones((), dtype=torch.bool, device=device)
-    norms = torch._foreach_norm(tensors, 2)
+    norms = torch._foreach_norm([t.float() if t.dtype in HALF_TYPES else t for t in tensors], 2)
     return torch.stack([n if n.device == device else n.to(device) for n in norms]).square().sum().isfinite()

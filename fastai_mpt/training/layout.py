@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/32_training_layout.ipynb #b993be6b
+# %% ../../nbs/32_training_layout.ipynb #35867bed
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -76,6 +77,11 @@ def images_last(value: Any, ranks: set[int]) -> Any:
         return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.ndim]) if is_image else tensor
 
     return map_tensors(convert, value)
+
+
+def is_layout_error(error: Exception) -> bool:
+    "Whether `error` comes from code that expects contiguous tensors"
+    return isinstance(error, (RuntimeError, ValueError)) and bool(re.search("size and stride|contiguous", str(error)))
 
 
 def widen_weights(model: nn.Module, opt: Any) -> None:

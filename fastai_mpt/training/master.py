@@ -56,6 +56,7 @@ class StandIns:
     @contextmanager
     def _swapped_in(self, stand_ins: dict[Slot, Tensor]) -> Iterator[None]:
         slots = [slot for slot in stand_ins if slot not in self.masters]
+        addresses = [stand_ins[slot].data_ptr() for slot in slots]
         try:
             for layer, name in slots:
                 self.masters[layer, name] = getattr(layer, name)
@@ -63,6 +64,11 @@ class StandIns:
             yield
         finally:
             self.put_back(slots)
+        # A layer whose `weight.data` is replaced in `forward`, as a max-norm constraint does, needs its master.
+        if written := {
+            slot[0] for slot, address in zip(slots, addresses, strict=True) if stand_ins[slot].data_ptr() != address
+        }:
+            self.excluded, self.slots = {*self.excluded, *written}, {}
 
     def put_back(self, slots: list[Slot] | None = None) -> None:
         "Give `slots`, or all layers, their masters again"

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/31_training_state.ipynb #b34a624c
 import copy
 import random
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,21 +16,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_mpt.tensors import all_finite, tensors_in, widen
+from fastai_mpt.tensors import is_lookup_table, tensors_in, widen
 
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "forward"} - {"training"}
-_CONTAINERS = (list, dict, set, deque)
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
 
 # %% ../../nbs/31_training_state.ipynb #eaf24238
 def _may_hold_state(value: Any) -> bool:
-    return value is None or isinstance(value, _CONTAINERS) or bool(tensors_in(value))
+    return not is_lookup_table(value) and (value is None or type(value) in _CONTAINERS or bool(tensors_in(value)))
 
 
 class ForwardState:
     "A reusable snapshot of the attributes and buffers of `owners`, and of `parameters`"
 
     def __init__(self, owners: Iterable[Any], parameters: Iterable[Tensor] = ()) -> None:
-        self.namespaces = [vars(owner) for owner in owners if isinstance(getattr(owner, "__dict__", None), dict)]
+        spaces = {id(owner): getattr(owner, "__dict__", None) for owner in owners}
+        self.namespaces = [space for space in spaces.values() if isinstance(space, dict)]
         self.parameters = list(parameters)
         self.buffers = [space["_buffers"] for space in self.namespaces if space.get("_buffers")]
         self.slots = [
@@ -53,8 +54,8 @@ class ForwardState:
     def capture(self) -> None:
         "Remember the present state"
         self.attributes = [space.copy() for space in self.namespaces]
-        containers = [value for space, name in self.slots if isinstance(value := space.get(name), _CONTAINERS)]
-        self.contents = [(container, copy.copy(container)) for container in containers]
+        containers = [value for space, name in self.slots if type(value := space.get(name)) in _CONTAINERS]
+        self.contents: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in containers]
         self.buffer_items = [list(buffers.items()) for buffers in self.buffers]
         tensors = self.current()
         identities = [(id(t), t.shape) for t in tensors]
@@ -87,10 +88,10 @@ class ForwardState:
                 if not torch.equal(original, saved):
                     original.data = original.data.copy_(saved) if original.shape == saved.shape else saved.clone()
 
-    def was_non_finite(self) -> list[Tensor]:
-        "The tensors that held NaN or infinity at the last `capture`, as an attention mask does"
+    def unchanged(self) -> list[Tensor]:
+        "The tensors that are as they were at the last `capture`"
         pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
-        return [original for original, saved in pairs if not all_finite(saved)]
+        return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
 
     def widen(self) -> None:
         "Turn 16-bit recurrent state into fp32, which the next plain call needs"
@@ -106,7 +107,7 @@ class ForwardState:
 def _is_state(tensor: Tensor) -> bool:
     # Weights that are listed a second time, and activations that are kept for a loss, are not state.
     special = isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor)
-    return not (special or tensor.requires_grad or tensor.is_sparse)
+    return not (special or tensor.requires_grad or tensor.layout != torch.strided)
 
 # %% ../../nbs/31_training_state.ipynb #e956daae
 class RandomState:

@@ -63,3 +63,17 @@ def test_the_training_set_is_a_limit_too():
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         wide().bs_find(**arguments)
+
+
+def test_frozen_layers_are_mentioned():
+    learn = toy()
+    assert not learn.bs_find().frozen
+    learn.model.requires_grad_(False)
+    assert "unfreeze" in str(learn.bs_find())
+
+
+def test_sequence_first_batches_are_refused():
+    learn = toy(model=lambda: mlp()[:1])
+    learn.dls.train.after_batch = lambda batch: (batch[0].expand(5, -1, -1), batch[1])
+    with pytest.raises(ValueError, match="batch of 8 has an input of length 5"):
+        learn.bs_find()

@@ -1,7 +1,7 @@
 from torch import nn
 
 from fastai_mpt.hardware.device import gpu_named
-from support import mlp, rows, toy
+from support import mlp, overflowing, rows, toy
 
 
 def test_every_setup_really_runs(device):
@@ -22,3 +22,13 @@ def test_emulated_types_are_skipped_with_the_reason():
     comparison = learn.mpt_compare(rounds=1)
     assert [setup.speedup is not None for setup in comparison.setups] == [True, True, True, False, False]
     assert "bf16 is emulated on V100" in str(comparison)
+
+
+def test_an_overflow_spoils_only_its_own_rows(device):
+    comparison = toy(device, overflowing).mpt_compare(1, emulated=True)
+    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True, False, False, True, True]
+    assert "overflow" in str(comparison)
+
+
+def test_a_stand_in_for_the_loss_is_mentioned():
+    assert "mean square" in toy(loss_func=lambda output, target: output.missing).mpt_compare(1).note

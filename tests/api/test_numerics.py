@@ -32,3 +32,16 @@ def test_the_plot_shows_every_gradient_before_and_after_scaling():
 def test_fp32_is_refused():
     with pytest.raises(ValueError, match="'fp16', 'bf16'"):
         toy().check_numerics("fp32")
+
+
+@pytest.mark.parametrize("factor, words", [(1e3, "overflow at this scale"), (1e-12, "room to grow")])
+def test_a_poor_scale_gets_advice(factor, words):
+    assert words in toy(loss_func=lambda p, t: factor * nn.functional.mse_loss(p, t)).check_numerics().notes[0]
+
+
+def test_layers_inside_a_transformer_are_measured():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    report = toy(
+        model=lambda: nn.Sequential(nn.Unflatten(1, (1, 8)), layer, nn.Flatten(), nn.Linear(8, 1))
+    ).check_numerics()
+    assert all(row.error is not None for row in report.layers) and len(report.layers) > 4

@@ -1,7 +1,10 @@
+import copy
 import time
+from functools import partial
 
 import pytest
 import torch
+from fastai.optimizer import SGD, OptimWrapper, ranger
 from torch import nn
 
 from fastai_mpt.hardware.nvml import Reading
@@ -95,3 +98,15 @@ def test_sensor_readings_reach_the_report():
     learn.throughput_meter.readings = [Reading(0, 100), Reading(0.5, 130, 1, ()), Reading(0.7, 160, 1, ("heat",))]
     report = learn.mpt_report()
     assert (report.utilisation, report.joules, report.throttled_by) == (0.6, 60, ["heat"])
+
+
+@pytest.mark.parametrize("opt_func, copies", [(SGD, 0), (ranger, 2), (partial(OptimWrapper, opt=torch.optim.Adam), 2)])
+def test_the_optimizer_in_use_is_the_one_that_is_measured(opt_func, copies):
+    learn = toy()
+    learn.opt = opt_func(list(learn.model.parameters()), lr=0.1)
+    learn.fit(2)
+    before = copy.deepcopy(learn.opt.state_dict()["state"])
+    memory = learn.mpt_report().memory
+    assert memory["optimizer state"] == pytest.approx(copies * memory["weights"], abs=16)
+    torch.testing.assert_close(learn.opt.state_dict()["state"], before)
+    assert learn.opt.hypers[0]["lr"] == 0.01

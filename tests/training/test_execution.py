@@ -187,3 +187,25 @@ def test_under_cuda_autocast_rules(monkeypatch, masters):
         assert seen == [{torch.float16}, {torch.float32}, {torch.float32}, {torch.float16}, {torch.float16}]
         with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):
             nn.BCELoss()(model(x), x)
+
+
+def test_large_16_bit_state_is_not_taken_for_an_overflow(device):
+    class Keeps(nn.Module):
+        last = None
+
+        def forward(self, x):
+            self.last = x.detach() * 500
+            return x
+
+    assert fit_in_16_bits(toy(device, lambda: mlp(Keeps())).to_mpt("fp16", init_scale=64), 2).mpt.n_skipped == 0
+
+
+@pytest.mark.parametrize("limit", [0.25, 0.7])  # binding from the first batch, and only later
+def test_a_constraint_in_forward_reaches_the_masters(device, limit):
+    class MaxNorm(nn.Sequential):
+        def forward(self, x):
+            self[1].weight.data = torch.renorm(self[1].weight.data, 2, 0, limit)
+            return super().forward(x)
+
+    learn = toy(device, lambda: MaxNorm(*mlp(nn.Linear(16, 16)))).to_mpt("bf16", master_weights=True)
+    assert fit_in_16_bits(learn, 5, 0.1).model[1].weight.norm(dim=1).max() < limit + 1e-3

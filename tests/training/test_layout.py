@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from support import At, assert_at_rest, convnet, fit_in_16_bits, images, rows, toy
+from fastai_mpt.hardware.device import Hardware
+from support import At, assert_at_rest, convnet, fit_in_16_bits, flat_weights, images, rows, toy
 
 
 @pytest.mark.parametrize("conv, layout", [(nn.Conv2d, torch.channels_last), (nn.Conv3d, torch.channels_last_3d)])
@@ -46,3 +47,21 @@ def test_predicting_in_inference_mode_leaves_trainable_weights(device):
         learn.get_preds()
     fit_in_16_bits(learn, 1)
     assert not any(p.is_inference() for p in learn.model.parameters())
+
+
+def flat_gradient(learn):
+    return learn.model[3].weight.grad.view(-1)
+
+
+@pytest.mark.parametrize("kind", ["hook", "after_loss", "before_step", "after_batch"])
+def test_code_that_was_not_rehearsed_gets_the_plain_layout(device, kind, monkeypatch):
+    monkeypatch.setattr(Hardware, "channels_last_pays", lambda *args: True)
+    learn, calls = toy(device, convnet, images()).to_mpt("bf16"), []
+    if kind == "hook":
+        learn.model[0].register_forward_hook(lambda m, i, output: calls.append(output.view(len(output), -1)))
+    else:
+        action = flat_gradient if kind == "before_step" else flat_weights
+        learn.add_cb(At(kind, lambda learn: calls.append(action(learn)), None))
+    fit_in_16_bits(learn, 1)
+    assert len(calls) == (6 if kind == "hook" else 4) and len(learn.recorder.losses) == 4
+    assert not learn.mpt.plan.channels_last and "fails" in learn.mpt.plan.reasons["channels_last"]
