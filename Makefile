@@ -34,7 +34,7 @@ export: $(VENV)/installed-dev
 	$(BIN)/nbdev-export
 
 outputs: export
-	PATH="$(BIN):$$PATH" PYTHONWARNINGS=ignore::FutureWarning jupyter-execute --inplace $(PAGES)
+	PATH="$(BIN):$$PATH" PYTHONWARNINGS=ignore::FutureWarning,ignore:IProgress jupyter-execute --inplace $(PAGES)
 	$(BIN)/nbdev-clean
 
 docs: export $(QUARTO)
@@ -43,7 +43,7 @@ docs: export $(QUARTO)
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet && mv _site ..
 	sed -e 's/type: website/type: default/' -e 's/_site/_pages/' -e '/^format:/,$$d' nbs/_quarto.yml > _proc/_quarto.yml
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet --to gfm -M wrap:none && mv _pages ../docs
-	find docs -name '*.md' -exec perl -pi -e 's/\.ipynb\)/.md)/g' {} +
+	find docs -name '*.md' -exec perl -0pi -e 's/\.ipynb\)/.md)/g; s/<style>.*?<\/style>\s*//gs' {} +
 	perl -pe 's/\]\((?!http)/](docs\//g' docs/index.md > README.md && rm docs/index.md
 	$(BIN)/python tests/test_generated.py > docs/.sources
 

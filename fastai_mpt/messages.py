@@ -45,4 +45,4 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 def format_bytes(count: float) -> str:
     "A size in decimal units"
     unit, size = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / size:.1f} {unit}"
+    return f"{count / size:.1f} {unit}" if count >= 1e3 else f"{count:.0f} B"

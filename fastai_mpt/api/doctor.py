@@ -57,7 +57,10 @@ class Checkup(Result):
         columns = ["type", "support", "matrix product", "speed-up", "convolution", "speed-up"]
         return [
             Text("No problem found." if self.ok else "There is a problem with this machine."),
-            *(Text(f"{'Problem' if f.problem else 'Note'}: {f.what} Fix: {f.fix}") for f in self.findings),
+            *(
+                Text(f"Problem: {f.what} Fix: {f.fix}" if f.problem else f"Note: {f.what} {f.fix}")
+                for f in self.findings
+            ),
             Table("Machine", ["part", "found"], "ll", facts),
             *([Table("Arithmetic", columns, "llrrrr", rows)] if rows else []),
         ]

@@ -60,7 +60,12 @@ class NumericsReport(Result):
         worst = {row.layer for concern in concerns for row in sorted(self.layers, key=concern)[:5]}
         shown = [row for row in self.layers if row.layer in worst or len(self.layers) <= 15]
         rows = [
-            [r.layer or "(model)", f"{r.headroom:.3g}x", cell(r.underflow, "{:.1%}"), cell(r.error, format_error)]
+            [
+                r.layer or "(model)",
+                _format_headroom(r.headroom),
+                cell(r.underflow, "{:.1%}"),
+                cell(r.error, format_error),
+            ]
             for r in shown
         ]
         title = f"{self.precision} at a loss scale of {self.loss_scale:g}"
@@ -90,6 +95,10 @@ class NumericsReport(Result):
         ax.set(xlim=(left, right), xlabel="exponent (base 2)", ylabel="% of gradients")
         ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
         return ax
+
+
+def _format_headroom(factor: float) -> str:
+    return f"{factor:,.0f}x" if 100 <= factor < 1e6 else f"{factor:.3g}x"
 
 # %% ../../nbs/api/numerics.ipynb #fb40d089
 class _Watch:

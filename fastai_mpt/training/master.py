@@ -80,6 +80,9 @@ class StandIns:
 class MasterWeights(Scoped):
     "Give the layers of a `to_mpt()` Learner 16-bit weights while they compute"
 
+    def __init__(self) -> None:
+        super().__init__()  # without fastai's arguments for event functions
+
     def around_fit(self, run: Run) -> None:
         if not hasattr(self.learn, "mpt"):
             raise ValueError("MasterWeights does not work alone. Use learn.to_mpt(master_weights=True).")
