@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.1 'fastcore<1.9' fastprogress==1.0.3
+OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.1 'fastcore<1.9' 'plum-dispatch<2.10' fastprogress==1.0.3
 PYTEST := -m pytest -q -n 2
 
 PAGES ?= nbs/guides/*.ipynb nbs/api/*.ipynb

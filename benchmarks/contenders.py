@@ -1,5 +1,6 @@
 "The ways of training a workload that the benchmark compares"
 
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
@@ -38,7 +39,8 @@ class Fastai:
     def __call__(self, steps: int) -> float:
         "Seconds for one step, over `steps` of them"
         loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * (steps + 1))
-        with redirect_stdout(StringIO()):
+        with redirect_stdout(StringIO()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Your generator is empty")  # there is no validation set
             if self.training:
                 self.learn.fit(1)
             else:

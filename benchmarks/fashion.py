@@ -6,7 +6,6 @@ agreement  how many predictions of a fine-tuned timm resnet18.a1_in1k differ fro
 
 import argparse
 import gzip
-import time
 from pathlib import Path
 from statistics import median
 
@@ -54,7 +53,7 @@ def fit(args: argparse.Namespace) -> None:
             learn = learner(args, create_vision_model(resnet18, 10, pretrained=False), 32)
             start = now(DEVICE)
             (learn.to_mpt(args.precision or "auto") if name == "to_mpt" else learn).fit_one_cycle(2, 3e-3)
-            seconds[name] = time.perf_counter() - start
+            seconds[name] = now(DEVICE) - start
             print(f"seed {seed}, {name}: {seconds[name]:.1f} s, accuracy {learn.final_record[-1]:.1%}", flush=True)
         speedups.append(seconds["fp32"] / seconds["to_mpt"])
     print(f"to_mpt / fp32: {median(speedups):.2f} ({min(speedups):.2f}-{max(speedups):.2f})")

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/39_training_compiled.ipynb #cc5cb0b3
 from collections.abc import Callable
+from itertools import count
 from types import FunctionType
 from typing import Any
 
@@ -16,7 +17,10 @@ from fastai_mpt.messages import first_line, warn
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.tensors import batch_size
 
-# %% ../../nbs/39_training_compiled.ipynb #e27122e6
+# %% ../../nbs/39_training_compiled.ipynb #3584b5a1
+_NUMBERS = count()
+
+
 def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
@@ -37,8 +41,9 @@ class Compiled:
         if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
             return forward(*args, **kwargs)
         if self.function is None:
-            # torch limits recompilations for each code object, so each Learner gets one of its own.
-            self.function = torch.compile(FunctionType(_call.__code__.replace(), globals()), **self.arguments)
+            # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
+            code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
+            self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
         try:
             return self.function(forward, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:

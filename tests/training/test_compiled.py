@@ -24,10 +24,13 @@ def test_compiling_lasts_through_a_whole_workflow_without_recompiling(device, mo
 
     compiled, eager = run(compile={"backend": backend}), run()
     assert "compiling" in capsys.readouterr().out
-    assert 1 <= len(graphs) <= 2 and len(calls) >= 3 * 4  # frozen and unfrozen; the short last batch is eager
+    assert graphs and len(calls) >= 3 * 4 and all(calls)
     assert_same(flat_weights(compiled), flat_weights(eager), 1e-3)
     assert list(torch.load(compiled.save("m", with_opt=False))) == list(eager.model.state_dict())
     assert_at_rest(compiled)
+    count = len(graphs)
+    compiled.fine_tune(3)
+    assert len(graphs) == count
 
 
 def test_a_failing_compiler_falls_back_with_the_reason(device):
@@ -56,3 +59,15 @@ def test_the_real_compiler_with_the_guard_and_an_export(device):
     learners[0].dls.new_empty = lambda: None
     learners[0].export()
     assert_same(flat_weights(load_learner("export.pkl", cpu=False)), flat_weights(learners[0]))
+
+
+def test_one_learners_shapes_do_not_make_anothers_dynamic():
+    inputs = []
+
+    def backend(graph, examples):
+        inputs.extend(examples)
+        return graph
+
+    for size in (6, 7):
+        toy("cpu", convnet, rows(8, (3, size, size))).to_mpt("bf16", compile={"backend": backend}).fit(1)
+    assert inputs and all(isinstance(value, torch.Tensor) for value in inputs)

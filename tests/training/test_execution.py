@@ -175,6 +175,7 @@ def test_an_overflow_in_validation_is_computed_again_in_fp32(device):
 
 
 @pytest.mark.skipif(torch.version.cuda is None or torch.cuda.is_available(), reason="stands in for a missing card")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its fake tensors need a driver")
 @pytest.mark.parametrize("masters", [False, True])
 def test_under_cuda_autocast_rules(monkeypatch, masters):
     monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
