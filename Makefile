@@ -42,6 +42,7 @@ docs: export $(QUARTO)
 	PATH="$(BIN):$$PATH" $(WITH_QUARTO) $(BIN)/nbdev-proc-nbs
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet && mv _site ..
 	sed -e 's/type: website/type: default/' -e 's/_site/_pages/' -e '/^format:/,$$d' nbs/_quarto.yml > _proc/_quarto.yml
+	perl -pi -e 's/"output-file: [^"]*"/""/' _proc/*.ipynb _proc/*/*.ipynb  # nbdev's names end in .html
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet --to gfm -M wrap:none && mv _pages ../docs
 	find docs -name '*.md' -exec perl -0pi -e 's/\.ipynb\)/.md)/g; s/<style>.*?<\/style>\s*//gs' {} +
 	perl -pe 's/\]\((?!http)/](docs\//g' docs/index.md > README.md && rm docs/index.md

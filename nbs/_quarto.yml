@@ -7,6 +7,7 @@ format:
   html:
     theme: {light: cosmo, dark: darkly}
     toc: true
+    code-overflow: wrap
 
 website:
   title: fastai_mpt
