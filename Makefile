@@ -45,6 +45,7 @@ docs: export $(QUARTO)
 	perl -pi -e 's/"output-file: [^"]*"/""/' _proc/*.ipynb _proc/*/*.ipynb  # nbdev's names end in .html
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet --to gfm -M wrap:none && mv _pages ../docs
 	find docs -name '*.md' -exec perl -0pi -e 's/\.ipynb\)/.md)/g; s/<style>.*?<\/style>\s*//gs' {} +
+	find docs -name '*.md' -exec perl -0pi -e 's/``` html\n(<div.*?)```/$$1/gs' {} +  # epoch tables come as source
 	perl -pe 's/\]\((?!http)/](docs\//g' docs/index.md > README.md && rm docs/index.md
 	$(BIN)/python tests/test_generated.py > docs/.sources
 
