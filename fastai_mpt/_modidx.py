@@ -437,6 +437,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'fastai_mpt.measure.probe.in_child': ( 'measure_probe.html#in_child',
                                                                                  'fastai_mpt/measure/probe.py')},
             'fastai_mpt.measure.step': { 'fastai_mpt.measure.step.Anatomy': ('measure_step.html#anatomy', 'fastai_mpt/measure/step.py'),
+                                         'fastai_mpt.measure.step.Anatomy.within': ( 'measure_step.html#anatomy.within',
+                                                                                     'fastai_mpt/measure/step.py'),
                                          'fastai_mpt.measure.step._split': ('measure_step.html#_split', 'fastai_mpt/measure/step.py'),
                                          'fastai_mpt.measure.step.dissect': ('measure_step.html#dissect', 'fastai_mpt/measure/step.py'),
                                          'fastai_mpt.measure.step.loader_parts': ( 'measure_step.html#loader_parts',

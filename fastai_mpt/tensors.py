@@ -48,7 +48,8 @@ def is_lookup_table(value: Any) -> bool:
 
 
 def _copy_with_changes(fn: Callable[[Tensor], Tensor], value: Any, parts: Mapping, assign: Callable, depth: int) -> Any:
-    changes = {key: new for key, old in parts.items() if (new := map_tensors(fn, old, depth - 1)) is not old}
+    mapped = {key: map_tensors(fn, old, depth - 1) for key, old in parts.items()}
+    changes = {key: new for key, new in mapped.items() if new is not parts[key]}
     if changes:
         value = copy.copy(value)
         for key, new in changes.items():

@@ -40,6 +40,12 @@ class Anatomy:
     arithmetic_seconds: float
     traffic_seconds: float
     memory: dict[str, int]
+    recorded_seconds: float  # of the whole step, with the cost of timing each operation
+
+    def within(self, seconds: dict[str, float]) -> tuple[float, float]:
+        "The arithmetic and the traffic of a real step with these parts, which a busier machine may have slowed"
+        slowdown = max(1.0, (seconds["forward"] + seconds["backward"] + seconds["optimizer"]) / self.recorded_seconds)
+        return slowdown * self.arithmetic_seconds, slowdown * self.traffic_seconds
 
 
 def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
@@ -59,8 +65,10 @@ def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
         stage.model.zero_grad()
         with wrapped((m, partial(note_weights, name)) for name, m in layers.items() if m is not stage.model):
             with recording(stage.model, stage.device) as ops:
+                start = now(stage.device)
                 stage.passes(execution)
                 stage.optimize(plan, opt)
+                recorded = now(stage.device) - start
     if "" in layers:  # the model's own wrapper is outside the stand-ins
         held[""] = plan.precision if plan.master_weights else "fp32"
     computed = {op.layer: op.dtype for op in (*ops, *(op for op in ops if op.flops))}
@@ -73,7 +81,7 @@ def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
     }
     dtypes = [{"layer": k, "count": n, "weights": w, "computes": c} for (k, w, c), n in kinds.most_common()]
     flops, in_convolutions = sum(op.flops for op in ops), sum(op.flops for op in ops if op.kind == "conv")
-    return Anatomy(dtypes, flops, in_convolutions > flops / 2, *_split(ops, stage), memory)
+    return Anatomy(dtypes, flops, in_convolutions > flops / 2, *_split(ops, stage), memory, recorded)
 
 
 def _split(ops: list[Op], stage: Rehearsal) -> tuple[float, float]:
