@@ -153,11 +153,13 @@ def mpt_report(self: Learner) -> Report:
         matrix_peak(stage.device, DTYPES[str(p)], anatomy.mostly_convolutions) for p in (plan.precision, best)
     )
     worst = findings[0] if findings else None
+    arithmetic, traffic = anatomy.within(seconds)
     run = Run(
         plan,
         hardware,
         seconds,
-        *anatomy.within(seconds),
+        arithmetic,
+        traffic,
         peak_ratio=best_peak / peak,
         batch_size=size,
         workers=_workers(self),
