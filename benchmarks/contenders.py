@@ -11,21 +11,28 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import nn
 
-from benchmarks.workloads import DEVICE, Workload
+from benchmarks.workloads import DEVICE, ON_GPU, Workload
 from fastai_mpt.hardware.device import now
 from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.training.replay import MIN_BATCHES
+
+LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph
 
 
 class Stopwatch(Callback):
-    "Times every batch of a pass but the first, which pays for what happens once an epoch"
+    "Times the steady steps of a pass, and what its first batches took beyond that"
 
     order = 100
 
+    def before_epoch(self) -> None:
+        self.began = now(DEVICE)
+
     def after_batch(self) -> None:
-        if self.iter == 0:
-            self.started = now(DEVICE)
+        if self.iter == LEAD_IN - 1:
+            self.settled = now(DEVICE)
         elif self.iter == self.n_iter - 1:
-            self.step_seconds = (now(DEVICE) - self.started) / self.iter
+            self.step_seconds = (now(DEVICE) - self.settled) / (self.n_iter - LEAD_IN)
+            self.start_seconds = self.settled - self.began - LEAD_IN * self.step_seconds
 
 
 class Fastai:
@@ -37,8 +44,9 @@ class Fastai:
         convert(self.learn)
 
     def __call__(self, steps: int) -> float:
-        "Seconds for one step, over `steps` of them"
-        loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * (steps + 1))
+        "Seconds for one step, over `steps` of them or more"
+        batches = max(steps + LEAD_IN, MIN_BATCHES if ON_GPU and hasattr(self.learn, "mpt") else 0)
+        loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * batches)
         with redirect_stdout(StringIO()), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your generator is empty")  # there is no validation set
             if self.training:

@@ -67,7 +67,10 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
     ours = runs["to_mpt"]
     assert isinstance(ours, Fastai)
     ours(1)
-    mpt, planning = ours.learn.mpt, ours.learn.mpt.planning_seconds
+    mpt, cold = ours.learn.mpt, ours.learn.mpt.planning_seconds
+    mpt.plan = None  # the first race also paid for loading and choosing the libraries' kernels
+    ours(1)
+    warm = mpt.planning_seconds - cold
     outcome = interleave(runs, args.rounds, args.seconds)
     fp32_step = median(outcome.times["fp32"])
     with rehearse(ours.learn) as stage:
@@ -86,11 +89,12 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
     optional = {"compile": "peer", "meters": "no meters", "to_fp16": "fp32", "to_channelslast": "fp32"}
     row |= {f"{name} / {base}": outcome.speedup(name, base) for name, base in optional.items() if name in runs}
     row |= {
-        "race, in steps": f"{planning / fp32_step:.0f}",
+        "race, in steps, cold / warm": f"{cold / fp32_step:.0f} / {warm / fp32_step:.0f}",
+        "start of a pass, in steps": f"{max(0, ours.learn.stopwatch.start_seconds) / fp32_step:.1f}",
         "MB, fp32 / to_mpt": " / ".join(f"{size:.0f}" for size in memory),
         "of matrix peak": f"{rate / matrix_peak(DEVICE, mpt.plan.dtype):.0%}",
     }
-    plan = mpt.plan.pin(mpt.options)
+    plan = mpt.plan.pin(mpt.options) + (f"; replayed {mpt.replays}" if mpt.replays.calls else "")
     if isinstance(compiled := runs.get("compile"), Fastai):
         plan += f"; compiling {compiled.learn.mpt.compiled.outcome}"
     return row, outcome, plan

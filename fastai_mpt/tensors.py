@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 # %% ../nbs/00_tensors.ipynb #c939d31d
 def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> Any:
     "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
         return fn(value)
-    if value is None or depth == 0 or is_lookup_table(value):
+    if type(value) in SCALARS or depth == 0 or is_lookup_table(value):
         return value
     if isinstance(value, (tuple, MutableSequence)):
         items = [map_tensors(fn, item, depth - 1) for item in value]

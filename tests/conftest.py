@@ -4,7 +4,8 @@ import matplotlib
 import pytest
 import torch
 
-import fastai_mpt  # noqa: F401
+from fastai_mpt.hardware.graphs import RECORDERS
+from tape import TapeRecorder
 
 matplotlib.use("Agg")
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -22,6 +23,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=["cpu", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in AVAILABLE)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def card(request, monkeypatch):
+    "A device that can replay"
+    monkeypatch.setitem(RECORDERS, "cpu", TapeRecorder)
     return request.param
 
 

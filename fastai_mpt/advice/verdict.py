@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.plan.kernels import CUDA_GRAPH
 from fastai_mpt.plan.plan import Plan
 
 # %% ../../nbs/72_advice_verdict.ipynb #cdd4aa2a
@@ -115,6 +116,11 @@ def _changes(run: Run) -> Iterator[Change]:
     if not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
+    was_raced = "CUDA graph" in run.plan.reasons.get("kernels", "")
+    if run.hardware.kind == "cuda" and not (CUDA_GRAPH in run.plan.kernels or was_raced):
+        why = "Start the model's kernels together, as a CUDA graph, if its batches keep their shape."
+        saved = min(limits["overhead"], share["forward"] + share["backward"]) * 0.6
+        yield Change(_gain(saved), why, f"learn.to_mpt(kernels=[{CUDA_GRAPH!r}])")
     if not run.compiled:
         why = "Merge the small operations between matrix products. It pays on long fits only."
         yield Change(_gain(limits["memory traffic"] * 0.3), why, "learn.to_mpt(compile=True)")

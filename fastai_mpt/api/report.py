@@ -54,6 +54,7 @@ class Report(Result):
     joules: float | None = None  # in the last epoch
     throttled_by: list[str] | None = None
     compile_note: str | None = None
+    replay_note: str | None = None
 
     def blocks(self) -> list[Table | Text]:
         if self.limit is None:
@@ -84,6 +85,7 @@ class Report(Result):
             [f"measured {self.plan.precision} peak", cell(self.peak_flops, format_rate)],
             ["skipped batches", cell(self.skipped)],
             ["compiling", cell(self.compile_note)],
+            ["replayed as a CUDA graph", cell(self.replay_note)],
             ["GPU utilisation", cell(self.utilisation, "{:.0%}")],
             ["GPU energy, last epoch", cell(self.joules, "{:.0f} J")],
             ["GPU throttled by", cell(self.throttled_by, lambda causes: ", ".join(causes) or "nothing")],
@@ -187,5 +189,6 @@ def mpt_report(self: Learner) -> Report:
         memory=anatomy.memory | _system_memory(self, hardware.kind, readings),
         skipped=mpt and mpt.n_skipped,
         compile_note=compiled.outcome if compiled else None,
+        replay_note=str(mpt.replays) if mpt and mpt.replays.calls else None,
         **_sensor_figures(readings),
     )

@@ -19,14 +19,20 @@ from fastai_mpt.loop.response import Response
 from fastai_mpt.plan.layers import modules_of, unwrap
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.diagnosis import CAUSES, Symptoms, diagnose
-from fastai_mpt.tensors import all_finite, plain
+from fastai_mpt.tensors import all_finite
 from fastai_mpt.training.gradients import Gradients, is_bounded
+from fastai_mpt.training.layout import is_layout_error
 from fastai_mpt.training.ranks import Ranks
 from fastai_mpt.training.scaling import Step
 from fastai_mpt.training.scopes import CANCELS, Run, Scoped, find_callback, learner_device, uninterrupted
 from fastai_mpt.training.state import ForwardState
 
 # %% ../../nbs/54_loop_guard.ipynb #321c657a
+def _bare(loss: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses make each operation ten times as slow
+        return loss.detach()
+
+
 class NonFiniteGuard(Scoped):
     "Drop the batches of a `to_mpt()` Learner that give NaN or infinity"
 
@@ -112,7 +118,12 @@ class NonFiniteGuard(Scoped):
             self.state.capture()
             self.unchecked = self.uncommitted = True
             self.stale_loss = vars(learn).get("loss")
-        run()
+        try:
+            run()
+        except Exception as error:
+            if is_layout_error(error):  # the batch may be run again in the plain layout
+                self._roll_back()
+            raise
 
     def during_backward(self, run: Run) -> None:
         learn, scale = self.learn, self.learn.mpt.loss_scale
@@ -153,9 +164,12 @@ class NonFiniteGuard(Scoped):
         "Whether the loss, the forward state and the gradients are finite on every rank"
         learn, device, ranks = self.learn, learner_device(self.learn), Ranks(self.learn.model)
         assert self.state is not None and self.gradients is not None
-        losses = [] if learn.loss is self.stale_loss else plain([learn.loss.detach(), learn.loss_grad.detach()])
+        losses = [] if learn.loss is self.stale_loss else [_bare(learn.loss), _bare(learn.loss_grad)]
         state = [t for t in self.state.current() if t.is_floating_point() and id(t) not in self.masks and t.numel()]
-        flags = torch.stack([is_bounded(tensors, device) for tensors in (losses, state, self.gradients.values())])
+        gradients = self.gradients.values()
+        if all(ranks.all_true(is_bounded(losses + state + gradients, device)[None])):
+            return [True, True, True]
+        flags = torch.stack([is_bounded(tensors, device) for tensors in (losses, state, gradients)])
         loss_ok, state_ok, gradients_ok = ranks.all_true(flags)
         if loss_ok and state_ok:
             return [True, True, gradients_ok]
@@ -175,7 +189,7 @@ class NonFiniteGuard(Scoped):
         scale = mpt.loss_scale
         if loss_ok and state_ok and gradients_ok:
             if learn.loss is not self.stale_loss:
-                self.last_loss = learn.loss.detach()
+                self.last_loss = _bare(learn.loss)
                 mpt.history.append(Step(scale, None))
                 response.to_success()
             return True

@@ -18,12 +18,13 @@ from fastai_mpt.messages import warn
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan, Workload
 from fastai_mpt.rehearsal.agreement import Agreement
-from fastai_mpt.rehearsal.planner import Planner, make_runnable
+from fastai_mpt.rehearsal.planner import MARGIN, Planner, make_runnable, may_time
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.tensors import batch_size, tensors_in
 from fastai_mpt.training.compiled import Compiled
 from fastai_mpt.training.fused import can_fuse
 from fastai_mpt.training.ranks import Ranks
+from fastai_mpt.training.replay import MIN_BATCHES
 
 # %% ../../nbs/51_loop_planning.ipynb #c3ccf9ca
 def on_this_batch(learn: Learner) -> Rehearsal:
@@ -43,12 +44,21 @@ def workload_of(learn: Learner, hardware: Hardware) -> Workload:
     )
 
 
+def replay_obstacle(learn: Learner) -> str | None:
+    "Why the present pass gets no CUDA graph, whatever the model"
+    if isinstance(learn.model, torch.nn.parallel.DistributedDataParallel):
+        return "DDP sends gradients while the backward pass runs"
+    if learn.mpt.compiled and learn.mpt.compiled.has_own_graphs:
+        return "torch.compile was asked to make its own"
+    return f"the pass has fewer than {MIN_BATCHES} batches" if getattr(learn, "n_iter", 0) < MIN_BATCHES else None
+
+
 def make_plan(learn: Learner, options: Options, hardware: Hardware, workload: Workload, earlier: Plan | None) -> Plan:
     "The plan for `workload`"
     ranks, plan = Ranks(learn.model), Plan()
     if ranks.is_first:
         with on_this_batch(learn) as stage:
-            planner = Planner(stage, options, hardware, earlier)
+            planner = Planner(stage, options, hardware, earlier, replay_obstacle(learn) is None)
             plan = planner.plan()
         # Without a workload the plan is made again at the next opportunity.
         plan = replace(plan, written=stage.written, workload=workload if planner.rehearsed else None)
@@ -90,7 +100,7 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
     if not learn.training and learn.n_iter < 2:
         return  # a single prediction never earns it back
     tell("to_mpt: compiling the model, which can take a minute or two.")
-    compiled.plan, compiled.serves = plan, serves
+    compiled.plan, compiled.serves, compiled.declined = plan, serves, False
     with on_this_batch(learn) as stage:
         try:
             first = stage.seconds(plan, compiled)
@@ -99,3 +109,4 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
             return compiled.give_up(error)
     eager, fast = map(min, zip(*times, strict=True))
     compiled.seconds, compiled.saved_per_step = compiled.seconds + first - fast, eager - fast
+    compiled.declined = may_time(learn.mpt.options) and fast > MARGIN * eager

@@ -18,9 +18,10 @@ from fastcore.imports import noop
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware, describe
-from fastai_mpt.loop.planning import compile_plan, inference_layers, make_plan, workload_of
+from fastai_mpt.loop.planning import compile_plan, inference_layers, make_plan, replay_obstacle, workload_of
 from fastai_mpt.loop.recovery import recovering
 from fastai_mpt.messages import first_line, say
+from fastai_mpt.plan.kernels import CUDA_GRAPH
 from fastai_mpt.plan.layers import unwrap
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
@@ -31,6 +32,7 @@ from fastai_mpt.training.fused import fused_step
 from fastai_mpt.training.layout import is_layout_error, widen_weights
 from fastai_mpt.training.master import MasterWeights
 from fastai_mpt.training.ranks import Ranks
+from fastai_mpt.training.replay import Replay, Tally
 from fastai_mpt.training.scaling import LossScaling, Step, plot_history
 from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, find_callback, learner_device, uninterrupted
 
@@ -51,8 +53,10 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         arguments = options.compile if isinstance(options.compile, dict) else {}
         self.compiled = None if options.compile is False else Compiled(arguments)
         self.execution: Execution | None = None
+        self.replays = Tally()  # of the last training pass
+        self.told_obstacle: str | None = None
         self.fitting = self.in_pass = self.plan_settled = self.past_forward = False
-        self.review_due = True
+        self.review_due, self.needs_plain_layout = True, False
         self.checked_at: int | None = None  # the length of the history when predictions were last checked
 
     @property
@@ -118,6 +122,10 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
                 # No guard watches validation, and a prediction cannot be skipped.
                 self.execution.rescue = plan.precision == "fp16" and not learn.training
                 self.execution.__enter__()
+                if CUDA_GRAPH in plan.kernels:
+                    tally = self.replays if learn.training else Tally()
+                    tally.obstacle = tally.obstacle or replay_obstacle(learn)
+                    self.execution.replay = Replay(self.execution, tally)
         return self.execution
 
     def rest(self) -> None:
@@ -133,6 +141,13 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             run()
 
     def around_train(self, run: Run) -> None:
+        self.replays = Tally()
+        self._pass(run)
+        if self.replays.obstacle not in (None, self.told_obstacle):
+            self.told_obstacle = self.replays.obstacle
+            self.tell(f"to_mpt: batches run without the CUDA graph, since {self.told_obstacle}.")
+
+    def _pass(self, run: Run) -> None:
         self.rest()
         try:
             with attributes_kept(self, "in_pass"):
@@ -143,9 +158,9 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
 
     def around_validate(self, run: Run) -> None:
         if self.fitting:
-            return self.around_train(run)
+            return self._pass(run)
         with recovering(self.learn, is_fit=False):
-            self.around_train(run)
+            self._pass(run)
 
     def during_batch(self, run: Run) -> None:
         if self.review_due:
@@ -170,7 +185,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         if not (plan and plan.channels_last and self.options.channels_last == "auto" and is_layout_error(error)):
             return False
         self.adopt(plan.because(f"some code fails with it ({first_line(error)})", channels_last=False))
-        self.options = replace(self.options, channels_last=False)
+        self.needs_plain_layout = True
         self.tell("to_mpt: a hook or callback needs the plain memory layout. To start that way: channels_last=False")
         return True
 
@@ -204,7 +219,8 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             workload = Ranks(learn.model).gather(workload_of(learn, self.hardware))[0]
             earlier = self.plan
             if earlier is None or earlier.workload is None or not earlier.workload.covers(workload):
-                self.adopt(plan := make_plan(learn, self.options, self.hardware, workload, earlier))
+                options = replace(self.options, channels_last=False) if self.needs_plain_layout else self.options
+                self.adopt(plan := make_plan(learn, options, self.hardware, workload, earlier))
                 self.inference_layers, self.checked_at = {}, None if learn.training else len(self.history)
                 if earlier is None or earlier.pin(self.options) != plan.pin(self.options):
                     self.tell(plan.summary(self.options))

@@ -26,6 +26,7 @@ from fastai_mpt.training.scaling import LossScaling
 from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, scoped
 
 PRECISION_CALLBACKS = (MixedPrecision, NonNativeMixedPrecision, ModelToHalf)
+_PLAIN_DISPATCH = (Callback.__call__, Scoped.__call__)
 _BATCH_EVENTS = set(
     "before_batch after_pred after_loss before_backward after_backward before_step after_step after_batch".split()
 )
@@ -48,13 +49,20 @@ def _with_events(stock: Callable, learn: Learner, f: Run, event_type: str, ex: t
     scoped(callbacks, f"around_{event_type}", partial(stock, learn, work, event_type, ex, final))()
 
 
+def _call(stock: Callable, learn: Learner, event_name: Any) -> None:
+    "Send a batch event straight on: fastai first makes a list of it, which takes longer than most callbacks do"
+    if _mpt(learn) is None or not isinstance(event_name, str) or event_name not in _BATCH_EVENTS:
+        return stock(learn, event_name)
+    learn._call_one(event_name)
+
+
 def _call_one(stock: Callable, learn: Learner, event_name: str) -> None:
     "Pass over the callbacks that lack a batch event: fastai looks for it in each, then in the Learner and the model"
     if _mpt(learn) is None or event_name not in _BATCH_EVENTS or hasattr(type(learn.model), event_name):
         return stock(learn, event_name)
     for callback in sorted(learn.cbs.items, key=attrgetter("order")):
         kind = type(callback)
-        is_ordinary = kind.__call__ is Callback.__call__ and getattr(kind, "_default", None) == "learn"
+        is_ordinary = kind.__call__ in _PLAIN_DISPATCH and getattr(kind, "_default", None) == "learn"
         if not is_ordinary or hasattr(kind, event_name) or event_name in vars(callback):
             try:
                 callback(event_name)
@@ -120,6 +128,7 @@ def install() -> None:
     "Wrap fastai's methods, once"
     wrappers: dict[str, Callable] = {
         "_with_events": _with_events,
+        "__call__": _call,
         "_call_one": _call_one,
         "add_cb": add_cb,
         "remove_cb": remove_cb,

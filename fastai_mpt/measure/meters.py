@@ -72,6 +72,7 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self.device, self.seconds = device, defaultdict[str, float](float)
         self.pending: deque[tuple[str, Any, Any]] = deque()
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         now(device)
         self.last = self._stamp()
 
@@ -79,7 +80,7 @@ class Timeline:
         if self.device.type != "cuda":
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.device))
+        event.record(self.stream)
         return event
 
     def mark(self, part: str) -> None:
@@ -89,7 +90,8 @@ class Timeline:
             self.seconds[part] += self.last - start
             return
         self.pending.append((part, start, self.last))
-        self._collect()
+        if part == "backward" or len(self.pending) > 64:  # while the device has work, so that it is not kept waiting
+            self._collect()
 
     def _collect(self) -> None:
         while self.pending and self.pending[0][2].query():

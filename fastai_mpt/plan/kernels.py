@@ -86,7 +86,8 @@ KERNELS = {
     "rnn_fp32": Kernel(lambda module: isinstance(module, nn.RNNBase), _rnn_fp32, needs_fp32_weights=True),
 }
 MATH_ATTENTION = "math_attention"  # a backend for the whole forward pass, not a kind of layer
-KERNEL_NAMES = (*KERNELS, MATH_ATTENTION)
+CUDA_GRAPH = "cuda_graph"  # the same kernels, started together
+KERNEL_NAMES = (*KERNELS, MATH_ATTENTION, CUDA_GRAPH)
 
 
 def kernel_wrappers(model: nn.Module, names: tuple[str, ...]) -> list[tuple[nn.Module, Callable]]:

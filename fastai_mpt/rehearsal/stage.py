@@ -9,6 +9,7 @@ __all__ = []
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
 
 from fastai_mpt.hardware.device import now
+from fastai_mpt.plan.kernels import CUDA_GRAPH
 from fastai_mpt.plan.layers import modules_of, unwrap
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.hooks import MutedHooks
@@ -24,6 +26,7 @@ from fastai_mpt.tensors import batch_size, floats_in, map_tensors, plain, stored
 from fastai_mpt.training.execution import Execution
 from fastai_mpt.training.fused import fused_step
 from fastai_mpt.training.ranks import alone
+from fastai_mpt.training.replay import Replay, Tally
 from fastai_mpt.training.scopes import Reversible
 from fastai_mpt.training.state import ForwardState, RandomState
 
@@ -45,6 +48,7 @@ class Rehearsal(Reversible):
         self.device = next(self.model.parameters()).device
         self.loss_route: int | None = None
         self.first_times: dict[tuple, float] = {}
+        self.tally = Tally()  # of the last plan that was to be replayed
         self.written: tuple[str, ...] = ()  # parameters that the passes changed; known on exit
 
     def change(self, undo: ExitStack) -> None:
@@ -191,16 +195,34 @@ class Rehearsal(Reversible):
         "The model's gradients by parameter name"
         return {name: stored_values(p.grad) for name, p in self.model.named_parameters() if p.grad is not None}
 
+    def record(self, execution: Execution) -> bool:
+        "If the plan has a CUDA graph, make it now; otherwise a rehearsal runs in Python, where it can be watched"
+        if CUDA_GRAPH not in execution.plan.kernels or getattr(execution.route, "has_own_graphs", False):
+            return False
+        self.tally = Tally()
+        execution.replay = replay = Replay(execution, self.tally)
+        for _ in range(replay.patience):
+            self._pass_seconds(execution)
+        return self.tally.replayed > 0
+
+    def _pass_seconds(self, execution: Execution) -> float:
+        start = now(self.device)
+        self.passes(execution)
+        seconds = now(self.device) - start
+        for p in self.parameters:
+            p.grad = None
+        return seconds
+
     def seconds(self, plan: Plan, route: Callable | None = None) -> float:
         "The time that `passes` takes under `plan`"
         with self.following(plan) as execution:
             execution.route = route
-            start = now(self.device)
-            self.passes(execution)
-            return now(self.device) - start
+            repeats = 3 if self.record(execution) else 1  # replays are cheap, and recording again is not
+            return min(self._pass_seconds(execution) for _ in range(repeats))
 
     def warm_up(self, plan: Plan) -> float:
         "Run `plan` once, unless it has run, to build kernels and fill caches; the time that this took"
+        plan = replace(plan, kernels=tuple(name for name in plan.kernels if name != CUDA_GRAPH))
         key = (plan.precision, plan.channels_last, plan.master_weights, plan.kernels, plan.keep_fp32)
         if key not in self.first_times:
             self.first_times[key] = self.with_any_hooks(lambda: self.seconds(plan))

@@ -34,11 +34,12 @@ class Compiled:
         self.plan: Plan | None = None  # that it was compiled for
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
         self.failure: str | None = None
+        self.declined = False  # whether it lost the race against the eager model
         self.seconds = 0.0  # spent on compiling
         self.saved_per_step: float | None = None
 
     def __call__(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
+        if self.failure or self.declined or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
             return forward(*args, **kwargs)
         if self.function is None:
             # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
@@ -49,6 +50,13 @@ class Compiled:
         except torch._dynamo.exc.TorchDynamoException as error:
             self.give_up(error)
             return forward(*args, **kwargs)
+
+    @property
+    def has_own_graphs(self) -> bool:
+        "Whether the arguments ask torch.compile for CUDA graphs, which cannot be recorded again"
+        options, mode = self.arguments.get("options") or {}, self.arguments.get("mode")
+        named = self.arguments.get("backend") == "cudagraphs" or mode in ("reduce-overhead", "max-autotune")
+        return named or bool(options.get("triton.cudagraphs"))
 
     def give_up(self, error: Exception) -> None:
         "Run eagerly from now on, and say why"
@@ -61,6 +69,8 @@ class Compiled:
         "What compiling cost, and after how many steps it has paid for itself"
         if self.failure or self.saved_per_step is None:
             return self.failure and f"failed ({self.failure})"
+        if self.declined:
+            return f"took {self.seconds:.0f} s, and was slower, so the model runs without it"
         if self.saved_per_step <= 0:
             return f"took {self.seconds:.0f} s, and the steps are no faster"
         return (

@@ -32,6 +32,7 @@ class Execution(Reversible):
     def __init__(self, plan: Plan, model: nn.Module, loss_func: Any, device: torch.device, opt: Any = None) -> None:
         self.plan, self.model, self.opt, self.device_type = plan, model, opt, device.type
         self.route: Callable[..., Any] | None = None  # calls the model's forward, when it is compiled
+        self.replay: Callable[..., Any] | None = None  # calls `compute`, or replays a recording of it
         self.rescue = False  # repeat a forward pass in fp32 if its output is not finite
         self.ranks = convolution_ranks(model) if plan.channels_last else set()
         self.is_16_bit = plan.precision != "fp32" and "" not in plan.fp32_layers
@@ -83,7 +84,8 @@ class Execution(Reversible):
         rescue = self.rescue and self.is_16_bit
         if rescue:
             self.state.capture()
-        output = self.compute(model, partial(self.route, forward) if self.route else forward, args, kwargs)
+        compute = partial(self.compute, model, partial(self.route, forward) if self.route else forward)
+        output = self.replay(compute, args, kwargs) if self.replay else compute(args, kwargs)
         if rescue and not all_finite(output):
             self.state.restore()
             self.state.widen()

@@ -14,22 +14,20 @@ from typing import Any
 import torch
 from fastai import optimizer as stock
 from torch import Tensor
-from torch.optim.adam import adam
-from torch.optim.adamw import adamw
 
 from fastai_mpt.training.layout import laid_out_like
 
 # %% ../../nbs/35_training_fused.ipynb #db2206cd
 def _adam(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, decoupled: bool) -> None:
-    step = states[0].get("step", 0)
-    (adamw if decoupled else adam)(
+    step = states[0].get("step", 0) + 1
+    # The kernels themselves: torch.optim's functions sort the tensors again, and count steps once for each.
+    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
         weights,
         _gradients(weights),
         _moments(weights, states, "grad_avg"),
         _moments(weights, states, "sqr_avg"),
         [],
-        list(torch.full((len(weights),), float(step), device=weights[0].device).unbind()),
-        fused=True,
+        [torch.full((), step, dtype=torch.float32, device=weights[0].device)] * len(weights),
         amsgrad=False,
         beta1=float(hyper["mom"]),
         beta2=float(hyper["sqr_mom"]),
@@ -39,7 +37,7 @@ def _adam(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, 
         maximize=False,
     )
     for state in states:
-        state["step"] = step + 1
+        state["step"] = step
 
 
 def _sgd(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, decoupled: bool, momentum: bool) -> None:
@@ -57,13 +55,15 @@ def _sgd(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, d
 
 
 def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [laid_out_like(weight, weight.grad) for weight in weights if weight.grad is not None]
+    return [laid_out_like(weight, grad) for weight in weights if (grad := weight.grad) is not None]
 
 
 def _moments(weights: list[Tensor], states: list[dict], key: str) -> list[Tensor]:
     for weight, state in zip(weights, states, strict=True):
-        moment = state.get(key)
-        state[key] = torch.zeros_like(weight) if moment is None else laid_out_like(weight, moment)
+        if (moment := state.get(key)) is None:
+            state[key] = torch.zeros_like(weight)
+        elif moment.stride() != weight.stride():
+            state[key] = laid_out_like(weight, moment)
     return [state[key] for state in states]
 
 
@@ -92,20 +92,24 @@ def fused_step(opt: Any) -> bool:
     rule = _update_rule(opt)
     if rule is None:
         return False
-    buckets: dict[tuple, list[Tensor]] = defaultdict(list)
-    for group, weights in enumerate(opt.param_lists):
-        for weight in weights:
-            if weight.grad is not None:
-                if weight.grad.is_sparse or not weight.is_floating_point():
+    buckets: dict[tuple, tuple[list[Tensor], list[dict]]] = defaultdict(lambda: ([], []))
+    for group, listed in enumerate(opt.param_lists):
+        for weight in listed:
+            if (grad := weight.grad) is not None:
+                if grad.is_sparse or not weight.is_floating_point():
                     return False
                 state = opt.state[weight]
-                buckets[group, state.get("do_wd", True), state.get("step"), weight.device].append(weight)
-    stepped = [id(weight) for weights in buckets.values() for weight in weights]
+                weights, states = buckets[
+                    group, state.get("do_wd", True), state.get("step"), weight.device, weight.dtype
+                ]
+                weights.append(weight)
+                states.append(state)
+    stepped = [id(weight) for weights, _ in buckets.values() for weight in weights]
     if len(set(stepped)) < len(stepped):
         return False  # fastai steps a weight once for each time that it is listed
+    hypers = list(opt.hypers)
     with torch.no_grad():
-        for (group, do_wd, *_), weights in buckets.items():
-            hyper = opt.hypers[group]
-            decay = float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0
-            rule(weights, [opt.state[weight] for weight in weights], hyper, decay)
+        for (group, do_wd, *_), (weights, states) in buckets.items():
+            hyper = hypers[group]
+            rule(weights, states, hyper, float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0)
     return True

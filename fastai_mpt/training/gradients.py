@@ -73,7 +73,7 @@ class Gradients:
 
     def values(self) -> list[Tensor]:
         "The gradients that exist"
-        return [stored_values(p.grad) for p in self.parameters if p.grad is not None]
+        return [stored_values(grad) for p in self.parameters if (grad := p.grad) is not None]
 
 
 @torch.no_grad()
@@ -82,4 +82,8 @@ def is_bounded(tensors: list[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.ones((), dtype=torch.bool, device=device)
     norms = torch._foreach_norm([t.float() if t.dtype in HALF_TYPES else t for t in tensors], 2)
-    return torch.stack([n if n.device == device else n.to(device) for n in norms]).square().sum().isfinite()
+    try:
+        stacked = torch.stack(norms)
+    except RuntimeError:  # they are on several devices
+        stacked = torch.stack([norm.to(device) for norm in norms])
+    return torch.dot(stacked, stacked).to(device) < torch.inf

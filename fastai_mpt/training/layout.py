@@ -22,7 +22,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # %% ../../nbs/32_training_layout.ipynb #5c0db404
 def same_layout(a: Tensor, b: Tensor) -> bool:
     "Whether two tensors of one shape store their elements in the same order"
-    if a.stride() == b.stride():
+    if a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()):
         return True
     return all(i == j or size == 1 for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True))
 

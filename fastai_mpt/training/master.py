@@ -56,7 +56,7 @@ class StandIns:
     @contextmanager
     def _swapped_in(self, stand_ins: dict[Slot, Tensor]) -> Iterator[None]:
         slots = [slot for slot in stand_ins if slot not in self.masters]
-        addresses = [stand_ins[slot].data_ptr() for slot in slots]
+        storages = [stand_ins[slot].untyped_storage() for slot in slots]
         try:
             for layer, name in slots:
                 self.masters[layer, name] = getattr(layer, name)
@@ -66,7 +66,7 @@ class StandIns:
             self.put_back(slots)
         # A layer whose `weight.data` is replaced in `forward`, as a max-norm constraint does, needs its master.
         if written := {
-            slot[0] for slot, address in zip(slots, addresses, strict=True) if stand_ins[slot].data_ptr() != address
+            slot[0] for slot, old in zip(slots, storages, strict=True) if stand_ins[slot].untyped_storage() is not old
         }:
             self.excluded, self.slots = {*self.excluded, *written}, {}
 

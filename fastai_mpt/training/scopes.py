@@ -70,7 +70,7 @@ def find_callback(learn: Learner, kind: type[T]) -> T | None:
 
 def learner_device(learn: Learner) -> torch.device:
     "The device that fastai trains `learn` on"
-    device = getattr(learn.dls, "device", default_device())
+    device = learn.dls.device if hasattr(learn.dls, "device") else default_device()
     if device is None:
         device = next((p.device for p in learn.model.parameters()), "cpu")
     return torch.device(device)

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/31_training_state.ipynb #b34a624c
-import copy
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastai_mpt.tensors import is_lookup_table, tensors_in, widen
+from fastai_mpt.tensors import SCALARS, is_lookup_table, tensors_in, widen
 
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "forward"} - {"training"}
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
@@ -24,6 +23,13 @@ _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # sub
 # %% ../../nbs/31_training_state.ipynb #eaf24238
 def _may_hold_state(value: Any) -> bool:
     return not is_lookup_table(value) and (value is None or type(value) in _CONTAINERS or bool(tensors_in(value)))
+
+
+def _holds_scalars(value: Any) -> bool:
+    "A quick test, made on every batch, that most attributes pass"
+    if type(value) is dict:
+        return SCALARS.issuperset(map(type, value.values()))
+    return value is None or (type(value) is list and SCALARS.issuperset(map(type, value)))
 
 
 class ForwardState:
@@ -45,17 +51,18 @@ class ForwardState:
 
     def current(self) -> list[Tensor]:
         "The tensors that hold state now"
-        values = [space.get(name) for space, name in self.slots]
         held = [buffer for buffers in self.buffers for buffer in buffers.values() if buffer is not None]
-        held += tensors_in([value for value in values if value is not None])
+        for space, name in self.slots:
+            if not _holds_scalars(value := space.get(name)):
+                held += tensors_in(value)
         return self.parameters + [t for t in held if _is_state(t)]
 
     @torch.no_grad()
     def capture(self) -> None:
         "Remember the present state"
         self.attributes = [space.copy() for space in self.namespaces]
-        containers = [value for space, name in self.slots if type(value := space.get(name)) in _CONTAINERS]
-        self.contents: list[tuple[Any, Any]] = [(container, copy.copy(container)) for container in containers]
+        containers: list[Any] = [value for space, name in self.slots if type(value := space.get(name)) in _CONTAINERS]
+        self.contents: list[tuple[Any, Any]] = [(container, container.copy()) for container in containers]
         self.buffer_items = [list(buffers.items()) for buffers in self.buffers]
         tensors = self.current()
         identities = [(id(t), t.shape) for t in tensors]
@@ -84,9 +91,7 @@ class ForwardState:
             for name, buffer in items:
                 buffers[name] = buffer
         for originals, copies in self.groups:
-            for original, saved in zip(originals, copies, strict=True):
-                if not torch.equal(original, saved):
-                    original.data = original.data.copy_(saved) if original.shape == saved.shape else saved.clone()
+            _write_back(originals, copies)
 
     def unchanged(self) -> list[Tensor]:
         "The tensors that are as they were at the last `capture`"
@@ -104,9 +109,19 @@ class ForwardState:
                     buffers[name] = wide
 
 
+def _write_back(originals: list[Tensor], copies: list[Tensor]) -> None:
+    # Through `.data`, so that a graph which has saved one of them stays usable.
+    pairs = list(zip(originals, copies, strict=True))
+    if all(a.is_cuda and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
+        return torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the card
+    for original, saved in pairs:
+        if not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
+            original.data = original.data.copy_(saved) if original.shape == saved.shape else saved.clone()
+
+
 def _is_state(tensor: Tensor) -> bool:
     # Weights that are listed a second time, and activations that are kept for a loss, are not state.
-    special = isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor)
+    special = type(tensor) is not Tensor and (isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor))
     return not (special or tensor.requires_grad or tensor.layout != torch.strided)
 
 # %% ../../nbs/31_training_state.ipynb #e956daae
@@ -117,6 +132,11 @@ class RandomState:
         self.device = device
         self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self.accelerator = None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+
+    def host_has_drawn(self) -> bool:
+        "Whether any stream but the device's own has moved on"
+        moved = random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy))
+        return moved or (self.accelerator is not None and not torch.equal(torch.get_rng_state(), self.cpu))
 
     def restore(self) -> None:
         "Rewind the streams"

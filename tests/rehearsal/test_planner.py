@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fastai.layers import Lambda
 from fastai.torch_core import params, set_seed
 from torch import nn
 
@@ -10,6 +11,7 @@ from fastai_mpt.rehearsal import race
 from fastai_mpt.rehearsal.stage import Rehearsal
 from support import assert_same, convnet, fit_in_16_bits, images, mlp, rows, toy, watch_dtypes
 
+SETTINGS = {"gain": 2}
 NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
 
 
@@ -128,6 +130,56 @@ def test_a_kernel_is_chosen_only_if_it_is_clearly_faster(clock, monkeypatch, fac
     on(describe_cpu("an old CPU", ()), learn).fit(1)
     assert learn.mpt.plan.kernels == kernels
     assert ("depthwise_prepad" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
+
+
+@pytest.mark.parametrize("factor, kernels", [(0.5, ("cuda_graph",)), (0.95, ())])
+def test_a_graph_is_chosen_only_if_it_is_clearly_faster_and_is_pinned(clock, card, capsys, factor, kernels):
+    # As on a fast card: in Python the types take the same time, and only a replay shows the difference.
+    clock.cost = lambda plan: (factor if plan.precision == "bf16" else 0.99) if plan.kernels else 1.0
+    raced = on(gpu_named("H100"), toy(card, data=rows(128)))
+    raced.fit(1)
+    assert (raced.mpt.precision, raced.mpt.plan.kernels) == ("bf16" if kernels else "fp32", kernels)
+    assert raced.mpt.replays.replayed == 15 * len(kernels)
+    pinned = eval("learn." + capsys.readouterr().out.partition("To pin: ")[2], {"learn": toy(card, data=rows(128))})
+    pinned.fit(1)
+    assert_same(pinned, raced)
+    assert pinned.mpt.replays == raced.mpt.replays
+
+
+def test_the_plan_says_why_a_model_has_no_graph(clock, card):
+    learn = on(gpu_named("H100"), toy(card, lambda: mlp(Lambda(lambda x: x * SETTINGS["gain"])), rows(128)))
+    learn.fit(1)
+    assert not learn.mpt.plan.kernels and "uses 'SETTINGS'" in learn.mpt.plan.reasons["kernels"]
+
+
+class Reads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.GRU(16, 16)
+
+    def forward(self, x):
+        return self.rnn(x[None])[0][0]
+
+
+def test_on_a_card_rnns_get_fp16_and_so_loss_scaling(clock, device):
+    learn = on(gpu_named("H100"), toy(device, lambda: mlp(Reads())))
+    learn.fit(1)
+    assert learn.mpt.precision == "fp16" and learn.mpt.loss_scale > 1
+
+
+@pytest.mark.parametrize("precision, used", [("auto", False), ("fp32", True)])
+def test_a_slower_compiled_model_is_dropped_unless_nothing_may_be_timed(monkeypatch, precision, used):
+    real, calls = Rehearsal.seconds, []
+    monkeypatch.setattr(Rehearsal, "seconds", lambda *args: 0 * real(*args) + (2 if len(args) > 2 else 1))
+
+    def backend(graph, inputs):
+        return lambda *args: calls.append(1) or graph(*args)
+
+    learn = toy().to_mpt(precision, compile={"backend": backend})
+    learn.fit(1)
+    calls.clear()
+    learn.fit(1)
+    assert bool(calls) == used and ("runs without it" in learn.mpt.compiled.outcome) != used
 
 
 class OnlyFp32(nn.Module):

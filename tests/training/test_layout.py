@@ -65,3 +65,12 @@ def test_code_that_was_not_rehearsed_gets_the_plain_layout(device, kind, monkeyp
     fit_in_16_bits(learn, 1)
     assert len(calls) == (6 if kind == "hook" else 4) and len(learn.recorder.losses) == 4
     assert not learn.mpt.plan.channels_last and "fails" in learn.mpt.plan.reasons["channels_last"]
+
+
+def test_giving_the_layout_up_counts_no_batch_twice_and_is_saved(device, monkeypatch):
+    monkeypatch.setattr(Hardware, "channels_last_pays", lambda *args: True)
+    learn, resumed = (toy(device, convnet, images()).to_mpt("bf16") for _ in range(2))
+    learn.model[2].register_forward_hook(lambda m, i, output: output.view(len(output), -1).view_as(output))
+    fit_in_16_bits(learn, 1).save("m")
+    assert learn.model[1].num_batches_tracked == 4
+    assert resumed.load("m").mpt.plan == learn.mpt.plan and not learn.mpt.plan.channels_last
