@@ -48,8 +48,8 @@ def replay_obstacle(learn: Learner) -> str | None:
     "Why the present pass gets no CUDA graph, whatever the model"
     if isinstance(learn.model, torch.nn.parallel.DistributedDataParallel):
         return "DDP sends gradients while the backward pass runs"
-    if learn.mpt.compiled and learn.mpt.compiled.has_own_graphs:
-        return "torch.compile was asked to make its own"
+    if (compiled := learn.mpt.compiled) and (compiled.has_own_graphs or compiled.replay_obstacle):
+        return compiled.replay_obstacle or "torch.compile was asked to make its own"
     return f"the pass has fewer than {MIN_BATCHES} batches" if getattr(learn, "n_iter", 0) < MIN_BATCHES else None
 
 
@@ -104,9 +104,10 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
     with on_this_batch(learn) as stage:
         try:
             first = stage.seconds(plan, compiled)
-            times = [(stage.seconds(plan), stage.seconds(plan, compiled)) for _ in range(2)]
+            times = [(stage.seconds(plan, compiled), stage.seconds(plan)) for _ in range(2)]
+            compiled.replay_obstacle = stage.tally.obstacle
         except Exception as error:
             return compiled.give_up(error)
-    eager, fast = map(min, zip(*times, strict=True))
+    fast, eager = map(min, zip(*times, strict=True))
     compiled.seconds, compiled.saved_per_step = compiled.seconds + first - fast, eager - fast
     compiled.declined = may_time(learn.mpt.options) and fast > MARGIN * eager

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/24_plan_purity.ipynb #a72b3a2c
 import dis
+import inspect
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
@@ -26,8 +27,10 @@ _LIBRARIES = {"torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt"
     "abc", "builtins", "collections", "contextlib", "functools", "itertools", "math", "operator", "_operator",
     "typing", "typing_extensions", "warnings",
 }  # fmt: skip
-_EFFECTS = {"print", "open", "exec", "globals", "breakpoint", "random", "register_hook", "retain_grad"}
-_VALUES = (type(None), int, float, str, bytes, slice, range, Enum, Tensor, torch.dtype, torch.device)
+_EFFECTS = {"print", "open", "exec", "globals", "breakpoint", "register_hook", "retain_grad", "pin_memory"} | {
+    "random", "manual_seed", "set_rng_state", "fork_rng",
+}  # fmt: skip
+_CONSTANTS = (type(None), int, float, str, bytes, slice, range, Enum, torch.dtype, torch.device)
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in _HOOK_TABLES]
 WATCHED_TABLES = ("_parameters", "_buffers", "_modules", *_HOOK_TABLES)
@@ -46,8 +49,9 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def own_hooks(model: nn.Module) -> list[Hook]:
-    "The fastai hooks that are part of `model`, as a U-Net's are"
-    values = [value for module in model.modules() for value in vars(module).values()]
+    "The hooks by which the fastai layers of `model` pass activations on, as a U-Net's do"
+    layers = [layer for layer in model.modules() if type(layer).__module__.startswith("fastai.vision.models.")]
+    values = [value for layer in layers for value in vars(layer).values()]
     held = [item for value in values for item in (value if type(value) in (Hooks, list) else [value])]
     return list({id(item): item for item in held if type(item) is Hook}.values())
 
@@ -57,13 +61,15 @@ class _Reader:
 
     def __init__(self, model: nn.Module) -> None:
         self.parts = {id(part) for part in (*model.modules(), *own_hooks(model))}
+        self.built = {base for layer in model.modules() for base in type(layer).__mro__}  # their `__init__` has run
         self.seen: dict[int, Any] = {}
         self.names: dict[str, str] = {}  # attribute that untrusted code mentions: the function that does
-        self.unwatched: set[str] = set()  # attributes whose changes would go unnoticed
+        tensors = (*model.parameters(), *model.buffers())
+        self.unwatched = {name for tensor in tensors for name in vars(tensor)}  # attributes whose changes go unnoticed
 
     def is_known(self, value: Any) -> bool:
         "Whether `value` is code that has been read, or data whose changes can be seen"
-        if isinstance(value, _VALUES) or id(value) in self.parts:
+        if isinstance(value, (*_CONSTANTS, Tensor)) or id(value) in self.parts:
             return True
         if isinstance(value, (tuple, list, set, frozenset, dict)):
             items = value.values() if isinstance(value, dict) else value
@@ -95,7 +101,7 @@ class _Reader:
                     self.unwatched.update([] if _is_library(base.__module__) else [name])
                 elif base is nn.Module and not name.startswith("_"):  # other packages add helpers of their own to it
                     self.unwatched.update([] if _is_library(member.__module__) else [name])
-                elif name != "__init__":
+                elif name != "__init__" or base not in self.built:
                     self.is_code(member)  # also in a library's class: users patch those
 
     def _read_function(self, function: FunctionType) -> None:
@@ -106,6 +112,11 @@ class _Reader:
                 if isinstance(value, FunctionType):  # what a decorator wraps
                     self.is_code(value)
             return
+        if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
+            raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")
+        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+            if parameter.default is not parameter.empty and not isinstance(parameter.default, _CONSTANTS):
+                outer[name] = parameter.default
         for step in _instructions(function.__code__):
             if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
                 raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
@@ -123,6 +134,8 @@ class _Reader:
         "What is wrong with `layer`, if anything"
         if isinstance(layer, (torch.jit.ScriptModule, nn.SyncBatchNorm)):
             return "cannot be recorded"
+        if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+            return "uses cuDNN's own dropout, whose state can move"
         self.is_code(type(layer))
         for name, value in vars(layer).items():
             if name not in TORCH_OWN and not self.is_known(value):

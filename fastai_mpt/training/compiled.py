@@ -34,6 +34,7 @@ class Compiled:
         self.plan: Plan | None = None  # that it was compiled for
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
         self.failure: str | None = None
+        self.replay_obstacle: str | None = None  # of the eager model; compiling can hide one
         self.declined = False  # whether it lost the race against the eager model
         self.seconds = 0.0  # spent on compiling
         self.saved_per_step: float | None = None

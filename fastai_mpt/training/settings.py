@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/39a_training_settings.ipynb #56b9226c
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
@@ -58,6 +59,8 @@ class Settings:
         self.places = self._places()
 
     def _watch(self, value: Any) -> None:
+        if isinstance(value, partial):
+            value = (value.args, value.keywords)
         if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
             return
         if not isinstance(value, tuple):

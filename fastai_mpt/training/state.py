@@ -90,6 +90,11 @@ class ForwardState:
         for buffers, items in zip(self.buffers, self.buffer_items, strict=True):
             for name, buffer in items:
                 buffers[name] = buffer
+        self.restore_values()
+
+    @torch.no_grad()
+    def restore_values(self) -> None:
+        "The same for the numbers in the tensors alone"
         for originals, copies in self.groups:
             _write_back(originals, copies)
 

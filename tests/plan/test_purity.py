@@ -80,6 +80,20 @@ def closure(gain=2):
     return lambda x: x * gain
 
 
+class Helper:
+    def __init__(self):
+        self.gain = temperature
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.weight.mask = 1
+
+    def forward(self, x):
+        return x * getattr(self.weight, "mask", 1)
+
+
 def hooked(register):
     layer = nn.Linear(2, 2)
     register(layer)
@@ -95,6 +109,12 @@ def hooked(register):
         (Lambda(lambda x: print(x) or x), "uses 'print'"),
         (Lambda(imports), "imports 'os'"),
         (Lambda([].append), "calls 'func'"),
+        (Lambda(lambda x, gains=[2]: x * gains[0]), "uses 'gains'"),  # noqa: B006
+        (Lambda(lambda x: x * Helper().gain), "Helper.__init__ uses 'temperature'"),
+        (Lambda(lambda x: x + torch.ones(1).to(x, non_blocking=True)), "uses 'non_blocking'"),
+        (Masked(), "the attribute 'mask'"),
+        (nn.LSTM(2, 2, 2, dropout=0.1), "cuDNN's own dropout"),
+        (hooked(lambda layer: setattr(layer, "kept", hook_output(layer))), "has a hook"),
         (Configured(), "the attribute 'config'"),
         (Shared(), "the attribute 'gain'"),
         (hooked(hook_output), r"layer '0' \(Linear\) has a hook"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 from fastai.callback.rnn import rnn_cbs
 from fastai.callback.training import GradientAccumulation
+from fastai.layers import PartialLambda
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD
 from fastai.text.models import AWD_LSTM, awd_lstm_lm_config
@@ -17,6 +18,7 @@ from fastai.text.models.core import get_language_model
 from fastai.torch_core import params
 from fastai.vision.models.unet import DynamicUnet
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from support import At, assert_at_rest, assert_same, convnet, flat_weights, images, mlp, raising, rows, toy
 
@@ -137,6 +139,14 @@ def test_a_change_between_batches_takes_effect(card, change):
     assert 4 <= learn.mpt.replays.replayed < BATCHES - 1
 
 
+def test_a_changed_argument_of_a_partial_takes_effect(card):
+    def make():
+        change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
+        return toy(card, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
+
+    assert both(make).mpt.replays.replayed == 8
+
+
 def test_a_setting_that_keeps_changing_costs_few_recordings(card):
     schedule = At("before_batch", lambda learn: setattr(learn.model[2], "p", learn.iter / 100), None)
     learn = both(lambda: toy(card, noisy, rows(4 * ROWS)), lambda learn: learn.fit(1, cbs=copy.copy(schedule)))
@@ -174,12 +184,14 @@ class TwoHeads(nn.Module):
         return {"used": self.used(x), "unused": self.unused(x), "best": x.argmax(1), "name": "two"}
 
 
-def test_an_unused_head_gets_no_gradient_and_so_no_decay(card):
-    def make():
-        return toy(card, TwoHeads, rows(ROWS), loss_func=lambda out, y: (out["used"] - y).square().mean(), wd=0.5)
+@pytest.mark.parametrize("heads, replayed", [(["used", "unused"], BATCHES - 1), (["used"], 1)])
+def test_an_unused_head_gets_no_gradient_and_so_no_decay(card, heads, replayed):
+    def loss(output, y):
+        return sum((output[head] - y).square().mean() for head in heads)
 
-    learn = both(make)
-    assert learn.model.unused.weight.grad is None and learn.mpt.replays.replayed == BATCHES - 1
+    learn = both(lambda: toy(card, TwoHeads, rows(ROWS), loss_func=loss, wd=0.5))
+    assert (learn.model.unused.weight.grad is None) == ("unused" not in heads)
+    assert learn.mpt.replays.replayed == replayed
 
 
 def second_call(learn):
@@ -195,10 +207,47 @@ def second_backward(learn):
     learn.pred.mean().backward(retain_graph=True)
 
 
-@pytest.mark.parametrize("extra", [second_call, penalty, second_backward])
-def test_backward_passes_that_a_graph_cannot_give(card, extra):
-    learn = both(lambda: toy(card, noisy, rows(ROWS), cbs=At("after_loss", extra, 5), opt_func=SGD), tolerance=1e-4)
-    assert learn.mpt.replays.replayed >= 5 and "more than once" in learn.mpt.replays.obstacle
+def peek(learn):
+    second_backward(learn)
+    with torch.no_grad():
+        learn.model(*learn.xb)
+
+
+@pytest.mark.parametrize("extra, replayed", [(second_call, 15), (penalty, 5), (second_backward, 5), (peek, 8)])
+def test_passes_that_a_graph_cannot_give(card, extra, replayed):
+    def model():  # whose output depends on a buffer that each call changes
+        return mlp(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
+
+    learn = both(lambda: toy(card, model, rows(ROWS), cbs=At("after_loss", extra, 5), opt_func=SGD), tolerance=1e-5)
+    assert learn.mpt.replays.replayed == replayed
+
+
+def test_a_kept_loss_does_not_keep_its_batch(card):
+    losses, batches = [], []
+
+    def keep(learn):
+        losses.append(learn.loss)
+        batches.append(weakref.ref(learn.xb[0].untyped_storage()))
+
+    learn = toy(card, data=rows(ROWS), cbs=At("after_batch", keep, None)).to_mpt("fp32", kernels="cuda_graph")
+    learn.fit(1)
+    assert learn.mpt.replays.replayed == BATCHES - 1 and not any(batch() for batch in batches)
+
+
+class Averaged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student = nn.Linear(8, 1)
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, x):
+        self.teacher.weight.lerp_(self.student.weight.detach(), 0.1)
+        return self.student(x) + self.teacher(x)
+
+
+def test_recording_does_not_move_an_averaged_teacher(card):
+    learn = both(lambda: toy(card, Averaged, rows(ROWS)), lambda learn: learn.fit(2))
+    assert learn.mpt.replays.replayed == BATCHES - 1
 
 
 class Odd(nn.Module):
@@ -219,10 +268,24 @@ class Odd(nn.Module):
             x = x.mul_(2)
         elif self.kind == "clamps":
             self.layers[0].weight.data = self.layers[0].weight.data.clamp(-0.3, 0.3)
+        elif self.kind == "checkpoints":
+            return checkpoint(self.layers, x, use_reentrant=False)
         elif self.kind == "features":
             self.features = self.layers[0](x)
             return self.layers[1:](self.features)
         return self.layers(x)
+
+
+class Delays(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 1)
+        self.first = self.second = self.third = None
+
+    def forward(self, x):
+        if self.first is None:
+            self.first = self.second = self.third = x
+        self.first, self.second, self.third = x, self.first, self.second
+        return super().forward(x + self.third)
 
 
 class Drawing(nn.Linear):
@@ -239,12 +302,17 @@ class Drawing(nn.Linear):
         (lambda: Odd("in place"), "changes its input in place"),
         (lambda: Odd("clamps"), "replaces a tensor's `.data`"),
         (lambda: Odd("features"), "an activation that its output depends on"),
+        (lambda: Odd("checkpoints"), "gradient checkpointing"),
         (lambda: Drawing(8, 1), "Drawing.forward uses 'random'"),
     ],
 )
 def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(card, model, reason, capsys):
     learn = both(lambda: toy(card, model, rows(ROWS)), lambda learn: learn.fit(2))
     assert learn.mpt.replays.replayed == 0 and capsys.readouterr().out.count(reason) == 1
+
+
+def test_an_attribute_that_only_changes_later_is_not_missed(card):
+    assert "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.replays.obstacle
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():
