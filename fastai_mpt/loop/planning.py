@@ -109,5 +109,5 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
         except Exception as error:
             return compiled.give_up(error)
     fast, eager = map(min, zip(*times, strict=True))
-    compiled.seconds, compiled.saved_per_step = compiled.seconds + first - fast, eager - fast
+    compiled.seconds, compiled.saved_per_step = compiled.seconds + max(0.0, first - fast), eager - fast
     compiled.declined = may_time(learn.mpt.options) and fast > MARGIN * eager
