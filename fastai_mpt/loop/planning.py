@@ -58,7 +58,7 @@ def make_plan(learn: Learner, options: Options, hardware: Hardware, workload: Wo
     ranks, plan = Ranks(learn.model), Plan()
     if ranks.is_first:
         with on_this_batch(learn) as stage:
-            planner = Planner(stage, options, hardware, earlier, replay_obstacle(learn) is None)
+            planner = Planner(stage, options, hardware, earlier)
             plan = planner.plan()
         # Without a workload the plan is made again at the next opportunity.
         plan = replace(plan, written=stage.written, workload=workload if planner.rehearsed else None)
