@@ -43,7 +43,6 @@ def contenders(workload: Workload, args: argparse.Namespace) -> dict[str, Callab
         conversions["no meters"] = lambda learn: learn.to_mpt("fp32", meters=False)
         conversions["meters"] = lambda learn: learn.to_mpt("fp32")
     if DEVICE.type == "cuda":
-        conversions["cuda_graph"] = lambda learn: learn.to_mpt(kernels=["cuda_graph"])
         conversions["to_fp16"] = lambda learn: learn.to_fp16()
         conversions["to_channelslast"] = lambda learn: learn.to_channelslast()
     peers = {f"peer {precision}": Peer(workload, precision) for precision in ("fp32", HARDWARE.candidate) if precision}
@@ -62,6 +61,13 @@ def interleave(runs: dict[str, Callable[[int], float]], rounds: int, seconds: fl
     return Outcome(times)
 
 
+def warm_race_seconds(workload: Workload) -> float:
+    "The cost of planning once the libraries have loaded and chosen their kernels"
+    again = Fastai(workload, lambda learn: learn.to_mpt())
+    again(1)
+    return again.learn.mpt.planning_seconds
+
+
 def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str], Outcome, str]:
     "The table row, the timings and the plan"
     runs = contenders(workload, args)
@@ -69,9 +75,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
     assert isinstance(ours, Fastai)
     ours(1)
     mpt, cold = ours.learn.mpt, ours.learn.mpt.planning_seconds
-    mpt.plan = None  # the first race also paid for loading and choosing the libraries' kernels
-    ours(1)
-    warm = mpt.planning_seconds - cold
+    warm = warm_race_seconds(workload)
     outcome = interleave(runs, args.rounds, args.seconds)
     fp32_step = median(outcome.times["fp32"])
     with rehearse(ours.learn) as stage:
@@ -87,8 +91,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
         "to_mpt / fp32": outcome.speedup("to_mpt", "fp32"),
         "to_mpt / peer": outcome.speedup("to_mpt", "peer"),
     }
-    optional = {"compile": "peer", "cuda_graph": "peer", "meters": "no meters"}
-    optional |= {"to_fp16": "fp32", "to_channelslast": "fp32"}
+    optional = {"compile": "peer", "meters": "no meters", "to_fp16": "fp32", "to_channelslast": "fp32"}
     row |= {f"{name} / {base}": outcome.speedup(name, base) for name, base in optional.items() if name in runs}
     row |= {
         "race, in steps, cold / warm": f"{cold / fp32_step:.0f} / {warm / fp32_step:.0f}",
@@ -96,9 +99,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
         "MB, fp32 / to_mpt": " / ".join(f"{size:.0f}" for size in memory),
         "of matrix peak": f"{rate / matrix_peak(DEVICE, mpt.plan.dtype):.0%}",
     }
-    plan = mpt.plan.pin(mpt.options)
-    if isinstance(graphed := runs.get("cuda_graph"), Fastai) and workload.training:
-        plan += f"; with cuda_graph, {graphed.learn.mpt.precision} and {graphed.learn.mpt.replays} replayed"
+    plan = mpt.plan.pin(mpt.options) + (f"; replayed {mpt.replays}" if mpt.replays.calls else "")
     if isinstance(compiled := runs.get("compile"), Fastai):
         plan += f"; compiling {compiled.learn.mpt.compiled.outcome}"
     return row, outcome, plan

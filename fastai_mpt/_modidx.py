@@ -659,6 +659,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_mpt/rehearsal/planner.py'),
                                               'fastai_mpt.rehearsal.planner.Planner._entrants': ( 'rehearsal_planner.html#planner._entrants',
                                                                                                   'fastai_mpt/rehearsal/planner.py'),
+                                              'fastai_mpt.rehearsal.planner.Planner._graphs': ( 'rehearsal_planner.html#planner._graphs',
+                                                                                                'fastai_mpt/rehearsal/planner.py'),
                                               'fastai_mpt.rehearsal.planner.Planner._layouts': ( 'rehearsal_planner.html#planner._layouts',
                                                                                                  'fastai_mpt/rehearsal/planner.py'),
                                               'fastai_mpt.rehearsal.planner.Planner._precisions': ( 'rehearsal_planner.html#planner._precisions',

@@ -116,8 +116,9 @@ def _changes(run: Run) -> Iterator[Change]:
     if not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
-    if run.hardware.kind == "cuda" and CUDA_GRAPH not in run.plan.kernels:
-        why = "If the batches keep their shape, start the model's kernels together, as a CUDA graph (experimental)."
+    was_raced = "CUDA graph" in run.plan.reasons.get("kernels", "")
+    if run.hardware.kind == "cuda" and not (CUDA_GRAPH in run.plan.kernels or was_raced):
+        why = "Start the model's kernels together, as a CUDA graph, if its batches keep their shape."
         saved = min(limits["overhead"], share["forward"] + share["backward"]) * 0.6
         yield Change(_gain(saved), why, f"learn.to_mpt(kernels=[{CUDA_GRAPH!r}])")
     if not run.compiled:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/51_loop_planning.ipynb #c8ca64d5
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -58,7 +59,7 @@ def make_plan(learn: Learner, options: Options, hardware: Hardware, workload: Wo
     ranks, plan = Ranks(learn.model), Plan()
     if ranks.is_first:
         with on_this_batch(learn) as stage:
-            planner = Planner(stage, options, hardware, earlier)
+            planner = Planner(stage, options, hardware, earlier, replay_obstacle(learn) is None)
             plan = planner.plan()
         # Without a workload the plan is made again at the next opportunity.
         plan = replace(plan, written=stage.written, workload=workload if planner.rehearsed else None)
@@ -103,7 +104,9 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
     compiled.plan, compiled.serves, compiled.declined = plan, serves, False
     with on_this_batch(learn) as stage:
         try:
-            first = stage.seconds(plan, compiled)
+            start = time.perf_counter()  # with a CUDA graph, compiling is over before `seconds` starts its clock
+            stage.seconds(plan, compiled)
+            first = time.perf_counter() - start
             times = [(stage.seconds(plan, compiled), stage.seconds(plan)) for _ in range(2)]
             compiled.replay_obstacle = stage.tally.obstacle
         except Exception as error:

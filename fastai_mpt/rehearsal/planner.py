@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/46_rehearsal_planner.ipynb #ba553fb4
 import math
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -15,8 +16,9 @@ import torch
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.hardware.graphs import RECORDERS
 from fastai_mpt.messages import first_line
-from fastai_mpt.plan.kernels import MATH_ATTENTION
+from fastai_mpt.plan.kernels import CUDA_GRAPH, MATH_ATTENTION
 from fastai_mpt.plan.layers import LOSS_NETWORKS, loss_networks
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
@@ -26,6 +28,7 @@ from fastai_mpt.rehearsal.stage import Rehearsal, is_out_of_memory
 from fastai_mpt.training.layout import convolution_ranks
 
 MARGIN = 1.05  # by which 16 bits must beat fp32
+GRAPH_MARGIN = 1.1  # by which a replay must beat Python, to pay for recording in every pass
 
 # %% ../../nbs/46_rehearsal_planner.ipynb #ba3ce67e
 def may_time(options: Options) -> bool:
@@ -78,13 +81,21 @@ def _failed_layers(stage: Rehearsal, error: Exception) -> list[str]:
 class Planner:
     "Makes the plan for the batch of a rehearsal"
 
-    def __init__(self, stage: Rehearsal, options: Options, hardware: Hardware, earlier: Plan | None = None) -> None:
+    def __init__(
+        self,
+        stage: Rehearsal,
+        options: Options,
+        hardware: Hardware,
+        earlier: Plan | None = None,
+        may_replay: bool = False,  # Whether the training loop would use a CUDA graph
+    ) -> None:
         self.stage, self.options, self.hardware, self.earlier = stage, options, hardware, earlier
         self.rnns = [name for name, m in stage.model.named_modules() if isinstance(m, nn.RNNBase)]
         # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
         needs_fp16 = self.rnns and hardware.kind == "cuda" and hardware.candidate == "bf16"
         self.candidate = "fp16" if needs_fp16 else hardware.candidate
         self.timed = may_time(options)
+        self.tries_graphs = self.timed and may_replay and options.kernels == "auto" and stage.device.type in RECORDERS
         self.dropouts: dict[str, str] = {}  # precision: why it is out
         self.rehearsed = True
         self.layout_error: str | None = None
@@ -114,7 +125,7 @@ class Planner:
             self.rehearsed = False
             plan = plan_as_asked(self.options, precisions[0], self.earlier)
             return plan.because(f"not rehearsed: {self.dropouts[precisions[0]]}", precision=plan.precision)
-        if len(entrants) > 1:
+        if len(entrants) > 1 or self.tries_graphs:
             return self._winner(entrants)
         return entrants[0].because(self._reason(entrants[0], {}), precision=entrants[0].precision)
 
@@ -182,8 +193,23 @@ class Planner:
             self.dropouts[plan.precision] = f"{plan.precision} failed ({first_line(error)})"
             return math.inf
 
+    def _graphs(self, entrants: list[Plan], times: dict[int, float]) -> Iterator[tuple[Plan, float]]:
+        "The entrants as CUDA graphs, likeliest first, for as long as replaying pays"
+        for index in sorted(times, key=lambda i: (entrants[i].precision == "fp32", not entrants[i].channels_last)):
+            plan = replace(entrants[index], kernels=(CUDA_GRAPH,))
+            seconds, obstacle = self._seconds(plan), self.stage.tally.obstacle
+            if obstacle or not GRAPH_MARGIN * seconds < times[index]:
+                why = f"no CUDA graph, since {obstacle}" if obstacle else "a CUDA graph was no faster"
+                entrants[:] = [entrant.because(why, kernels=()) for entrant in entrants]
+                return
+            gain = f"replayed, the passes ran {times[index] / seconds:.1f}x as fast"
+            yield plan.because(gain, kernels=plan.kernels), seconds
+
     def _winner(self, entrants: list[Plan]) -> Plan:
         times = race({index: partial(self._seconds, plan) for index, plan in enumerate(entrants)})
+        for plan, seconds in list(self._graphs(entrants, times)) if self.tries_graphs else []:
+            times[len(entrants)] = seconds
+            entrants.append(plan)
         best: dict[str, float] = {}
         for index, plan in enumerate(entrants):
             best[plan.precision] = min(times[index], best.get(plan.precision, math.inf))

@@ -35,7 +35,10 @@ def test_the_best_change_comes_first_and_is_code(run, code):
         compile(change.code, "advice", "exec")
 
 
-@pytest.mark.parametrize("plan, advised", [(Plan(), True), (Plan(kernels=("cuda_graph",)), False)])
-def test_a_graph_is_advised_unless_it_is_in_use(plan, advised):
+@pytest.mark.parametrize(
+    "plan, advised",
+    [(Plan(), True), (Plan(kernels=("cuda_graph",)), False), (Plan().because("no CUDA graph", kernels=()), False)],
+)
+def test_a_graph_is_advised_unless_it_has_been_tried(plan, advised):
     run = replace(STOCK, plan=plan, arithmetic=0.01, traffic=0.01)
     assert any("cuda_graph" in change.code for change in changes(run)) == advised
