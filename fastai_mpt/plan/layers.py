@@ -107,8 +107,10 @@ def modules_of(value: Any, depth: int = 3) -> list[nn.Module]:
 
 # %% ../../nbs/20_plan_layers.ipynb #2121e3f2
 class _Forward:
-    def __init__(self, module: nn.Module, around: Callable[..., Any]) -> None:
-        self.module, self.around, self.inner = module, around, module.forward
+    def attach(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        self.module, self.around = module, around
+        if vars(self).get("inner") != module.forward:  # each look-up makes a new bound method, which torch 2.6 minds
+            self.inner = module.forward
         self.replaced, self.closed = vars(module).get("forward"), False
         self.__wrapped__ = self.inner  # for inspect.signature
 
@@ -120,13 +122,19 @@ class _Forward:
 
 
 @contextmanager
-def wrapped(wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+def wrapped(
+    wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]],
+    kept: dict[int, Any] | None = None,  # Holds the wrappers for next time: torch.compile knows them by identity
+) -> Iterator[None]:
     "Route each module's calls through `around(module, forward, *args, **kwargs)`; later pairs go outside"
-    installed = []
+    installed: list[_Forward] = []
+    kept = {} if kept is None else kept
     try:
         for module, around in wrappers:
-            installed.append(_Forward(module, around))
-            vars(module)["forward"] = installed[-1]
+            forward = kept.setdefault(len(installed), _Forward())
+            forward.attach(module, around)
+            installed.append(forward)
+            vars(module)["forward"] = forward
         yield
     finally:
         for forward in installed:

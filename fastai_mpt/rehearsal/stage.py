@@ -125,7 +125,9 @@ class Rehearsal(Reversible):
         return attempt()
 
     @contextmanager
-    def following(self, plan: Plan, opt: Any = None, dropout: bool = True) -> Iterator[Execution]:
+    def following(
+        self, plan: Plan, opt: Any = None, dropout: bool = True, route: Callable | None = None
+    ) -> Iterator[Execution]:
         "Rewind, and compute as `plan` says; masks differ between types, so comparisons need `dropout=False`"
         self.rewind()
         if not dropout:
@@ -138,9 +140,10 @@ class Rehearsal(Reversible):
         try:
             # In eval mode it would hide a whole transformer layer in one operation.
             torch.backends.mha.set_fastpath_enabled(fast_path and dropout)
-            with Execution(plan, self.model, self.learn.loss_func, self.device, opt) as execution:
-                with torch.set_grad_enabled(self.training):
-                    yield execution
+            execution = Execution(plan, self.model, self.learn.loss_func, self.device, opt)
+            execution.route = route
+            with execution, torch.set_grad_enabled(self.training):
+                yield execution
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)
             self.rewind()
@@ -215,8 +218,7 @@ class Rehearsal(Reversible):
 
     def seconds(self, plan: Plan, route: Callable | None = None) -> float:
         "The time that `passes` takes under `plan`"
-        with self.following(plan) as execution:
-            execution.route = route
+        with self.following(plan, route=route) as execution:
             repeats = 3 if self.record(execution) else 1  # replays are cheap, and recording again is not
             return min(self._pass_seconds(execution) for _ in range(repeats))
 

@@ -33,6 +33,7 @@ class Compiled:
         self.function: Callable | None = None
         self.plan: Plan | None = None  # that it was compiled for
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
+        self.wrappers: dict[int, Any] = {}  # around the model's layers; new ones would mean compiling again
         self.failure: str | None = None
         self.replay_obstacle: str | None = None  # of the eager model; compiling can hide one
         self.declined = False  # whether it lost the race against the eager model
@@ -79,4 +80,4 @@ class Compiled:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None}
+        return vars(self) | {"function": None, "wrappers": {}}

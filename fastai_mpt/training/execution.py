@@ -63,7 +63,7 @@ class Execution(Reversible):
             undo.enter_context(channels_last(self.model, self.opt))
         if MATH_ATTENTION in self.plan.kernels:
             undo.enter_context(sdpa_kernel(SDPBackend.MATH))
-        undo.enter_context(wrapped([*wrappers, (self.model, self._run_model)]))
+        undo.enter_context(wrapped([*wrappers, (self.model, self._run_model)], getattr(self.route, "wrappers", None)))
 
     def backward(self) -> AbstractContextManager:
         "The context for a backward pass, in which checkpointed layers must compute as they did before"

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -71,3 +72,21 @@ def test_one_learners_shapes_do_not_make_anothers_dynamic():
     for size in (6, 7):
         toy("cpu", convnet, rows(8, (3, size, size))).to_mpt("bf16", compile={"backend": backend}).fit(1)
     assert inputs and all(isinstance(value, torch.Tensor) for value in inputs)
+
+
+@pytest.mark.parametrize("arguments", [{"keep_fp32": "0"}, {"kernels": "depthwise_fp32"}])
+def test_wrapped_layers_are_compiled_once(device, arguments):
+    graphs = []
+
+    def model():
+        return convnet().insert(3, nn.Conv2d(8, 8, 1, groups=8))
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    learn = toy(device, model, images()).to_mpt("bf16", compile={"backend": backend}, **arguments)
+    for _ in range(3):
+        learn.fit(1)
+        gc.collect()
+    assert len(graphs) == 1
