@@ -17,6 +17,8 @@ from torch import nn
 from fastai_mpt.messages import did_you_mean
 
 LOSS_NETWORKS = "loss_func"  # stands for the networks that a loss function calls
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+TORCH_OWN = set(vars(nn.Module())) - {"training"}  # the attributes in which every module keeps its books
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 # %% ../../nbs/20_plan_layers.ipynb #af2683fc

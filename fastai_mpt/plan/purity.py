@@ -19,7 +19,7 @@ from fastai.callback.hook import Hook, Hooks
 from torch import Tensor, nn
 
 from fastai_mpt.hardware.graphs import CannotReplay
-from fastai_mpt.plan.layers import layer_label
+from fastai_mpt.plan.layers import HOOK_TABLES, TORCH_OWN, layer_label
 from fastai_mpt.tensors import is_lookup_table
 
 # %% ../../nbs/24_plan_purity.ipynb #5b186bc4
@@ -31,10 +31,8 @@ _EFFECTS = {"print", "open", "exec", "globals", "breakpoint", "register_hook", "
     "random", "manual_seed", "set_rng_state", "fork_rng",
 }  # fmt: skip
 _CONSTANTS = (type(None), int, float, str, bytes, slice, range, Enum, torch.dtype, torch.device)
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in _HOOK_TABLES]
-WATCHED_TABLES = ("_parameters", "_buffers", "_modules", *_HOOK_TABLES)
-TORCH_OWN = set(vars(nn.Module())) - {"training"}
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
+WATCHED_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 
 
 def _is_library(module_name: Any) -> bool:
@@ -158,7 +156,7 @@ def check_purity(model: nn.Module) -> bool:
     if any(GLOBAL_HOOKS):
         raise CannotReplay("a hook is registered for all modules")
     for name, layer in model.named_modules():
-        hooks = [hook for table in _HOOK_TABLES for hook in getattr(layer, table).values()]
+        hooks = [hook for table in HOOK_TABLES for hook in getattr(layer, table).values()]
         # The model's own hooks run around its `forward`, and so outside the recording.
         if name and (layer._backward_hooks or not all(map(reader.accepts_hook, hooks))):
             raise CannotReplay(f"{layer_label(model, name)} has a hook")

@@ -13,9 +13,8 @@ from fastai.callback.hook import Hooks
 from fastcore.foundation import L
 from torch import nn
 
-from fastai_mpt.plan.layers import references
+from fastai_mpt.plan.layers import HOOK_TABLES, references
 
-_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # %% ../../nbs/40_rehearsal_hooks.ipynb #85bac99e
@@ -27,10 +26,10 @@ class MutedHooks:
         held = {id(module): module for module in modules}
         for module in modules:
             for name, value in vars(module).items():
-                if name not in _MODULE_HOOKS and not isinstance(value, (int, float, str, type(None))):
+                if name not in HOOK_TABLES and not isinstance(value, (int, float, str, type(None))):
                     listed = list(value) if isinstance(value, (list, L, Hooks)) else []
                     held.update({id(item): item for item in (value, *listed)})
-        tables = [getattr(module, name) for module in modules for name in _MODULE_HOOKS]
+        tables = [getattr(module, name) for module in modules for name in HOOK_TABLES]
         tables += [getattr(p, name) for m in modules for p in m.parameters(recurse=False) for name in _TENSOR_HOOKS]
         self.tables = [(table, dict(table)) for table in tables if table]
         self.owners: list[Any] = []  # what the hooks that stay on write to

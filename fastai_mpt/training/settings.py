@@ -16,7 +16,8 @@ from fastai.torch_core import TensorBase
 from torch import Tensor
 
 from fastai_mpt.hardware.graphs import CannotReplay
-from fastai_mpt.plan.purity import GLOBAL_HOOKS, TORCH_OWN, WATCHED_TABLES
+from fastai_mpt.plan.layers import TORCH_OWN
+from fastai_mpt.plan.purity import GLOBAL_HOOKS, WATCHED_TABLES
 from fastai_mpt.tensors import SCALARS, is_lookup_table, tensors_in
 
 # %% ../../nbs/39a_training_settings.ipynb #0618ac98

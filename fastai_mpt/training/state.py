@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastai_mpt.plan.layers import TORCH_OWN
 from fastai_mpt.tensors import SCALARS, is_lookup_table, tensors_in, widen
 
-_TORCH_ATTRIBUTES = {*vars(nn.Module()), "forward"} - {"training"}
+_TORCH_ATTRIBUTES = {*TORCH_OWN, "forward"}
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
 
 # %% ../../nbs/31_training_state.ipynb #eaf24238
