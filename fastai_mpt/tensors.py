@@ -23,7 +23,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> A
     "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
         return fn(value)
-    if value is None or depth == 0 or is_lookup_table(value):
+    if type(value) in SCALARS or depth == 0 or is_lookup_table(value):
         return value
     if isinstance(value, (tuple, MutableSequence)):
         items = [map_tensors(fn, item, depth - 1) for item in value]

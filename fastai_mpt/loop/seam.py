@@ -11,9 +11,11 @@ from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
+import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision, ModelToHalf, NonNativeMixedPrecision
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fastcore.xtras import ContextManagers
@@ -21,12 +23,14 @@ from fastcore.xtras import ContextManagers
 from fastai_mpt.loop.checkpoint import reading_record, writing_record
 from fastai_mpt.loop.precision import AutoMixedPrecision
 from fastai_mpt.loop.recovery import interlude
+from fastai_mpt.training.execution import Execution
 from fastai_mpt.training.master import MasterWeights
 from fastai_mpt.training.scaling import LossScaling
-from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, scoped
+from fastai_mpt.training.scopes import Run, Scoped, attributes_kept, open_contexts, scoped
 
 PRECISION_CALLBACKS = (MixedPrecision, NonNativeMixedPrecision, ModelToHalf)
 _PLAIN_DISPATCH = (Callback.__call__, Scoped.__call__)
+_STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss")  # others may count on getting a `TensorBase`
 _BATCH_EVENTS = set(
     "before_batch after_pred after_loss before_backward after_backward before_step after_step after_batch".split()
 )
@@ -70,6 +74,15 @@ def _call_one(stock: Callable, learn: Learner, event_name: str) -> None:
                 if not (mpt := _mpt(learn)) or not mpt.gives_up_layout(error):
                     raise
                 callback(event_name)
+
+
+def _contiguous(stock: Callable, loss: BaseLoss, x: Any) -> Any:
+    "Keep a training loss a plain tensor: as a `TensorBase`, it slows each operation on it, here and in `Recorder`"
+    is_ours = any(isinstance(context, Execution) and context.loss_func is loss for context in open_contexts())
+    if is_ours and type(x) is torch.Tensor and torch.is_grad_enabled():
+        if all(type(part).__module__ in _STOCK_LOSSES for part in (loss, loss.func)):
+            return x.transpose(loss.axis, -1).contiguous()
+    return stock(loss, x)
 
 
 def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
@@ -138,18 +151,22 @@ def install() -> None:
         "export": export,
     }
     for name, wrapper in wrappers.items():
-        method = getattr(Learner, name)
-        setattr(Learner, name, _wrap(getattr(method, "stock", method), wrapper))
+        _wrap(Learner, name, wrapper)
+    if hasattr(BaseLoss, "_contiguous"):  # only a shortcut, so a fastai without it must still work
+        _wrap(BaseLoss, "_contiguous", _contiguous)
     Learner.mpt = property(_mpt_or_error, doc="The precision callback that `to_mpt()` added")
 
 
-def _wrap(stock: Callable, wrapper: Callable) -> Callable:
+def _wrap(owner: type, name: str, wrapper: Callable) -> None:
+    present = getattr(owner, name)
+    stock = getattr(present, "stock", present)
+
     @wraps(stock)
-    def method(self: Learner, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(stock, self, *args, **kwargs)
 
     method.stock = stock  # type: ignore[attr-defined]
-    return method
+    setattr(owner, name, method)
 
 
 def _mpt_or_error(learn: Learner) -> AutoMixedPrecision:

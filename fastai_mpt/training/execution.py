@@ -31,6 +31,7 @@ class Execution(Reversible):
 
     def __init__(self, plan: Plan, model: nn.Module, loss_func: Any, device: torch.device, opt: Any = None) -> None:
         self.plan, self.model, self.opt, self.device_type = plan, model, opt, device.type
+        self.loss_func = loss_func
         self.route: Callable[..., Any] | None = None  # calls the model's forward, when it is compiled
         self.replay: Callable[..., Any] | None = None  # calls `compute`, or replays a recording of it
         self.rescue = False  # repeat a forward pass in fp32 if its output is not finite

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/39a_training_settings.ipynb #56b9226c
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
@@ -47,16 +47,13 @@ class Settings:
         self.loose = {(id(table), key) for table, key in free}
         for owner in owners:
             self._watch(vars(owner))
-        self.saved = [(table, table.copy()) for table in self.tables.values()]
         self.empty = [table for table in self.tables.values() if not table]
         filled = [table for table in self.tables.values() if table]
+        self.saved = [(table, table.copy()) for table in filled]
         self.views = [table.values() if isinstance(table, dict) else table for table in filled]  # these stay live
-        slots = [
-            (id(table), key) for table in filled for key in (table if isinstance(table, dict) else [0] * len(table))
-        ]
-        self.free = [i for i, slot in enumerate(slots) if slot in self.loose or slot[1] in _RNN_CACHES]
+        self.free = list(self._free_positions(filled))
         self.values = self._values()
-        self.tensors = tensors_in([value for value in self.values if isinstance(value, (Tensor, tuple))])
+        self.tensors = tensors_in([value for value in self.values if _may_hold_tensors(value)])
         self.places = self._places()
 
     def _watch(self, value: Any) -> None:
@@ -69,6 +66,14 @@ class Settings:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
                 self._watch(item)
+
+    def _free_positions(self, tables: list) -> Iterator[int]:
+        start, names = 0, {*_RNN_CACHES, *(key for _, key in self.loose)}
+        for table in tables:
+            if isinstance(table, dict) and not names.isdisjoint(table):
+                keys = enumerate(table, start)
+                yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
+            start += len(table)
 
     def _values(self) -> list[Any]:
         values = list(chain.from_iterable(self.views))
@@ -89,10 +94,14 @@ class Settings:
         same = len(values) == len(self.values) and all(map(is_, values, self.values))
         return same and not any(self.empty) and self.tensors_in_place()
 
+    def _compared(self) -> list[tuple[Any, Any]]:
+        # Most tables are empty ones for hooks. Copies of them all would set the garbage collector going.
+        return self.saved + [(table, {}) for table in self.empty if table]
+
     def replaced(self) -> list[tuple[Slot, Any]]:
         "The attributes that have been given new values, each with its old one"
         found = []
-        for table, saved in self.saved:
+        for table, saved in self._compared():
             if isinstance(table, dict) and table.keys() == saved.keys():
                 keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
                 found += [((table, key), saved[key]) for key in keys]
@@ -102,10 +111,14 @@ class Settings:
 
     def restore(self) -> None:
         "Put every attribute back"
-        for table, saved in self.saved:
+        for table, saved in self._compared():
             if len(table) != len(saved) or not all(map(is_, _entries(table), _entries(saved))):
                 table.clear()
                 (table.extend if isinstance(table, list) else table.update)(saved)
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 
 
 def _entries(table: Any) -> Iterable[Any]:

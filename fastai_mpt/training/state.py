@@ -19,11 +19,14 @@ from fastai_mpt.plan.layers import TORCH_OWN
 from fastai_mpt.tensors import SCALARS, is_lookup_table, tensors_in, widen
 
 _TORCH_ATTRIBUTES = {*TORCH_OWN, "forward"}
+_DESCRIPTIONS = ("__stored_args__", "__annotations__")  # fastai's notes on how an object was made
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
 
 # %% ../../nbs/31_training_state.ipynb #eaf24238
 def _may_hold_state(value: Any) -> bool:
-    return not is_lookup_table(value) and (value is None or type(value) in _CONTAINERS or bool(tensors_in(value)))
+    if type(value) in SCALARS or (type(value) is tuple and SCALARS.issuperset(map(type, value))):
+        return value is None
+    return not is_lookup_table(value) and (type(value) in _CONTAINERS or bool(tensors_in(value)))
 
 
 def _holds_scalars(value: Any) -> bool:
@@ -45,7 +48,7 @@ class ForwardState:
             (space, name)
             for space in self.namespaces
             for name, value in space.items()
-            if name not in _TORCH_ATTRIBUTES and _may_hold_state(value)
+            if name not in _TORCH_ATTRIBUTES and name not in _DESCRIPTIONS and _may_hold_state(value)
         ]
         self.identities: list[tuple] = []
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device

@@ -1,14 +1,17 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
+from fastai.losses import BaseLoss, CrossEntropyLossFlat, FocalLossFlat, MSELossFlat
+from fastai.torch_core import TensorBase
 from torch import nn
 
 from fastai_mpt import ThroughputMeter
-from support import assert_at_rest, assert_same, fit_in_16_bits, toy, watch_dtypes, with_batchnorm
+from support import assert_at_rest, assert_same, fit_in_16_bits, rows, toy, watch_dtypes, with_batchnorm
 
 
 def names(learn):
@@ -102,3 +105,32 @@ def test_every_kind_of_callback_gets_its_events_in_fastais_order():
         return seen
 
     assert events(lambda learn: learn.to_mpt()) == events(lambda learn: learn)
+
+
+class Marked(nn.MSELoss):
+    pass
+
+
+@pytest.mark.parametrize(
+    "loss, classes, kind",
+    [
+        (MSELossFlat, False, torch.Tensor),
+        (partial(CrossEntropyLossFlat, axis=1), True, torch.Tensor),
+        (partial(FocalLossFlat, axis=1), True, torch.Tensor),
+        (partial(BaseLoss, Marked, is_2d=False), False, TensorBase),
+    ],
+)
+def test_only_fastais_own_losses_train_on_plain_tensors_and_give_the_same_numbers(loss, classes, kind):
+    x, y = rows()
+    data = (x, (x[:, :4] > 0).long()) if classes else (x, y)
+
+    def model():
+        return nn.Sequential(nn.Linear(8, 12), nn.Unflatten(1, (3, 4))) if classes else nn.Linear(8, 1)
+
+    stock, ours = (toy(model=model, data=data, valid=data, loss_func=loss()) for _ in range(2))
+    stock.fit(1)
+    ours.to_mpt("fp32", fused=False).fit(1)
+    assert_same(ours, stock)
+    assert (type(ours.recorder.losses[-1]), type(stock.recorder.losses[-1])) == (kind, TensorBase)
+    assert type(ours.get_preds(with_loss=True)[2]) is type(stock.get_preds(with_loss=True)[2])
+    assert type(ours.loss_func(ours.model(x), data[1])) is TensorBase
