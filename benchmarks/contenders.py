@@ -14,9 +14,9 @@ from torch import nn
 from benchmarks.workloads import DEVICE, ON_GPU, Workload
 from fastai_mpt.hardware.device import now
 from fastai_mpt.plan.options import DTYPES
-from fastai_mpt.training.replay import MIN_BATCHES
 
 LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph
+GPU_PASS = 100  # batches; to_mpt() records no graph for a pass that is too short to repay it
 
 
 class Stopwatch(Callback):
@@ -45,7 +45,7 @@ class Fastai:
 
     def __call__(self, steps: int) -> float:
         "Seconds for one step, over `steps` of them or more"
-        batches = max(steps + LEAD_IN, MIN_BATCHES if ON_GPU and hasattr(self.learn, "mpt") else 0)
+        batches = max(steps + LEAD_IN, GPU_PASS if ON_GPU and hasattr(self.learn, "mpt") else 0)
         loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * batches)
         with redirect_stdout(StringIO()), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your generator is empty")  # there is no validation set

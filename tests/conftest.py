@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fastai_mpt.hardware.graphs import RECORDERS
+from fastai_mpt.rehearsal.stage import Rehearsal
 from tape import TapeRecorder
 
 matplotlib.use("Agg")
@@ -39,6 +40,23 @@ def mode(request):
     precision, _, masters = request.param.partition("+")
     scale = {"init_scale": 256} if precision == "fp16" else {}
     return {"precision": precision, "master_weights": bool(masters), **scale}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    "Rehearsals really run, but take `clock.cost(plan)` seconds, and a recording `clock.recording`"
+    real = Rehearsal.seconds
+
+    def seconds(stage, plan, route=None):
+        real(stage, plan, route)
+        stage.tally.recording_seconds = seconds.recording
+        seconds.plans.append(plan)
+        return seconds.cost(plan)
+
+    seconds.plans, seconds.cost = [], lambda plan: 1.0 if plan.precision == "fp32" else 0.5
+    seconds.recording = 0.0
+    monkeypatch.setattr(Rehearsal, "seconds", seconds)
+    return seconds
 
 
 @pytest.fixture(autouse=True)

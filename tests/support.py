@@ -68,6 +68,12 @@ def toy(device="cpu", model=mlp, data=None, valid=None, bs=8, shuffle=False, bar
     return learn if bars else silent(learn)
 
 
+def on(hardware, learn, *args, **kwargs):
+    "`learn.to_mpt(...)`, as it would decide on `hardware`"
+    learn.to_mpt(*args, **kwargs).mpt.assumed_hardware = hardware
+    return learn
+
+
 def silent(learn):
     learn.remove_cb(ProgressCallback)
     learn.logger = ignore

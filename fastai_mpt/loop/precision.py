@@ -18,7 +18,14 @@ from fastcore.imports import noop
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware, describe
-from fastai_mpt.loop.planning import compile_plan, inference_layers, make_plan, replay_obstacle, workload_of
+from fastai_mpt.loop.planning import (
+    compile_plan,
+    inference_layers,
+    make_plan,
+    replay_obstacle,
+    shortest_replayed_validation,
+    workload_of,
+)
 from fastai_mpt.loop.recovery import recovering
 from fastai_mpt.messages import first_line, say
 from fastai_mpt.plan.kernels import CUDA_GRAPH
@@ -54,6 +61,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         self.compiled = None if options.compile is False else Compiled(arguments)
         self.execution: Execution | None = None
         self.replays = Tally()  # of the last training pass
+        self.shortest_replayed_validation: float | None = None  # in batches, once it has been measured
         self.told_obstacle: str | None = None
         self.fitting = self.in_pass = self.plan_settled = self.past_forward = False
         self.review_due, self.needs_plain_layout = True, False
@@ -214,12 +222,12 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         if any(map(torch.nn.parameter.is_lazy, learn.model.parameters())):
             return  # one plain batch gives lazy layers their weights
         widen_weights(learn.model, learn.opt)
-        self.review_due = False
+        self.review_due, earlier = False, self.plan
         if not (self.fitting and self.plan_settled):
             workload = Ranks(learn.model).gather(workload_of(learn, self.hardware))[0]
-            earlier = self.plan
             if earlier is None or earlier.workload is None or not earlier.workload.covers(workload):
                 options = replace(self.options, channels_last=False) if self.needs_plain_layout else self.options
+                self.shortest_replayed_validation = None
                 self.adopt(plan := make_plan(learn, options, self.hardware, workload, earlier))
                 self.inference_layers, self.checked_at = {}, None if learn.training else len(self.history)
                 if earlier is None or earlier.pin(self.options) != plan.pin(self.options):
@@ -233,6 +241,11 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             if added := [name for name in self.inference_layers if name not in before]:
                 names = "the whole model" if "" in added else ", ".join(map(repr, added))
                 self.tell(f"to_mpt: to agree with an export, predictions compute {names} in fp32.")
+        # A plan that was made just now has raced its graph on this very pass.
+        if not learn.training and earlier and earlier is self.plan and self.shortest_replayed_validation is None:
+            self.shortest_replayed_validation = shortest_replayed_validation(
+                learn, earlier.keeping(self.inference_layers)
+            )
 
     def _check_due(self) -> bool:
         if self.checked_at is None:

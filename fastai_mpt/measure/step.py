@@ -100,7 +100,8 @@ def _split(ops: list[Op], stage: Rehearsal) -> tuple[float, float]:
 def step_parts(stage: Rehearsal, plan: Plan, opt: Any) -> dict[str, float]:
     "The seconds of the forward pass, the backward pass and the step of the spare optimizer `opt`"
     with stage.following(plan, opt) as execution:
-        stage.record(execution)
+        if not (hasattr(stage.learn, "mpt") and stage.learn.mpt.replays.obstacle):  # as in the real batches
+            stage.record(execution)
         start = now(stage.device)
         loss = stage.loss(stage.forward())
         forward = now(stage.device)

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/46_rehearsal_planner.ipynb #ba553fb4
 import math
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -18,23 +17,28 @@ from torch import nn
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.hardware.graphs import RECORDERS
 from fastai_mpt.messages import first_line
-from fastai_mpt.plan.kernels import CUDA_GRAPH, MATH_ATTENTION
+from fastai_mpt.plan.kernels import MATH_ATTENTION
 from fastai_mpt.plan.layers import LOSS_NETWORKS, loss_networks
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.agreement import Agreement
+from fastai_mpt.rehearsal.graph_race import race_with_graphs
 from fastai_mpt.rehearsal.race import choose_kernels, race
 from fastai_mpt.rehearsal.stage import Rehearsal, is_out_of_memory
 from fastai_mpt.training.layout import convolution_ranks
 
 MARGIN = 1.05  # by which 16 bits must beat fp32
-GRAPH_MARGIN = 1.1  # by which a replay must beat Python, to pay for recording in every pass
 
 # %% ../../nbs/46_rehearsal_planner.ipynb #ba3ce67e
 def may_time(options: Options) -> bool:
     "Whether timings may decide anything; the same call can then give another plan"
     deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     return options.precision == "auto" and not deterministic
+
+
+def may_choose_kernels(options: Options) -> bool:
+    "Whether timings decide on the kernels too"
+    return may_time(options) and options.kernels == "auto"
 
 
 def plan_as_asked(options: Options, precision: str, earlier: Plan | None = None) -> Plan:
@@ -87,15 +91,15 @@ class Planner:
         options: Options,
         hardware: Hardware,
         earlier: Plan | None = None,
-        may_replay: bool = False,  # Whether the training loop would use a CUDA graph
+        replayable_batches: int = 0,  # The length of the pass, if the training loop would use a CUDA graph in it
     ) -> None:
         self.stage, self.options, self.hardware, self.earlier = stage, options, hardware, earlier
         self.rnns = [name for name, m in stage.model.named_modules() if isinstance(m, nn.RNNBase)]
         # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
         needs_fp16 = self.rnns and hardware.kind == "cuda" and hardware.candidate == "bf16"
         self.candidate = "fp16" if needs_fp16 else hardware.candidate
-        self.timed = may_time(options)
-        self.tries_graphs = self.timed and may_replay and options.kernels == "auto" and stage.device.type in RECORDERS
+        self.timed, self.replayable_batches = may_time(options), replayable_batches
+        self.tries_graphs = may_choose_kernels(options) and replayable_batches > 0 and stage.device.type in RECORDERS
         self.dropouts: dict[str, str] = {}  # precision: why it is out
         self.rehearsed = True
         self.layout_error: str | None = None
@@ -151,7 +155,7 @@ class Planner:
                 return []
         plans = self._layouts(plan)
         # The cliffs that the kernels avoid are those of the CPU libraries.
-        if self.timed and self.options.kernels == "auto" and self.hardware.kind == "cpu":
+        if may_choose_kernels(self.options) and self.hardware.kind == "cpu":
             plans = self._with_kernels(plans)
         return plans
 
@@ -193,29 +197,18 @@ class Planner:
             self.dropouts[plan.precision] = f"{plan.precision} failed ({first_line(error)})"
             return math.inf
 
-    def _graphs(self, entrants: list[Plan], times: dict[int, float]) -> Iterator[tuple[Plan, float]]:
-        "The entrants as CUDA graphs, likeliest first, for as long as replaying pays"
-        for index in sorted(times, key=lambda i: (entrants[i].precision == "fp32", not entrants[i].channels_last)):
-            plan = replace(entrants[index], kernels=(CUDA_GRAPH,))
-            seconds, obstacle = self._seconds(plan), self.stage.tally.obstacle
-            if obstacle or not GRAPH_MARGIN * seconds < times[index]:
-                why = f"no CUDA graph, since {obstacle}" if obstacle else "a CUDA graph was no faster"
-                entrants[:] = [entrant.because(why, kernels=()) for entrant in entrants]
-                return
-            gain = f"replayed, the passes ran {times[index] / seconds:.1f}x as fast"
-            yield plan.because(gain, kernels=plan.kernels), seconds
-
     def _winner(self, entrants: list[Plan]) -> Plan:
-        times = race({index: partial(self._seconds, plan) for index, plan in enumerate(entrants)})
-        for plan, seconds in list(self._graphs(entrants, times)) if self.tries_graphs else []:
-            times[len(entrants)] = seconds
-            entrants.append(plan)
+        if self.tries_graphs:
+            timed = race_with_graphs(self.stage, entrants, self._seconds, self.replayable_batches)
+        else:
+            times = race({index: partial(self._seconds, plan) for index, plan in enumerate(entrants)})
+            timed = list(zip(entrants, times.values(), strict=True))
         best: dict[str, float] = {}
-        for index, plan in enumerate(entrants):
-            best[plan.precision] = min(times[index], best.get(plan.precision, math.inf))
-        winner = min(times, key=lambda i: times[i] * (1 if entrants[i].precision == "fp32" else MARGIN))
-        baseline = next((times[i] for i, plan in enumerate(entrants) if plan.precision == "fp32"), math.inf)
-        plan = replace(entrants[winner], speedup=baseline / times[winner] if baseline < math.inf else None)
+        for plan, seconds in timed:
+            best[plan.precision] = min(seconds, best.get(plan.precision, math.inf))
+        baseline = next((seconds for plan, seconds in timed if plan.precision == "fp32"), math.inf)
+        plan, seconds = min(timed, key=lambda entry: entry[1] * (1 if entry[0].precision == "fp32" else MARGIN))
+        plan = replace(plan, speedup=baseline / seconds if baseline < math.inf else None)
         return plan.because(self._reason(plan, best), precision=plan.precision)
 
     def _reason(self, plan: Plan, best: dict[str, float]) -> str:

@@ -25,13 +25,14 @@ from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.tensors import floats_in, map_tensors
 
 K = TypeVar("K")
+CLEAR_LEAD = 1.5  # more than noise, even in a single timing
 
 # %% ../../nbs/45_rehearsal_race.ipynb #40ad4d73
 def race(entrants: Mapping[K, Callable[[], float]], rounds: int = 3, steps: float = 7) -> dict[K, float]:
     "Each entrant's best time, from up to `rounds` rounds that together take about `steps` times the slowest"
     best = dict.fromkeys(entrants, math.inf)
     running, spent = list(entrants), 0.0
-    for lead in (1.5, *[1.15] * (rounds - 1)):
+    for lead in (CLEAR_LEAD, *[1.15] * (rounds - 1)):
         for key in running:
             seconds = entrants[key]()
             best[key], spent = min(best[key], seconds), spent + seconds

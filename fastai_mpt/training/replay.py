@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/39d_training_replay.ipynb #7358dc6d
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Tally:
     calls: int = 0
     replayed: int = 0
     obstacle: str | None = None
+    recording_seconds: float = field(default=0.0, compare=False)
 
     def __str__(self) -> str:
         return f"{self.replayed} of {self.calls} batches" + (f"; {self.obstacle}" if self.obstacle else "")
@@ -72,8 +74,10 @@ class Replay:
                 self._drop()
             self.key, self.alike = key, self.alike + 1 if key == self.key else 1
             if self.recording is None and self.alike >= self.patience:
+                start = time.perf_counter()
                 with uninterrupted():
                     self.recording = self._record(forward, inputs)
+                self.tally.recording_seconds += time.perf_counter() - start
         except Exception as error:  # if it is the model's own fault, the call in Python raises it again
             known = isinstance(error, CannotReplay)
             self.tally.obstacle = str(error) if known else f"recording failed ({first_line(error)})"

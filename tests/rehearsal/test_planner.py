@@ -2,37 +2,15 @@
 
 import pytest
 import torch
-from fastai.layers import Lambda
 from fastai.torch_core import params, set_seed
 from torch import nn
 
 from fastai_mpt.hardware.device import describe_cpu, gpu_named
 from fastai_mpt.rehearsal import race
 from fastai_mpt.rehearsal.stage import Rehearsal
-from support import assert_same, convnet, fit_in_16_bits, images, mlp, rows, toy, watch_dtypes
+from support import assert_same, convnet, fit_in_16_bits, images, mlp, on, rows, toy, watch_dtypes
 
-SETTINGS = {"gain": 2}
 NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
-
-
-def on(hardware, learn, *args, **kwargs):
-    learn.to_mpt(*args, **kwargs).mpt.assumed_hardware = hardware
-    return learn
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    "Rehearsals really run, but take `clock.cost(plan)` seconds"
-    real = Rehearsal.seconds
-
-    def seconds(stage, plan, route=None):
-        real(stage, plan, route)
-        seconds.plans.append(plan)
-        return seconds.cost(plan)
-
-    seconds.plans, seconds.cost = [], lambda plan: 1.0 if plan.precision == "fp32" else 0.5
-    monkeypatch.setattr(Rehearsal, "seconds", seconds)
-    return seconds
 
 
 @pytest.mark.parametrize(
@@ -130,26 +108,6 @@ def test_a_kernel_is_chosen_only_if_it_is_clearly_faster(clock, monkeypatch, fac
     on(describe_cpu("an old CPU", ()), learn).fit(1)
     assert learn.mpt.plan.kernels == kernels
     assert ("depthwise_prepad" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
-
-
-@pytest.mark.parametrize("factor, kernels", [(0.5, ("cuda_graph",)), (0.95, ())])
-def test_a_graph_is_chosen_only_if_it_is_clearly_faster_and_is_pinned(clock, card, capsys, factor, kernels):
-    # As on a fast card: in Python the types take the same time, and only a replay shows the difference.
-    clock.cost = lambda plan: (factor if plan.precision == "bf16" else 0.99) if plan.kernels else 1.0
-    raced = on(gpu_named("H100"), toy(card, data=rows(128)))
-    raced.fit(1)
-    assert (raced.mpt.precision, raced.mpt.plan.kernels) == ("bf16" if kernels else "fp32", kernels)
-    assert raced.mpt.replays.replayed == 15 * len(kernels)
-    pinned = eval("learn." + capsys.readouterr().out.partition("To pin: ")[2], {"learn": toy(card, data=rows(128))})
-    pinned.fit(1)
-    assert_same(pinned, raced)
-    assert pinned.mpt.replays == raced.mpt.replays
-
-
-def test_the_plan_says_why_a_model_has_no_graph(clock, card):
-    learn = on(gpu_named("H100"), toy(card, lambda: mlp(Lambda(lambda x: x * SETTINGS["gain"])), rows(128)))
-    learn.fit(1)
-    assert not learn.mpt.plan.kernels and "uses 'SETTINGS'" in learn.mpt.plan.reasons["kernels"]
 
 
 class Reads(nn.Module):
