@@ -31,18 +31,27 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
+def collection_paused() -> Iterator[None]:
+    "Hold back Python's garbage collector"
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
 def _undisturbed() -> Iterator[None]:
-    mode, collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
-    with warnings.catch_warnings():
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(), collection_paused():  # freeing an older graph would break the recording off
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
         try:
-            gc.disable()  # freeing an older graph would break the recording off
             torch.cuda.set_sync_debug_mode("error")
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-            if collecting:
-                gc.enable()
 
 
 class GraphRecorder:

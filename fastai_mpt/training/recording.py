@@ -91,9 +91,9 @@ class Recording:
         self.shortfall: str | None = None  # why a backward pass had to run in Python
         with _aliased(execution.model) as aliases:
             leaves = [aliases[weight] for weight in self.weights]
-            with passes.leaving_no_trace():
+            with passes.leaving_no_trace() as rewind:
                 recorder.warm_up(lambda: passes.try_out(map_tensors(torch.clone, inputs), leaves))
-            with passes.leaving_no_trace():
+                rewind()
                 self.given = map_tensors(lambda tensor: tensor.detach().clone(), (inputs, passes.carried_values()))
                 self.graphs: _Graphs | None = _Graphs(recorder, passes, self.given, leaves, self.state)
         self.settings, self.carried_outline = Settings(passes.owners, passes.carried), outline(passes.carried_values())

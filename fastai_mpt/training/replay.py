@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fastai_mpt.hardware.graphs import RECORDERS, CannotReplay
+from fastai_mpt.hardware.graphs import RECORDERS, CannotReplay, collection_paused
 from fastai_mpt.messages import first_line
 from fastai_mpt.tensors import tensors_in
 from fastai_mpt.training.execution import Execution
@@ -75,7 +75,8 @@ class Replay:
             self.key, self.alike = key, self.alike + 1 if key == self.key else 1
             if self.recording is None and self.alike >= self.patience:
                 start = time.perf_counter()
-                with uninterrupted():
+                # Its many short-lived objects would set off a full collection, which takes as long as several steps.
+                with uninterrupted(), collection_paused():
                     self.recording = self._record(forward, inputs)
                 self.tally.recording_seconds += time.perf_counter() - start
         except Exception as error:  # if it is the model's own fault, the call in Python raises it again

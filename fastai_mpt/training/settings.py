@@ -95,7 +95,7 @@ class Settings:
         return same and not any(self.empty) and self.tensors_in_place()
 
     def _compared(self) -> list[tuple[Any, Any]]:
-        # Most tables are empty ones for hooks. Copies of them all would set the garbage collector going.
+        # Most tables are empty ones for hooks. They need no copy.
         return self.saved + [(table, {}) for table in self.empty if table]
 
     def replaced(self) -> list[tuple[Slot, Any]]:

@@ -75,19 +75,23 @@ class Passes:
         return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
 
     @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
-        "Undo what the passes in the block write"
+    def leaving_no_trace(self) -> Iterator[Callable[[], None]]:
+        "Undo what the passes in the block write; gives a function that does so in between"
         # A frozen weight may be an average of another, which a first batch does not show: the two start equal.
         frozen = [p for p in self.execution.model.parameters() if not p.requires_grad]
         settings, state = Settings(self.owners), ForwardState(self.owners, {*self.written, *frozen})
         state.capture()
         random = RandomState(self.device)
-        try:
-            yield
-        finally:
+
+        def rewind() -> None:
             state.restore()
             settings.restore()
             random.restore()
+
+        try:
+            yield rewind
+        finally:
+            rewind()
 
     def try_out(self, inputs: tuple, weights: list[Tensor]) -> None:
         "Find what is carried, or raise `CannotReplay`"
