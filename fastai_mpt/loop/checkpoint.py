@@ -97,6 +97,7 @@ def _read_plan(stored: dict[str, Any]) -> Plan:
         "written": tuple(stored["written"]),
         "fp32_layers": {str(name): str(why) for name, why in stored["fp32_layers"].items()},
         "reasons": dict(stored["reasons"]),
+        "replay_from": stored.get("replay_from") and int(stored["replay_from"]),
         "workload": stored["workload"] and Workload(**stored["workload"]),
     }
     plan = Plan(**stored | converted)

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/51_loop_planning.ipynb #c8ca64d5
-import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,19 +15,17 @@ import torch
 from fastai.learner import Learner
 
 from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.loop.replaying import replayable_batches
 from fastai_mpt.messages import warn
-from fastai_mpt.plan.kernels import CUDA_GRAPH
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan, Workload
 from fastai_mpt.rehearsal.agreement import Agreement
-from fastai_mpt.rehearsal.graph_race import measure_repayment
-from fastai_mpt.rehearsal.planner import MARGIN, Planner, make_runnable, may_choose_kernels, may_time
+from fastai_mpt.rehearsal.planner import MARGIN, Planner, make_runnable, may_time
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.tensors import batch_size, tensors_in
 from fastai_mpt.training.compiled import Compiled
 from fastai_mpt.training.fused import can_fuse
 from fastai_mpt.training.ranks import Ranks
-from fastai_mpt.training.replay import MIN_BATCHES
 
 # %% ../../nbs/51_loop_planning.ipynb #c3ccf9ca
 def on_this_batch(learn: Learner) -> Rehearsal:
@@ -48,31 +45,12 @@ def workload_of(learn: Learner, hardware: Hardware) -> Workload:
     )
 
 
-def replay_obstacle(learn: Learner) -> str | None:
-    "Why the present pass gets no CUDA graph, whatever the model"
-    if isinstance(learn.model, torch.nn.parallel.DistributedDataParallel):
-        return "DDP sends gradients while the backward pass runs"
-    if (compiled := learn.mpt.compiled) and (compiled.has_own_graphs or compiled.replay_obstacle):
-        return compiled.replay_obstacle or "torch.compile was asked to make its own"
-    needed = MIN_BATCHES if learn.training else max(MIN_BATCHES, learn.mpt.shortest_replayed_validation or 0)
-    return f"the pass has fewer than {needed} batches" if getattr(learn, "n_iter", 0) < needed else None
-
-
-def shortest_replayed_validation(learn: Learner, plan: Plan) -> float | None:
-    "The number of batches from which a validation repays a graph that the race chose; None if that is not in question"
-    if CUDA_GRAPH not in plan.kernels or not may_choose_kernels(learn.mpt.options) or replay_obstacle(learn):
-        return None
-    with on_this_batch(learn) as stage, suppress(Exception):  # the real batch reports a model that fails
-        return measure_repayment(stage, plan)
-    return math.inf
-
-
 def make_plan(learn: Learner, options: Options, hardware: Hardware, workload: Workload, earlier: Plan | None) -> Plan:
     "The plan for `workload`"
     ranks, plan = Ranks(learn.model), Plan()
     if ranks.is_first:
         with on_this_batch(learn) as stage:
-            planner = Planner(stage, options, hardware, earlier, 0 if replay_obstacle(learn) else learn.n_iter)
+            planner = Planner(stage, options, hardware, earlier, replayable_batches(learn))
             plan = planner.plan()
         # Without a workload the plan is made again at the next opportunity.
         plan = replace(plan, written=stage.written, workload=workload if planner.rehearsed else None)

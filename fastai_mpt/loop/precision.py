@@ -18,15 +18,9 @@ from fastcore.imports import noop
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware, describe
-from fastai_mpt.loop.planning import (
-    compile_plan,
-    inference_layers,
-    make_plan,
-    replay_obstacle,
-    shortest_replayed_validation,
-    workload_of,
-)
+from fastai_mpt.loop.planning import compile_plan, inference_layers, make_plan, workload_of
 from fastai_mpt.loop.recovery import recovering
+from fastai_mpt.loop.replaying import ValidationCost, outgrows, replay_obstacle, validation_cost
 from fastai_mpt.messages import first_line, say
 from fastai_mpt.plan.kernels import CUDA_GRAPH
 from fastai_mpt.plan.layers import unwrap
@@ -61,7 +55,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         self.compiled = None if options.compile is False else Compiled(arguments)
         self.execution: Execution | None = None
         self.replays = Tally()  # of the last training pass
-        self.shortest_replayed_validation: float | None = None  # in batches, once it has been measured
+        self.validation_cost: ValidationCost | None = None
         self.told_obstacle: str | None = None
         self.fitting = self.in_pass = self.plan_settled = self.past_forward = False
         self.review_due, self.needs_plain_layout = True, False
@@ -116,7 +110,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
     def adopt(self, plan: Plan) -> None:
         "Follow `plan` from the next batch on"
         self.rest()
-        self.plan = plan
+        self.plan, self.validation_cost = plan, None
 
     def wake(self) -> Execution:
         "Put the plan in force, unless it already is"
@@ -132,7 +126,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
                 self.execution.__enter__()
                 if CUDA_GRAPH in plan.kernels:
                     tally = self.replays if learn.training else Tally()
-                    tally.obstacle = tally.obstacle or replay_obstacle(learn)
+                    tally.obstacle = tally.obstacle or replay_obstacle(learn, plan)
                     self.execution.replay = Replay(self.execution, tally)
         return self.execution
 
@@ -222,12 +216,12 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         if any(map(torch.nn.parameter.is_lazy, learn.model.parameters())):
             return  # one plain batch gives lazy layers their weights
         widen_weights(learn.model, learn.opt)
-        self.review_due, earlier = False, self.plan
+        self.review_due = False
         if not (self.fitting and self.plan_settled):
             workload = Ranks(learn.model).gather(workload_of(learn, self.hardware))[0]
-            if earlier is None or earlier.workload is None or not earlier.workload.covers(workload):
+            earlier = self.plan
+            if not (earlier and earlier.workload and earlier.workload.covers(workload)) or outgrows(learn, earlier):
                 options = replace(self.options, channels_last=False) if self.needs_plain_layout else self.options
-                self.shortest_replayed_validation = None
                 self.adopt(plan := make_plan(learn, options, self.hardware, workload, earlier))
                 self.inference_layers, self.checked_at = {}, None if learn.training else len(self.history)
                 if earlier is None or earlier.pin(self.options) != plan.pin(self.options):
@@ -241,10 +235,9 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             if added := [name for name in self.inference_layers if name not in before]:
                 names = "the whole model" if "" in added else ", ".join(map(repr, added))
                 self.tell(f"to_mpt: to agree with an export, predictions compute {names} in fp32.")
-        # A plan that was made just now has raced its graph on this very pass.
-        if not learn.training and earlier and earlier is self.plan and self.shortest_replayed_validation is None:
-            self.shortest_replayed_validation = shortest_replayed_validation(
-                learn, earlier.keeping(self.inference_layers)
+        if not learn.training and self.plan:
+            self.validation_cost = validation_cost(
+                learn, self.plan.keeping(self.inference_layers), self.validation_cost
             )
 
     def _check_due(self) -> bool:

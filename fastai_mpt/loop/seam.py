@@ -80,7 +80,8 @@ def _contiguous(stock: Callable, loss: BaseLoss, x: Any) -> Any:
     "Keep a training loss a plain tensor: as a `TensorBase`, it slows each operation on it, here and in `Recorder`"
     is_ours = any(isinstance(context, Execution) and context.loss_func is loss for context in open_contexts())
     if is_ours and type(x) is torch.Tensor and torch.is_grad_enabled():
-        if all(type(part).__module__ in _STOCK_LOSSES for part in (loss, loss.func)):
+        # A `TensorBase` is also narrowed from float64.
+        if x.dtype != torch.float64 and all(type(part).__module__ in _STOCK_LOSSES for part in (loss, loss.func)):
             return x.transpose(loss.axis, -1).contiguous()
     return stock(loss, x)
 

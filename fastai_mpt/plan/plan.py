@@ -56,6 +56,7 @@ class Plan:
     speedup: float | None = None  # of the model's passes over plain fp32, if there was a race
     written: tuple[str, ...] = ()  # parameters that the forward pass itself changes
     workload: Workload | None = None
+    replay_from: int | None = None  # the length of pass that repays a CUDA graph, where the race found one
 
     @property
     def dtype(self) -> torch.dtype:

@@ -26,17 +26,20 @@ def batches_to_repay(recording: float, python: float, replay: float) -> float:
 # %% ../../nbs/45a_rehearsal_graph_race.ipynb #c1595cba
 def _replay_times(
     stage: Rehearsal, entrants: list[Plan], seconds: Callable[[Plan], float], python: dict[int, float]
-) -> tuple[dict[int, float], float, str | None]:
-    "The times of the graphs that beat Python, the cost of recording one, and what stopped the next"
+) -> tuple[dict[int, float], float, str]:
+    "The times of the graphs that beat Python, the cost of recording one, and what to say if none is used"
     times: dict[int, float] = {}
     recording = math.inf
     for index in sorted(python, key=lambda i: (entrants[i].precision == "fp32", not entrants[i].channels_last)):
         replay = seconds(replace(entrants[index], kernels=(CUDA_GRAPH,)))
-        if stage.tally.obstacle or not GRAPH_MARGIN * replay < python[index]:
-            return times, recording, stage.tally.obstacle
+        if replay == math.inf or stage.tally.obstacle:
+            return times, recording, f"no CUDA graph, since {stage.tally.obstacle or 'its rehearsal failed'}"
         # The first recording also pays for the first use of its stream, which no later pass does.
-        times[index], recording = replay, min(recording, stage.tally.recording_seconds)
-    return times, recording, None
+        recording = min(recording, stage.tally.recording_seconds)
+        if not GRAPH_MARGIN * replay < python[index]:
+            break
+        times[index] = replay
+    return times, recording, "a CUDA graph was no faster"
 
 
 def race_with_graphs(
@@ -45,24 +48,25 @@ def race_with_graphs(
     "The entrants with their times, then those that gain from a graph in a pass of `batches`"
     runs = {index: partial(seconds, plan) for index, plan in enumerate(entrants)}
     python = race(runs, rounds=1)
-    replays, recording, obstacle = _replay_times(stage, entrants, seconds, python)
+    replays, recording, why = _replay_times(stage, entrants, seconds, python)
 
-    def needed(index: int) -> float:
-        return batches_to_repay(recording, python[index], replays[index])
+    def needed(index: int) -> float:  # against the best entrant in Python, which may have another precision
+        return batches_to_repay(recording, min(python.values()), replays[index])
 
     fastest = min(python.values())
     if not any(CLEAR_LEAD * replays[index] < fastest and needed(index) <= batches for index in replays):
         close = {index: run for index, run in runs.items() if python[index] < CLEAR_LEAD * fastest}
         if replays or len(close) > 1:
             python |= {index: min(python[index], again) for index, again in race(close, rounds=2).items()}
-    why = f"no CUDA graph, since {obstacle}" if obstacle else "a CUDA graph was no faster"
-    if batches < (length := min(map(needed, replays), default=math.inf)) < math.inf:
-        why = f"a CUDA graph pays from {length} batches on, and the pass has {batches}"
-    timed = [(plan.because(why, kernels=()), python[index]) for index, plan in enumerate(entrants)]
+    length = min((int(needed(index)) for index in replays if batches < needed(index) < math.inf), default=None)
+    if length:
+        why = f"a CUDA graph pays from {length} batches on, and the pass had {batches}"
+    timed = [(replace(plan.because(why, kernels=()), replay_from=length), python[i]) for i, plan in enumerate(entrants)]
     for index, replay in replays.items():
         if needed(index) <= batches:
             gain = f"replayed, the passes ran {python[index] / replay:.1f}x as fast"
-            timed.append((entrants[index].because(gain, kernels=(CUDA_GRAPH,)), replay))
+            plan = entrants[index].because(gain, kernels=(CUDA_GRAPH,))
+            timed.append((replace(plan, replay_from=int(batches_to_repay(recording, python[index], replay))), replay))
     return timed
 
 # %% ../../nbs/45a_rehearsal_graph_race.ipynb #a93e5b5f

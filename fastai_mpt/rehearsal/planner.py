@@ -26,6 +26,7 @@ from fastai_mpt.rehearsal.graph_race import race_with_graphs
 from fastai_mpt.rehearsal.race import choose_kernels, race
 from fastai_mpt.rehearsal.stage import Rehearsal, is_out_of_memory
 from fastai_mpt.training.layout import convolution_ranks
+from fastai_mpt.training.replay import MIN_BATCHES
 
 MARGIN = 1.05  # by which 16 bits must beat fp32
 
@@ -91,7 +92,7 @@ class Planner:
         options: Options,
         hardware: Hardware,
         earlier: Plan | None = None,
-        replayable_batches: int = 0,  # The length of the pass, if the training loop would use a CUDA graph in it
+        replayable_batches: int = 0,  # The length of the pass, unless the loop can use no CUDA graph
     ) -> None:
         self.stage, self.options, self.hardware, self.earlier = stage, options, hardware, earlier
         self.rnns = [name for name, m in stage.model.named_modules() if isinstance(m, nn.RNNBase)]
@@ -99,7 +100,9 @@ class Planner:
         needs_fp16 = self.rnns and hardware.kind == "cuda" and hardware.candidate == "bf16"
         self.candidate = "fp16" if needs_fp16 else hardware.candidate
         self.timed, self.replayable_batches = may_time(options), replayable_batches
-        self.tries_graphs = may_choose_kernels(options) and replayable_batches > 0 and stage.device.type in RECORDERS
+        may_replay = may_choose_kernels(options) and replayable_batches > 0 and stage.device.type in RECORDERS
+        self.tries_graphs = may_replay and replayable_batches >= MIN_BATCHES
+        self.replay_from = MIN_BATCHES if may_replay and not self.tries_graphs else None
         self.dropouts: dict[str, str] = {}  # precision: why it is out
         self.rehearsed = True
         self.layout_error: str | None = None
@@ -144,7 +147,7 @@ class Planner:
         return [candidate, "fp32"]
 
     def _entrants(self, precision: str) -> list[Plan]:
-        plan = plan_as_asked(self.options, precision, self.earlier)
+        plan = replace(plan_as_asked(self.options, precision, self.earlier), replay_from=self.replay_from)
         plan = replace(make_runnable(self.stage, replace(plan, channels_last=False)), channels_last=plan.channels_last)
         if precision != "fp32":
             if self.hardware.kind == "cuda" and precision == "bf16":

@@ -134,3 +134,11 @@ def test_only_fastais_own_losses_train_on_plain_tensors_and_give_the_same_number
     assert (type(ours.recorder.losses[-1]), type(stock.recorder.losses[-1])) == (kind, TensorBase)
     assert type(ours.get_preds(with_loss=True)[2]) is type(stock.get_preds(with_loss=True)[2])
     assert type(ours.loss_func(ours.model(x), data[1])) is TensorBase
+
+
+def test_float64_targets_are_narrowed_as_in_fastai():
+    x, y = rows()
+    stock, ours = (toy(data=(x, y.double()), loss_func=BaseLoss(nn.HuberLoss, is_2d=False)) for _ in range(2))
+    stock.fit(1)
+    ours.to_mpt("fp32", fused=False).fit(1)
+    assert_same(ours, stock)

@@ -5,7 +5,7 @@ import torch
 from fastai.layers import Lambda
 
 from fastai_mpt.hardware.device import gpu_named
-from support import assert_same, convnet, images, mlp, on, rows, toy
+from support import assert_same, convnet, images, mlp, on, raising, rows, toy
 
 SETTINGS = {"gain": 2}
 H100 = gpu_named("H100")
@@ -37,7 +37,7 @@ def test_a_pass_must_be_long_enough_to_repay_the_recording(clock, card, batches,
     learn = on(H100, toy(card, data=rows(8 * batches)))
     learn.fit(1)
     assert learn.mpt.replays.replayed == replayed
-    assert ("pays from 21 batches on, and the pass has 20" in learn.mpt.plan.reasons["kernels"]) == (not replayed)
+    assert ("pays from 21 batches on, and the pass had 20" in learn.mpt.plan.reasons["kernels"]) == (not replayed)
 
 
 @pytest.mark.parametrize("replay, rounds", [(0.5, 1), (0.8, 3)])
@@ -54,13 +54,13 @@ def test_a_graph_that_only_beat_a_disturbed_timing_is_not_taken(clock, card):
     assert not learn.mpt.plan.kernels and learn.mpt.plan.reasons["kernels"] == "a CUDA graph was no faster"
 
 
-def replayed_in_validation(learn, batches):
+def replayed_in_validation(learn, batches, bs=8):
     "The number of replayed batches, and the predictions"
-    counts = []
-    with learn.model.register_forward_hook(lambda *_: counts.append(learn.mpt.execution.replay.tally.replayed)):
-        loader = learn.dls.valid.new(list(zip(*rows(8 * batches), strict=True)))
+    replays = []
+    with learn.model.register_forward_hook(lambda *_: replays.append(learn.mpt.execution.replay)):
+        loader = learn.dls.valid.new(list(zip(*rows(bs * batches), strict=True)), bs=bs)
         predictions = learn.get_preds(dl=loader)[0]
-    return counts[-1], predictions
+    return replays[-1].tally.replayed if replays[-1] else 0, predictions
 
 
 def test_validation_is_measured_by_itself_once_and_leaves_no_trace(clock, card):
@@ -76,6 +76,49 @@ def test_validation_is_measured_by_itself_once_and_leaves_no_trace(clock, card):
     assert_same(torch.get_rng_state(), after)
     learn.fit(1)
     assert learn.mpt.replays.replayed == 15
+
+
+def test_validation_is_measured_again_after_a_failure_and_for_other_batches(clock, card):
+    gains = clock.cost = lambda plan: 0.5 if plan.kernels else 1.0
+    learn = on(H100, toy(card, data=rows(128)))
+    learn.fit(1)
+    clock.cost = raising(torch.OutOfMemoryError())
+    replayed_in_validation(learn, 20)
+    clock.cost = lambda plan: 1.0
+    assert replayed_in_validation(learn, 20)[0] == 0
+    clock.cost = gains
+    assert [replayed_in_validation(learn, 20, bs)[0] for bs in (8, 2)] == [0, 19]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_graph_follows_the_length_of_each_pass(clock, card, training):
+    clock.cost, clock.recording = lambda plan: 0.5 if plan.kernels else 1.0, 10.0
+    learn, outcomes = on(H100, toy(card)), []
+    for batches in (4, 20, 20, 30, 20, 21):
+        rehearsals = len(clock.plans)
+        if training:
+            learn.dls = toy(card, data=rows(8 * batches)).dls
+            learn.fit(1)
+        replayed = learn.mpt.replays.replayed if training else replayed_in_validation(learn, batches)[0]
+        outcomes.append((len(clock.plans) > rehearsals, replayed))
+    assert outcomes == [(True, 0), (True, 0), (False, 0), (True, 29), (False, 0), (False, 20)]
+    learn.save("m")
+    assert on(H100, toy(card)).load("m", with_opt=False).mpt.plan.replay_from == 21
+
+
+def test_a_graph_must_beat_the_best_entrant_in_python(clock, card):
+    times = {"bf16": (1.5, 0.75), "fp32": (1.0, 0.875)}
+    clock.cost, clock.recording = lambda plan: times[plan.precision][len(plan.kernels)], 12.0
+    learn = on(H100, toy(card, data=rows(8 * 22)))
+    learn.fit(1)
+    assert (learn.mpt.precision, learn.mpt.plan.kernels, learn.mpt.plan.replay_from) == ("fp32", (), 49)
+
+
+def test_a_graph_that_fails_is_not_called_slow(clock, card):
+    clock.cost = lambda plan: raising(torch.OutOfMemoryError())() if plan.kernels else 1.0
+    learn = on(H100, toy(card, data=rows(128)))
+    learn.fit(1)
+    assert learn.mpt.plan.reasons["kernels"] == "no CUDA graph, since its rehearsal failed"
 
 
 def test_a_graph_that_was_asked_for_is_not_timed(clock, card):
