@@ -85,6 +85,13 @@ def plain(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor), value)
 
 
+def call_plainly(fn: Callable[..., Any], x: Tensor, *others: Any) -> Any:
+    "Run `fn` on plain tensors, and give its results the subclass of `x`, as a function of torch's own would"
+    if type(x) is Tensor:
+        return fn(x, *plain(others))
+    return type(x).__torch_function__(lambda *args: fn(*plain(args)), (type(x),), (x, *plain(others)))
+
+
 def all_finite(value: Any) -> bool:
     "Whether `value` is free of NaN and infinity; waits for the device"
     return all(bool(stored_values(tensor).isfinite().all()) for tensor in floats_in(value))

@@ -14,15 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_mpt.tensors import widen
+from fastai_mpt.plan.depthwise import depthwise_backward, has_slow_gradient
+from fastai_mpt.plan.lstm import lstm_matmul
 
 # %% ../../nbs/21_plan_kernels.ipynb #f5a61e1e
-def in_fp32(device_type: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    "Call `forward` outside autocast, on fp32 inputs"
-    with torch.autocast(device_type, enabled=False):
-        return forward(*widen(args), **widen(kwargs))
-
-
 def _is_stock_conv(module: nn.Module) -> bool:
     return type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
@@ -32,7 +27,8 @@ def _is_pointwise(module: Any) -> bool:
 
 
 def _is_depthwise(module: Any) -> bool:
-    return _is_stock_conv(module) and module.groups == module.in_channels > 1
+    is_per_channel = _is_stock_conv(module) and module.groups == module.in_channels == module.out_channels > 1
+    return is_per_channel and module.dilation == (1, 1)
 
 
 def _has_few_pixels(conv: Any, x: Tensor) -> bool:
@@ -49,24 +45,8 @@ def _pointwise(conv: Any, forward: Callable, x: Tensor) -> Tensor:
     return F.linear(pixels.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
 
 
-def _is_smaller_than_kernel(conv: Any, x: Tensor) -> bool:
-    return x.shape[-2] < conv.kernel_size[0] or x.shape[-1] < conv.kernel_size[1]
-
-
-def _prepadded(conv: Any, forward: Callable, x: Tensor) -> Tensor:
-    if not _is_smaller_than_kernel(conv, x):
-        return forward(x)
-    rows, columns = conv.padding
-    padded = F.pad(x, (columns, columns, rows, rows))
-    return F.conv2d(padded, conv.weight, conv.bias, conv.stride, 0, conv.dilation, conv.groups)
-
-
-def _depthwise_fp32(conv: nn.Module, forward: Callable, x: Tensor) -> Tensor:
-    return in_fp32(x.device.type, conv, forward, x).to(x.dtype)  # back again, so the next layers move fewer bytes
-
-
-def _rnn_fp32(rnn: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    return in_fp32(next(rnn.parameters()).device.type, rnn, forward, *args, **kwargs)
+def _is_plain_lstm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LSTM) and not module.proj_size
 
 # %% ../../nbs/21_plan_kernels.ipynb #f9d02801
 @dataclass(frozen=True)
@@ -76,14 +56,13 @@ class Kernel:
     takes: Callable[[nn.Module], bool]
     run: Callable[..., Any]  # (module, forward, *args)
     suits: Callable[[nn.Module, Tensor], bool] = lambda module, x: True  # inputs on which `run` differs
-    needs_fp32_weights: bool = False  # and so is only of use in a 16-bit plan
+    training_only: bool = False
 
 
 KERNELS = {
     "pointwise_matmul": Kernel(_is_pointwise, _pointwise, _has_few_pixels),
-    "depthwise_prepad": Kernel(_is_depthwise, _prepadded, _is_smaller_than_kernel),
-    "depthwise_fp32": Kernel(_is_depthwise, _depthwise_fp32, needs_fp32_weights=True),
-    "rnn_fp32": Kernel(lambda module: isinstance(module, nn.RNNBase), _rnn_fp32, needs_fp32_weights=True),
+    "depthwise_backward": Kernel(_is_depthwise, depthwise_backward, has_slow_gradient, training_only=True),
+    "lstm_matmul": Kernel(_is_plain_lstm, lstm_matmul),
 }
 MATH_ATTENTION = "math_attention"  # a backend for the whole forward pass, not a kind of layer
 CUDA_GRAPH = "cuda_graph"  # the same kernels, started together

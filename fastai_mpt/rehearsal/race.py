@@ -80,7 +80,7 @@ def choose_kernels(stage: Rehearsal, plan: Plan, step_seconds: float) -> Plan:
     "`plan` with the kernels that save a tenth of their layers' time and a hundredth of a step"
     gains = []
     for name, kernel in KERNELS.items():
-        if kernel.needs_fp32_weights and plan.precision == "fp32":
+        if kernel.training_only and not stage.training:
             continue
         before = after = 0.0
         calls = _layer_calls(stage, plan, name)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastai_mpt.hardware.heap import keeping_freed_memory
-from fastai_mpt.plan.kernels import KERNELS, MATH_ATTENTION, in_fp32, kernel_wrappers
+from fastai_mpt.plan.kernels import MATH_ATTENTION, kernel_wrappers
 from fastai_mpt.plan.layers import LOSS_NETWORKS, loss_networks, wrapped
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.tensors import all_finite, map_tensors, widen
@@ -42,16 +42,13 @@ class Execution(Reversible):
         exempt = {module for island in self.islands for module in island.modules()}
         networks = loss_networks(loss_func) if self.is_16_bit and LOSS_NETWORKS not in plan.fp32_layers else []
         self.networks = [network for network in networks if network not in exempt and network is not model]
-        wide_kernels = tuple(name for name in plan.kernels if name in KERNELS and KERNELS[name].needs_fp32_weights)
-        exempt.update(module for module, _ in kernel_wrappers(model, wide_kernels))
-        exempt.update(
-            layers.get(name.rpartition(".")[0], model) for name in plan.written
-        )  # a copy would take the write
+        # A 16-bit copy would take the write.
+        exempt.update(layers.get(name.rpartition(".")[0], model) for name in plan.written)
         self.stand_ins = StandIns(plan.dtype, exempt) if plan.master_weights and self.is_16_bit else None
 
     def change(self, undo: ExitStack) -> None:
         wrappers = kernel_wrappers(self.model, self.plan.kernels)
-        wrappers += [(island, partial(in_fp32, self.device_type)) for island in self.islands]
+        wrappers += [(island, partial(_in_fp32, self.device_type)) for island in self.islands]
         wrappers += [(network, partial(_reenter, self)) for network in self.networks]
         if self.is_16_bit:
             self.state = ForwardState(self.model.modules())
@@ -92,11 +89,16 @@ class Execution(Reversible):
             self.state.widen()
             networks, self.networks = self.networks, []
             try:
-                output = in_fp32(self.device_type, model, forward, *args, **kwargs)
+                output = _in_fp32(self.device_type, model, forward, *args, **kwargs)
             finally:
                 self.networks = networks
         # Losses and metrics call `.view` on what the model returns.
         return map_tensors(Tensor.contiguous, output) if self.ranks else output
+
+
+def _in_fp32(device_type: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device_type, enabled=False):
+        return forward(*widen(args), **widen(kwargs))
 
 
 def _reenter(execution: Execution, network: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

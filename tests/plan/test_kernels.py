@@ -6,40 +6,20 @@ from torch.utils.checkpoint import checkpoint
 from fastai_mpt.plan.kernels import kernel_wrappers
 from fastai_mpt.plan.layers import wrapped
 from fastai_mpt.rehearsal.ops import recording
-from support import assert_at_rest, images, toy, watch_dtypes
+from support import assert_at_rest, toy
 
 
-@pytest.mark.parametrize(
-    "name, conv",
-    [
-        ("pointwise_matmul", nn.Conv2d(16, 24, 1)),
-        ("pointwise_matmul", nn.Conv2d(16, 24, 1, stride=2, bias=False)),
-        ("depthwise_prepad", nn.Conv2d(16, 16, 5, padding=2, groups=16)),
-        ("depthwise_prepad", nn.Conv2d(16, 32, (7, 3), stride=2, padding=(3, 1), groups=16)),
-    ],
-)
-def test_a_kernel_takes_another_route_to_the_same_values_and_gradients(name, conv):
+@pytest.mark.parametrize("conv", [nn.Conv2d(16, 24, 1), nn.Conv2d(16, 24, 1, stride=2, bias=False)])
+def test_pointwise_matmul_takes_another_route_to_the_same_values_and_gradients(conv):
     x = torch.randn(2, 16, 3, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
     results, routes = [], []
-    for kernels in ((), (name,)):
+    for kernels in ((), ("pointwise_matmul",)):
         with wrapped(kernel_wrappers(conv, kernels)), recording(conv) as ops:
             y = conv(x)
         routes.append([(op.kind, op.bytes) for op in ops])
         results.append((y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])))
     assert routes[0] != routes[1]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-
-
-def test_depthwise_layers_can_stay_in_fp32_among_16_bit_ones(mode):
-    def model():
-        return nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 6, groups=8), nn.Flatten(), nn.Linear(8, 1))
-
-    learn = toy(model=model, data=images()).to_mpt(**mode, kernels=["depthwise_fp32"])
-    passed_on = watch_dtypes(learn.model[1])
-    learn.fit(1)
-    computes = {(row["weights"], row["computes"]) for row in learn.mpt_report().dtypes if row["layer"] == "Conv2d"}
-    assert ("fp32", "fp32") in computes and len(computes) == 2
-    assert passed_on == {learn.mpt.plan.dtype}
 
 
 class Attends(nn.Module):

@@ -99,7 +99,7 @@ def test_inference_alone(clock):
     assert learn.mpt.plan.workload.training
 
 
-@pytest.mark.parametrize("factor, kernels", [(0.5, ("depthwise_prepad",)), (0.95, ())])
+@pytest.mark.parametrize("factor, kernels", [(0.5, ("depthwise_backward",)), (0.95, ())])
 def test_a_kernel_is_chosen_only_if_it_is_clearly_faster(clock, monkeypatch, factor, kernels):
     real = race._layer_seconds
     monkeypatch.setattr(race, "_layer_seconds", lambda *args: real(*args) * 0 + (factor if args[-1] else 1.0))
@@ -107,7 +107,7 @@ def test_a_kernel_is_chosen_only_if_it_is_clearly_faster(clock, monkeypatch, fac
     learn = toy("cpu", lambda: convnet().insert(4, nn.Conv2d(8, 8, 5, padding=2, groups=8)), images())
     on(describe_cpu("an old CPU", ()), learn).fit(1)
     assert learn.mpt.plan.kernels == kernels
-    assert ("depthwise_prepad" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
+    assert ("depthwise_backward" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
 
 
 class Reads(nn.Module):

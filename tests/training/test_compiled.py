@@ -74,12 +74,12 @@ def test_one_learners_shapes_do_not_make_anothers_dynamic():
     assert inputs and all(isinstance(value, torch.Tensor) for value in inputs)
 
 
-@pytest.mark.parametrize("arguments", [{"keep_fp32": "0"}, {"kernels": "depthwise_fp32"}])
+@pytest.mark.parametrize("arguments", [{"keep_fp32": "0"}, {"kernels": "depthwise_backward"}])
 def test_wrapped_layers_are_compiled_once(device, arguments):
     graphs = []
 
     def model():
-        return convnet().insert(3, nn.Conv2d(8, 8, 1, groups=8))
+        return convnet().insert(3, nn.Conv2d(8, 8, 5, padding=2, groups=8))
 
     def backend(graph, inputs):
         graphs.append(graph)
