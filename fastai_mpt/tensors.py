@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -90,6 +91,11 @@ def call_plainly(fn: Callable[..., Any], x: Tensor, *others: Any) -> Any:
     if type(x) is Tensor:
         return fn(x, *plain(others))
     return type(x).__torch_function__(lambda *args: fn(*plain(args)), (type(x),), (x, *plain(others)))
+
+
+def is_transformed() -> bool:
+    "Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work; they refuse plain autograd functions"
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def all_finite(value: Any) -> bool:

@@ -88,10 +88,10 @@ def _resume(learn: Learner, record: Any) -> None:
         scaling.resume(scale, int(record["good_batches"]))
 
 
-def _read_plan(stored: dict[str, Any]) -> Plan:
+def _read_plan(stored: dict[str, Any]) -> Plan | None:
     check_choice("precision", stored["precision"], DTYPES)
-    for kernel in stored["kernels"]:
-        check_choice("kernels", kernel, KERNEL_NAMES)
+    if any(kernel not in KERNEL_NAMES for kernel in stored["kernels"]):
+        return None  # another release's kernel: the record is sound, but the plan has to be made again
     converted: dict[str, Any] = {
         "kernels": tuple(stored["kernels"]),
         "written": tuple(stored["written"]),

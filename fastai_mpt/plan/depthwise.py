@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_mpt.tensors import call_plainly, widen
+from fastai_mpt.tensors import call_plainly, is_transformed, widen
 
 # %% ../../nbs/20b_plan_depthwise.ipynb #6d62c72e
 _STRIP = 3  # the widest filter whose gradient has fast code
@@ -33,13 +33,13 @@ def _input_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, 
     return _gradient(0, d_output, torch.empty_like(x, dtype=weight.dtype), weight, stride, padding).to(x.dtype)
 
 
-def _needs_strips(x: Tensor, weight: Tensor) -> bool:
+def _needs_strips(x: Tensor, weight: Tensor, stride: tuple) -> bool:
     height, width = weight.shape[2:]
-    return width > _STRIP or x.shape[-2] < height or x.shape[-1] < width
+    return width > _STRIP or x.shape[-2] < height or x.shape[-1] < max(width, stride[1])
 
 
 def _weight_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
-    if not _needs_strips(x, weight):
+    if not _needs_strips(x, weight, stride):
         return _gradient(1, d_output, x, weight, stride, padding)
     width, (rows, columns) = weight.shape[-1], padding
     padded, strips = F.pad(x, (columns, columns, rows, rows)), []
@@ -69,15 +69,21 @@ class _Depthwise(torch.autograd.Function):
 def has_slow_gradient(conv: Any, x: Tensor) -> bool:
     "Whether the kernel takes another route than torch for the depthwise `conv` on `x`"
     is_strided_16_bit = conv.stride != (1, 1) and torch.is_autocast_enabled(x.device.type)
-    return x.ndim == 4 and (is_strided_16_bit or (conv.weight.requires_grad and _needs_strips(x, conv.weight)))
+    takes_strips = conv.weight.requires_grad and _needs_strips(x, conv.weight, conv.stride)
+    return x.ndim == 4 and (is_strided_16_bit or takes_strips)
 
 
-def depthwise_backward(conv: Any, forward: Callable, x: Tensor) -> Tensor:
+def depthwise_backward(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
     "Call the depthwise `conv` so that its gradients take the fast route"
-    if not (torch.is_grad_enabled() and has_slow_gradient(conv, x)):
-        return forward(x)
-    weight, bias = conv.weight, conv.bias
+    if not (torch.is_grad_enabled() and has_slow_gradient(conv, input)) or is_transformed():
+        return forward(input)
+    x, weight, bias = input, conv.weight, conv.bias
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:  # autocast does not reach backward
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight, bias = x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
     return call_plainly(_Depthwise.apply, x, weight, bias, conv.stride, conv.padding)
+
+# %% ../../nbs/20b_plan_depthwise.ipynb #63d40018
+def mend_narrow_input(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
+    "Call the depthwise `conv`, by the kernel if torch's own gradient would be wrong"
+    return depthwise_backward(conv, forward, input) if input.shape[-1] < conv.stride[1] else forward(input)

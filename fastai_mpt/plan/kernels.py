@@ -14,12 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastai_mpt.plan.depthwise import depthwise_backward, has_slow_gradient
+from fastai_mpt.plan.depthwise import depthwise_backward, has_slow_gradient, mend_narrow_input
+from fastai_mpt.plan.layers import has_own_forward
 from fastai_mpt.plan.lstm import lstm_matmul
 
 # %% ../../nbs/21_plan_kernels.ipynb #f5a61e1e
 def _is_stock_conv(module: nn.Module) -> bool:
-    return type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    if type(module) is not nn.Conv2d or has_own_forward(module) or "_conv_forward" in vars(module):
+        return False
+    return module.padding_mode == "zeros" and not isinstance(module.padding, str)
 
 
 def _is_pointwise(module: Any) -> bool:
@@ -38,10 +41,10 @@ def _has_few_pixels(conv: Any, x: Tensor) -> bool:
     return pixels <= 2 * (conv.in_channels + conv.out_channels)
 
 
-def _pointwise(conv: Any, forward: Callable, x: Tensor) -> Tensor:
-    if not _has_few_pixels(conv, x):
-        return forward(x)
-    pixels = x if conv.stride == (1, 1) else x[:, :, :: conv.stride[0], :: conv.stride[1]]
+def _pointwise(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:  # named as in Conv2d, for keyword calls
+    if not _has_few_pixels(conv, input):
+        return forward(input)
+    pixels = input if conv.stride == (1, 1) else input[:, :, :: conv.stride[0], :: conv.stride[1]]
     return F.linear(pixels.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
 
 
@@ -73,3 +76,9 @@ def kernel_wrappers(model: nn.Module, names: tuple[str, ...]) -> list[tuple[nn.M
     "The layers of `model` that the kernels `names` take, each with its route"
     chosen = [kernel for name, kernel in KERNELS.items() if name in names]
     return [(module, kernel.run) for kernel in chosen for module in model.modules() if kernel.takes(module)]
+
+
+def mending_wrappers(model: nn.Module) -> list[tuple[nn.Module, Callable]]:
+    "The layers of `model` that a CPU can get wrong in 16 bits and channels-last, each with a safe route"
+    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d) and module.stride[1] > 1)
+    return [(conv, mend_narrow_input) for conv in convolutions if _is_depthwise(conv)]

@@ -154,6 +154,14 @@ def _peel(attributes: dict[str, Any]) -> None:
             attributes["forward"] = outermost.replaced
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    "Whether the user has given this one instance another `forward`"
+    forward = vars(module).get("forward")
+    while isinstance(forward, _Forward):
+        forward = forward.replaced
+    return forward is not None
+
+
 def remove_wrappers(model: nn.Module) -> None:
     "Take off whatever an interrupt kept `wrapped` from taking off"
     for attributes in map(vars, model.modules()):

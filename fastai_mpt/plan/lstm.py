@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/20a_plan_lstm.ipynb #61513be1
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fastai_mpt.tensors import call_plainly, widen
+from fastai_mpt.tensors import call_plainly, is_transformed, widen
 
 # %% ../../nbs/20a_plan_lstm.ipynb #68f6d5a5
 def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,7 +61,8 @@ class _Recurrence(torch.autograd.Function):
             d_steps.append(torch.cat(d_gates, dim=1).to(weight.dtype))
             d_hidden, d_cell = (transposed @ d_steps[-1].T).T, d_cell * keep
         d_inflow = torch.stack(d_steps[::-1])
-        d_weight = d_inflow.flatten(0, 1).T @ hiddens[:-1].flatten(0, 1) if ctx.needs_input_grad[-1] else None
+        before = hiddens[:-1].flatten(0, 1)
+        d_weight = d_inflow.reshape(len(before), -1).T @ before if ctx.needs_input_grad[-1] else None
         return d_inflow, d_hidden, d_cell, d_weight
 
 
@@ -75,7 +77,8 @@ def _direction(
     inflow = F.linear(x.flip(0) if backwards else x, input_weight, biases[0] + biases[1] if biases else None)
     dtype = inflow.dtype  # autocast's choice, if it is on
     with torch.autocast(x.device.type, enabled=False):
-        outputs, cell = _Recurrence.apply(inflow, hidden.to(dtype), widen(cell), hidden_weight.to(dtype))
+        state = hidden.to(dtype, copy=True), widen(cell).clone()  # the model may overwrite its own before backward
+        outputs, cell = _Recurrence.apply(inflow, *state, hidden_weight.to(dtype))
     return outputs.flip(0) if backwards else outputs, outputs[-1], cell.to(dtype)
 
 
@@ -113,5 +116,5 @@ def lstm_matmul(lstm: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any
     "Call the `forward` of `lstm` with its work done by matrix products"
     if torch.compiler.is_compiling():  # it would unroll the sequence, and compile again for each length
         return torch.compiler.disable(lstm_matmul)(lstm, forward, *args, **kwargs)
-    with _Rerouted():
+    with nullcontext() if is_transformed() else _Rerouted():
         return forward(*args, **kwargs)

@@ -185,6 +185,10 @@ class Planner:
 
     def _with_kernels(self, plans: list[Plan]) -> list[Plan]:
         tuned = choose_kernels(self.stage, plans[-1], self.stage.warm_up(plans[-1]))
+        try:
+            self.stage.warm_up(tuned)
+        except Exception as error:  # it was timed on single layers, and the model may call them in another way
+            tuned = plans[-1].because(f"the model fails with others ({first_line(error)})", kernels=())
         plans = [*plans[:-1], tuned]
         if tuned.precision != "fp32":
             lengths = [op.sizes["keys"] for op in self.agreement.ops if op.kind == "attention"]

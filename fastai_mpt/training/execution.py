@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastai_mpt.hardware.heap import keeping_freed_memory
-from fastai_mpt.plan.kernels import MATH_ATTENTION, kernel_wrappers
+from fastai_mpt.plan.kernels import MATH_ATTENTION, kernel_wrappers, mending_wrappers
 from fastai_mpt.plan.layers import LOSS_NETWORKS, loss_networks, wrapped
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.tensors import all_finite, map_tensors, widen
@@ -48,6 +48,8 @@ class Execution(Reversible):
 
     def change(self, undo: ExitStack) -> None:
         wrappers = kernel_wrappers(self.model, self.plan.kernels)
+        if self.device_type == "cpu" and self.is_16_bit and self.plan.channels_last:
+            wrappers += mending_wrappers(self.model)
         wrappers += [(island, partial(_in_fp32, self.device_type)) for island in self.islands]
         wrappers += [(network, partial(_reenter, self)) for network in self.networks]
         if self.is_16_bit:

@@ -80,6 +80,17 @@ def test_a_bad_record_warns_and_the_weights_still_load(spoil, words):
     assert learn.mpt.loss_scale == 2**16 and learn.mpt.plan is None
 
 
+@pytest.mark.filterwarnings("error:The checkpoint")
+def test_a_plan_with_another_releases_kernel_is_made_again():
+    saved = fit_in_16_bits(toy().to_mpt("fp16", init_scale=64), 1)
+    state = torch.load(path := saved.save("m"), weights_only=False)
+    state["model"]._metadata[""]["fastai_mpt"]["plan"]["kernels"] = ["another_kernel"]
+    torch.save(state, path)
+    learn = toy().to_mpt("fp16").load("m")
+    assert_same(learn, saved)
+    assert learn.mpt.loss_scale == 64 and learn.mpt.plan is None
+
+
 def test_the_version_1_checkpoint_opens():
     "Never write this file again: it stands for what users have stored"
     Path("models").mkdir()

@@ -4,8 +4,10 @@ from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_mpt.plan.depthwise import depthwise_backward
+from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.ops import recording
-from support import assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, toy
+from fastai_mpt.training.execution import Execution
+from support import assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, toy, watch_dtypes
 
 
 def depthwise(size, **arguments):
@@ -75,3 +77,18 @@ def test_a_fit_agrees_with_torchs_own_route(device, mode):
     )
     assert_same(flat_weights(ours), flat_weights(stock), 2e-3)
     assert_at_rest(ours)
+
+
+@pytest.mark.parametrize("kernels", [(), ("depthwise_backward",)])
+@pytest.mark.parametrize(
+    "size, stride, padding, shape", [(5, 2, 2, (5, 1)), (7, 2, 3, (2, 1)), (2, 3, 1, (2, 2)), (5, 2, 2, (9, 9))]
+)
+def test_bf16_gradients_are_right_on_inputs_narrower_than_the_stride(size, stride, padding, shape, kernels):
+    conv, x = nn.Conv2d(16, 16, size, stride, padding, groups=16), torch.randn(4, 16, *shape, requires_grad=True)
+    exact, model = passes(conv, conv, x), nn.Sequential(conv)
+    seen = watch_dtypes(conv)
+    with Execution(Plan("bf16", channels_last=True, kernels=kernels), model, None, x.device):
+        results = passes(model, conv, x)
+    assert seen == {torch.bfloat16}
+    for ours, expected in zip(results, exact, strict=True):
+        assert (ours - expected).norm() < 0.02 * expected.norm()

@@ -40,3 +40,33 @@ def test_math_attention_holds_for_recomputation_and_no_longer(device):
     learn.fit(1)
     assert learn.model.flash == [False] * (4 * 2 + 2)
     assert_at_rest(learn)
+
+
+CONVOLUTIONS = [
+    ("pointwise_matmul", lambda: nn.Conv2d(16, 16, 1)),
+    ("depthwise_backward", lambda: nn.Conv2d(16, 16, 5, padding=2, groups=16)),
+]
+
+
+@pytest.mark.parametrize("name, layer", CONVOLUTIONS)
+def test_a_layer_may_be_called_by_keyword_and_may_have_its_own_forward(name, layer):
+    conv, x = layer(), torch.randn(2, 16, 3, 4).contiguous(memory_format=torch.channels_last)
+    expected = conv(x)
+    with wrapped(kernel_wrappers(conv, (name,))):
+        assert len(kernel_wrappers(conv, (name,))) == 1  # our own wrapper is not taken for the user's
+        torch.testing.assert_close(conv(input=x), expected)
+    conv.forward = lambda x: -nn.Conv2d.forward(conv, x)
+    with wrapped(kernel_wrappers(conv, (name,))):
+        torch.testing.assert_close(conv(x), -expected)
+
+
+@pytest.mark.parametrize("name, layer", [*CONVOLUTIONS, ("lstm_matmul", lambda: nn.LSTM(4, 4))])
+@pytest.mark.parametrize(
+    "transform", [torch.func.grad, lambda f: lambda x: torch.autograd.functional.jacobian(f, x, vectorize=True)]
+)
+def test_torchs_function_transforms_still_work(name, layer, transform):
+    module, x = layer(), torch.randn((3, 2, 4) if name == "lstm_matmul" else (2, 16, 3, 4))
+    gradient = transform(lambda x: module(x)[0].square().sum())
+    with wrapped(kernel_wrappers(module, (name,))):
+        ours = gradient(x)
+    torch.testing.assert_close(ours, gradient(x))

@@ -113,3 +113,13 @@ def test_compiling_does_not_unroll_the_sequence():
     learn.to_mpt("bf16", kernels=["lstm_matmul"], compile={"backend": lambda graph, _: graphs.append(graph) or graph})
     learn.fit(2)
     assert learn.mpt.compiled.failure is None and 0 < sum(len(graph.graph.nodes) for graph in graphs) < 40
+
+
+def test_the_state_may_be_overwritten_before_the_backward_pass():
+    lstm, x, state = nn.LSTM(4, 6), torch.randn(5, 3, 4), tuple(torch.randn(1, 3, 6) for _ in range(2))
+    expected = torch.autograd.grad(lstm(x, state)[0].sum(), lstm.weight_hh_l0)
+    with wrapped(kernel_wrappers(lstm, ("lstm_matmul",))):
+        outputs, _ = lstm(x, state)
+    for part in state:
+        part.zero_()
+    assert_same(torch.autograd.grad(outputs.sum(), lstm.weight_hh_l0), expected, 1e-5)

@@ -6,9 +6,10 @@ from fastai.torch_core import params, set_seed
 from torch import nn
 
 from fastai_mpt.hardware.device import describe_cpu, gpu_named
-from fastai_mpt.rehearsal import race
+from fastai_mpt.plan.kernels import KERNELS, Kernel
+from fastai_mpt.rehearsal import planner, race
 from fastai_mpt.rehearsal.stage import Rehearsal
-from support import assert_same, convnet, fit_in_16_bits, images, mlp, on, rows, toy, watch_dtypes
+from support import assert_same, convnet, fit_in_16_bits, images, mlp, on, raising, rows, toy, watch_dtypes
 
 NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
 
@@ -108,6 +109,16 @@ def test_a_kernel_is_chosen_only_if_it_is_clearly_faster(clock, monkeypatch, fac
     on(describe_cpu("an old CPU", ()), learn).fit(1)
     assert learn.mpt.plan.kernels == kernels
     assert ("depthwise_backward" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
+
+
+def test_a_kernel_that_breaks_the_model_does_not_take_its_precision_out_of_the_race(clock, monkeypatch):
+    monkeypatch.setitem(KERNELS, "broken", Kernel(lambda module: True, raising(RuntimeError("no such route"))))
+    monkeypatch.setattr(planner, "choose_kernels", lambda stage, plan, seconds: plan.because("", kernels=("broken",)))
+    learn = on(NATIVE, toy())
+    seen = watch_dtypes(learn.model[0])
+    learn.fit(1)
+    assert torch.bfloat16 in seen and (learn.mpt.precision, learn.mpt.plan.kernels) == ("bf16", ())
+    assert "no such route" in learn.mpt.plan.reasons["kernels"]
 
 
 class Reads(nn.Module):
