@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -88,9 +89,13 @@ def plain(value: Any) -> Any:
 
 def call_plainly(fn: Callable[..., Any], x: Tensor, *others: Any) -> Any:
     "Run `fn` on plain tensors, and give its results the subclass of `x`, as a function of torch's own would"
+
+    def bare(*args: Any) -> Any:  # a Parameter needs no change, and torch.compile could not trace one
+        return fn(*map_tensors(lambda tensor: tensor if isinstance(tensor, Parameter) else plain(tensor), args))
+
     if type(x) is Tensor:
-        return fn(x, *plain(others))
-    return type(x).__torch_function__(lambda *args: fn(*plain(args)), (type(x),), (x, *plain(others)))
+        return bare(x, *others)
+    return type(x).__torch_function__(lambda x: bare(x, *others), (type(x),), (x,))
 
 
 def is_transformed() -> bool:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/51_loop_planning.ipynb #c8ca64d5
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -84,6 +85,16 @@ def inference_layers(learn: Learner, plan: Plan, options: Options) -> dict[str, 
     return ranks.gather(layers)[0]
 
 
+def _best_times(stage: Rehearsal, plan: Plan, compiled: Compiled) -> tuple[float, float]:
+    "Compiled and eager; minutes of compiling are not thrown away over one or two disturbed timings"
+    fast = eager = math.inf
+    for done in range(1, 7):
+        fast, eager = min(fast, stage.seconds(plan, compiled)), min(eager, stage.seconds(plan))
+        if done >= 2 and fast < eager:
+            break
+    return fast, eager
+
+
 def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[[str], None]) -> None:
     "Compile in a rehearsal, where a failure of the backward pass too can still be survived"
     serves = (learn.training, batch_size(learn.xb))
@@ -98,10 +109,9 @@ def compile_plan(learn: Learner, plan: Plan, compiled: Compiled, tell: Callable[
             start = time.perf_counter()  # with a CUDA graph, compiling is over before `seconds` starts its clock
             stage.seconds(plan, compiled)
             first = time.perf_counter() - start
-            times = [(stage.seconds(plan, compiled), stage.seconds(plan)) for _ in range(2)]
+            fast, eager = _best_times(stage, plan, compiled)
             compiled.replay_obstacle = stage.tally.obstacle
         except Exception as error:
             return compiled.give_up(error)
-    fast, eager = map(min, zip(*times, strict=True))
     compiled.seconds, compiled.saved_per_step = compiled.seconds + max(0.0, first - fast), eager - fast
     compiled.declined = may_time(learn.mpt.options) and fast > MARGIN * eager

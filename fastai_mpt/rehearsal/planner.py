@@ -198,8 +198,8 @@ class Planner:
 
     def _seconds(self, plan: Plan) -> float:
         try:
-            self.stage.warm_up(plan)
-            return self.stage.seconds(plan)
+            # The warm-up counts too, so that one disturbed timing does not put the best entrant out.
+            return min(self.stage.warm_up(plan), self.stage.seconds(plan))
         except Exception as error:
             self.dropouts[plan.precision] = f"{plan.precision} failed ({first_line(error)})"
             return math.inf

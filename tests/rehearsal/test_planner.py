@@ -151,6 +151,24 @@ def test_a_slower_compiled_model_is_dropped_unless_nothing_may_be_timed(monkeypa
     assert bool(calls) == used and ("runs without it" in learn.mpt.compiled.outcome) != used
 
 
+def test_a_few_disturbed_timings_do_not_drop_a_faster_compiled_model(monkeypatch):
+    real, compiled_times = Rehearsal.seconds, iter([9, 2, 2, 2, 0.8])
+    monkeypatch.setattr(
+        Rehearsal, "seconds", lambda *args: 0 * real(*args) + (next(compiled_times) if len(args) > 2 else 1)
+    )
+    learn = toy().to_mpt(compile={"backend": "eager"})
+    learn.fit(1)
+    assert "pays for itself" in learn.mpt.compiled.outcome
+
+
+def test_one_disturbed_timing_does_not_put_the_best_entrant_out(clock):
+    bf16_times = iter([0.5, 3.0])
+    clock.cost = lambda plan: 1.0 if plan.precision == "fp32" else next(bf16_times, 3.0)
+    learn = on(NATIVE, toy(model=lambda: nn.Sequential(nn.Linear(8, 2)), loss_func=lambda y, target: y.square().mean()))
+    learn.fit(1)
+    assert learn.mpt.precision == "bf16"
+
+
 class OnlyFp32(nn.Module):
     def forward(self, x):
         return torch.lerp(x, torch.zeros(16), torch.full((16,), 0.5))  # refuses mixed types

@@ -74,8 +74,9 @@ def test_one_learners_shapes_do_not_make_anothers_dynamic():
     assert inputs and all(isinstance(value, torch.Tensor) for value in inputs)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("arguments", [{"keep_fp32": "0"}, {"kernels": "depthwise_backward"}])
-def test_wrapped_layers_are_compiled_once(device, arguments):
+def test_wrapped_layers_are_compiled_once(device, arguments, precision):
     graphs = []
 
     def model():
@@ -85,7 +86,7 @@ def test_wrapped_layers_are_compiled_once(device, arguments):
         graphs.append(graph)
         return graph
 
-    learn = toy(device, model, images()).to_mpt("bf16", compile={"backend": backend}, **arguments)
+    learn = toy(device, model, images()).to_mpt(precision, compile={"backend": backend}, **arguments)
     for _ in range(3):
         learn.fit(1)
         gc.collect()
