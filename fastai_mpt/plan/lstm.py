@@ -23,7 +23,7 @@ def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tup
     hiddens, cells = [hidden], [cell]
     gates: list[Tensor] = []
     for from_input in widen(inflow):
-        # With the weights on the left, the library does not repack them in every step.
+        # For a small batch, oneDNN is faster with the weights on the left.
         admit, keep, fresh, emit = (from_input + (weight @ hiddens[-1].T).T).chunk(4, dim=1)
         admit, keep, fresh, emit = admit.sigmoid(), keep.sigmoid(), fresh.tanh(), emit.sigmoid()
         cells.append(torch.addcmul(keep * cells[-1], admit, fresh))
