@@ -25,7 +25,8 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> A
     "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
         return fn(value)
-    if type(value) in SCALARS or depth == 0 or is_lookup_table(value):
+    # Not `in SCALARS`: torch 2.6 cannot compile that.
+    if value is None or isinstance(value, (int, float, str)) or depth == 0 or is_lookup_table(value):
         return value
     if isinstance(value, (tuple, MutableSequence)):
         items = [map_tensors(fn, item, depth - 1) for item in value]
