@@ -65,7 +65,7 @@ def warm_race_seconds(workload: Workload) -> float:
     "The cost of planning once the libraries have loaded and chosen their kernels"
     again = Fastai(workload, lambda learn: learn.to_mpt())
     again(1)
-    return again.learn.mpt.planning_seconds
+    return again.learn.mpt.planner.seconds
 
 
 def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str], Outcome, str]:
@@ -74,7 +74,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str
     ours = runs["to_mpt"]
     assert isinstance(ours, Fastai)
     ours(1)
-    mpt, cold = ours.learn.mpt, ours.learn.mpt.planning_seconds
+    mpt, cold = ours.learn.mpt, ours.learn.mpt.planner.seconds
     warm = warm_race_seconds(workload)
     outcome = interleave(runs, args.rounds, args.seconds)
     fp32_step = median(outcome.times["fp32"])

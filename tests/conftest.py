@@ -1,11 +1,12 @@
 import os
+from types import SimpleNamespace
 
 import matplotlib
 import pytest
 import torch
 
-from fastai_mpt.hardware.graphs import RECORDERS
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.levers.graphs.recorder import RECORDERS
+from fastai_mpt.planner.race import Race
 from tape import TapeRecorder
 
 matplotlib.use("Agg")
@@ -44,19 +45,16 @@ def mode(request):
 
 @pytest.fixture
 def clock(monkeypatch):
-    "Rehearsals really run, but take `clock.cost(plan)` seconds, and a recording `clock.recording`"
-    real = Rehearsal.seconds
+    "Steps really run, but the race is told that they took `clock.cost(plan)` seconds, and a set-up `clock.setup` more"
+    real, clock = Race.add, SimpleNamespace(plans=[], setup=0.0)
+    clock.cost = lambda plan: 1.0 if plan.precision == "fp32" else 0.5
 
-    def seconds(stage, plan, route=None):
-        real(stage, plan, route)
-        stage.tally.recording_seconds = seconds.recording
-        seconds.plans.append(plan)
-        return seconds.cost(plan)
+    def add(race, seconds, settled, batches):
+        clock.plans.append(race.running)
+        real(race, clock.cost(race.running) + clock.setup * (not settled) / 2, settled, batches)
 
-    seconds.plans, seconds.cost = [], lambda plan: 1.0 if plan.precision == "fp32" else 0.5
-    seconds.recording = 0.0
-    monkeypatch.setattr(Rehearsal, "seconds", seconds)
-    return seconds
+    monkeypatch.setattr(Race, "add", add)
+    return clock
 
 
 @pytest.fixture(autouse=True)

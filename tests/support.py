@@ -11,7 +11,10 @@ from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from torch import nn
 
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.hardware.device import describe_cpu
+from fastai_mpt.plan.options import DTYPES, LEVERS
+
+NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
 
 
 def mlp(*middle):
@@ -72,6 +75,37 @@ def on(hardware, learn, *args, **kwargs):
     "`learn.to_mpt(...)`, as it would decide on `hardware`"
     learn.to_mpt(*args, **kwargs).mpt.assumed_hardware = hardware
     return learn
+
+
+def kernel_wrappers(model, names):
+    return [
+        (module, LEVERS[name]().route) for name in names for module in model.modules() if LEVERS[name]().takes(module)
+    ]
+
+
+def replays(learn):
+    return learn.mpt.planner.levers["cuda_graph"].last
+
+
+def pinned(text, learn):
+    "`learn` after the call that ends `text`"
+    return eval("learn.to_mpt(" + text.rpartition("to_mpt(")[2], {"learn": learn})
+
+
+class Spy(nn.Module):
+    "Notes what passes through it, in rehearsals too, which mute hooks and put attributes back"
+
+    seen = []
+
+    def forward(self, x):
+        Spy.seen.append((len(x), x.dtype, x.is_contiguous()))
+        return x
+
+    @staticmethod
+    def samples():
+        "The number since the last call"
+        count, Spy.seen = sum(rows for rows, *_ in Spy.seen), []
+        return count
 
 
 def silent(learn):

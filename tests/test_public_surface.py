@@ -10,6 +10,7 @@ from fastai.learner import Learner
 
 import fastai_mpt
 from fastai_mpt.api import batch_size, compare, doctor, numerics, report, shapes
+from support import toy
 
 SIGNATURES = {
     "to_mpt": "(self, precision='auto', *, master_weights=False, loss_scale='dynamic', init_scale=65536.0, "
@@ -27,6 +28,8 @@ SIGNATURES = {
     "ThroughputMeter": "(self)",
     "MemoryMeter": "(self)",
 }
+ADDED = dict.fromkeys(["mpt_report", "mpt_compare", "check_shapes", "check_numerics", "bs_find"], ", data=None")
+ADDED["to_mpt"] = ", plan=None, **others"
 RESULTS = {
     report.Report: "verdict limit limits changes precision_ceiling plan dtypes seconds time_is_estimated "
     "samples_per_second achieved_flops peak_flops memory skipped utilisation joules throttled_by",
@@ -47,12 +50,23 @@ def test_names():
 def test_signatures(name):
     public = getattr(fastai_mpt, name, None) or getattr(Learner, name)
     parameters = inspect.signature(public.__init__ if isinstance(public, type) else public).parameters.values()
-    assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[name]
+    found = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    assert found == SIGNATURES[name][:-1] + ADDED.get(name, "") + ")"
 
 
 @pytest.mark.parametrize("result", RESULTS)
 def test_result_fields(result):
     assert set(RESULTS[result].split()) <= {field.name for field in fields(result)}
+
+
+def test_plan_fields():
+    names = "precision master_weights channels_last fused kernels fp32_layers reasons error speedup written workload"
+    names += " replay_from"
+    learn = toy().to_mpt("bf16", kernels=["lstm_matmul"])
+    learn.fit(1)
+    plan = learn.mpt.plan
+    assert all(hasattr(plan, name) and name in plan.to_dict() for name in names.split())
+    assert (plan.kernels, plan.keep_fp32, plan.reasons["kernels"]) == (("lstm_matmul",), ("2",), "as asked")
 
 
 def test_importing_starts_neither_cuda_nor_nvml():

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/batch_size.ipynb #dc894693
+# %% ../../nbs/api/batch_size.ipynb #9a4967d0
 import gc
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
+from statistics import median
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,20 +18,23 @@ import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from fastai_mpt.advice.display import Result, Table, Text, cell
-from fastai_mpt.measure.memory import free_host_bytes, step_peak, storage_bytes
+from fastai_mpt.core.arguments import check_number, parse_size
+from fastai_mpt.core.display import Result, Table, Text, cell
+from fastai_mpt.core.layers import weights_of
+from fastai_mpt.core.messages import format_bytes, is_out_of_memory
+from fastai_mpt.core.scopes import learner_device
+from fastai_mpt.core.tensors import batch_size, storage_bytes
+from fastai_mpt.hardware.memory import free_bytes, within_the_card
+from fastai_mpt.measure.memory import step_peak
 from fastai_mpt.measure.step import step_parts
-from fastai_mpt.messages import format_bytes
-from fastai_mpt.plan.options import check_number
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.outside import plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal, is_out_of_memory
-from fastai_mpt.tensors import batch_size
-from fastai_mpt.training.scopes import learner_device
+from fastai_mpt.planner.first_guess import plan_for_analysis
+from fastai_mpt.rehearsal.outside import loader_of, rehearse, with_progress
+from fastai_mpt.rehearsal.stage import Rehearsal
 
-# %% ../../nbs/api/batch_size.ipynb #1490abc7
+# %% ../../nbs/api/batch_size.ipynb #871e3a9d
 @dataclass
-class Trial:
+class SizeTrial:
     "One batch size that was tried"
 
     size: int
@@ -46,7 +51,7 @@ class BatchSizes(Result):
     fastest: int
     usable_bytes: int  # the budget, less the margin
     limited_by: str
-    trials: list[Trial]
+    trials: list[SizeTrial]
     frozen: bool = False  # whether some layers were frozen
 
     def blocks(self) -> list[Table | Text]:
@@ -80,36 +85,18 @@ class BatchSizes(Result):
             ax.legend()
         return axes
 
-# %% ../../nbs/api/batch_size.ipynb #02295b6c
-def _parse_budget(budget: Any) -> float:
-    if isinstance(budget, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt])(i?)b\s*", budget.lower())
-        if not match:
-            raise ValueError(f"budget={budget!r} is not a size. Use a number of bytes, or text such as '8GB'.")
-        budget = float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)
-    check_number("budget", budget)
-    return budget
-
-
+# %% ../../nbs/api/batch_size.ipynb #e28ddafc
 def _device_budget(learn: Learner) -> float | None:
     device = learner_device(learn)
-    weights = storage_bytes([p for p in learn.model.parameters() if p.device.type == device.type])  # part of each step
-    if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-            + weights
-        )
-    if device.type == "mps":  # the memory is the host's too
-        return torch.mps.recommended_max_memory() / 2
-    # A host kills where a GPU raises, and the libraries' scratch space is not counted, so leave half.
-    free = free_host_bytes()
-    return None if free is None else free / 2
+    if (free := free_bytes(device)) is None:
+        return None
+    if device.type != "cuda":  # a host kills where a card raises, and the libraries' scratch space is not counted
+        return free / 2
+    return free + storage_bytes([p for p in weights_of(learn.model) if p.is_cuda])  # those are part of each step
 
 
-def _check_batch_first(learn: Learner, stage: Rehearsal, samples: int) -> None:
-    loader, found = learn.dls.train, batch_size(stage.batch[0])
+def _check_batch_first(loader: Any, stage: Rehearsal, samples: int) -> None:
+    found = batch_size(stage.batch[0])
     expected = getattr(loader, "bs", None) or getattr(loader, "batch_size", None)
     if expected and found not in (expected, samples):
         raise ValueError(
@@ -118,24 +105,41 @@ def _check_batch_first(learn: Learner, stage: Rehearsal, samples: int) -> None:
         )
 
 
-def _try(stage: Rehearsal, plan: Plan, size: int, usable: float) -> Trial:
+def _speeds(stage: Rehearsal, plan: Plan, size: int) -> list[float]:
+    stage.use(*stage.batch, size)
+    opt = stage.spare_optimizer()
+    return [size / sum(step_parts(stage, plan, opt).values()) for _ in range(4)][1:]  # the first makes its state
+
+
+def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], float]) -> int:
+    "The smallest size within `noise` of the best. A best speed only counts if a second timing bears it out"
+    confirmed: set[int] = set()
+    while (leader := max(trials, key=attrgetter("samples_per_second"))).size not in confirmed:
+        confirmed.add(leader.size)
+        leader.samples_per_second = min(leader.samples_per_second or 0, time_again(leader.size))
+    return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
+
+
+def _try(stage: Rehearsal, plan: Plan, size: int, usable: float, spreads: list[float]) -> SizeTrial:
     try:
-        stage.use(*stage.batch, size)
-        peak = step_peak(stage, plan, limit=usable)
+        with within_the_card(stage.device):
+            stage.use(*stage.batch, size)
+            peak = step_peak(stage, plan, limit=usable)
         if peak > usable:
-            return Trial(size, False, peak)
-        opt = stage.spare_optimizer()
-        return Trial(size, True, peak, size / min(sum(step_parts(stage, plan, opt).values()) for _ in range(3)))
+            return SizeTrial(size, False, peak)
+        speeds = _speeds(stage, plan, size)
+        spreads.append(1 - min(speeds) / max(speeds))
+        return SizeTrial(size, True, peak, median(speeds))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
     gc.collect()  # here, where the error no longer holds the batch
     if stage.device.type != "cpu":
         getattr(torch, stage.device.type).empty_cache()
-    return Trial(size, False)
+    return SizeTrial(size, False)
 
 
-def _next_size(trials: list[Trial], usable: float, limit: int) -> int | None:
+def _next_size(trials: list[SizeTrial], usable: float, limit: int) -> int | None:
     fitting = sorted((trial for trial in trials if trial.fits), key=lambda trial: trial.size)
     if not fitting:
         return None if trials else min(2, limit)  # BatchNorm cannot train on one sample
@@ -149,7 +153,7 @@ def _next_size(trials: list[Trial], usable: float, limit: int) -> int | None:
     size -= size % (8 if size >= 8 else 2)
     return size if size > last.size else None
 
-# %% ../../nbs/api/batch_size.ipynb #ef8e9df2
+# %% ../../nbs/api/batch_size.ipynb #2b2d1a7a
 @patch
 def bs_find(
     self: Learner,
@@ -158,32 +162,33 @@ def bs_find(
     | None = None,  # Bytes, or text such as '8GB'; at most, and by default, what the device has free
     margin: float = 0.1,  # The share of the budget to leave unused
     max_bs: int | None = None,  # By default the size of the training set, or 65536 if that is smaller
+    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> BatchSizes:
     "Try whole training steps at growing batch sizes, in multiples of 8"
     if margin != 0:
         check_number("margin", margin, below=1)
     if max_bs is not None:
         check_number("max_bs", max_bs, whole=True)
-    budgets = [None if budget is None else _parse_budget(budget), _device_budget(self)]
+    budgets = [None if budget is None else parse_size("budget", budget), _device_budget(self)]
     if budgets == [None, None]:
         raise ValueError("The free memory of this system is not known. Pass a budget: bs_find(budget='8GB').")
     usable = min(size for size in budgets if size is not None) * (1 - margin)
-    samples = getattr(self.dls.train, "n", None) or len(self.dls.train.dataset)
-    limit, plan, trials = max_bs or min(samples, 2**16), plan_of(self), list[Trial]()
-    with rehearse(self, rows=2) as stage:
-        _check_batch_first(self, stage, samples)
+    loader = loader_of(self, data)
+    samples = getattr(loader, "n", None) or len(loader.dataset)
+    limit, trials, spreads = max_bs or min(samples if data is None else 2**16, 2**16), list[SizeTrial](), list[float]()
+    with rehearse(self, rows=2, data=loader) as stage:
+        _check_batch_first(loader, stage, samples)
+        plan = plan_for_analysis(stage)
         for _ in with_progress(range(2 * int(limit).bit_length() + 2), self):  # doubling, then halving the gap
             if size := _next_size(trials, usable, limit):
-                trials.append(_try(stage, plan, size, usable))
-    trials.sort(key=lambda trial: trial.size)
-    fitting = [trial for trial in trials if trial.fits]
-    if not fitting:
-        raise MemoryError(
-            f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
-            "Raise the budget, or use smaller inputs, a smaller model or learn.freeze()."
-        )
-    top_speed = max(trial.samples_per_second or 0 for trial in fitting)
-    fastest = next(trial.size for trial in fitting if (trial.samples_per_second or 0) >= 0.97 * top_speed)
+                trials.append(_try(stage, plan, size, usable, spreads))
+        trials.sort(key=lambda trial: trial.size)
+        if not (fitting := [trial for trial in trials if trial.fits]):
+            raise MemoryError(
+                f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
+                "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
+            )
+        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(stage, plan, size)))
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory" if not at_limit else "max_bs" if limit != samples else "the size of the training set"
     return BatchSizes(

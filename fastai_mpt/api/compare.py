@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/compare.ipynb #cd55614a
-from dataclasses import dataclass, replace
+# %% ../../nbs/api/compare.ipynb #8e1c9119
+import math
+import warnings
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -16,19 +18,20 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor
 
-from fastai_mpt.advice.display import Result, Table, Text, cell, format_error
+from fastai_mpt.core.arguments import check_choice, check_number
+from fastai_mpt.core.display import Result, Table, Text, cell, format_error
+from fastai_mpt.core.messages import first_line, format_bytes
+from fastai_mpt.core.tensors import all_finite, batch_size, floats_in
 from fastai_mpt.measure.memory import step_peak
 from fastai_mpt.measure.step import step_parts
-from fastai_mpt.messages import first_line, format_bytes
-from fastai_mpt.plan.options import check_choice, check_number
+from fastai_mpt.plan.options import Options, lever_arguments
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.agreement import output_error
+from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import hardware_of, plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.planner import make_runnable
 from fastai_mpt.rehearsal.stage import Rehearsal
-from fastai_mpt.tensors import all_finite, batch_size, floats_in
+from fastai_mpt.rehearsal.trace import output_error
 
-# %% ../../nbs/api/compare.ipynb #d13eacc0
+# %% ../../nbs/api/compare.ipynb #e5a5aeca
 @dataclass
 class Setup:
     "One row of a comparison"
@@ -40,7 +43,9 @@ class Setup:
     spread: tuple[float, float] | None = None  # the lowest and the highest
     peak_bytes: int | None = None
     output_error: float | None = None
-    gradient_error: float | None = None
+    gradient_error: float | None = None  # infinite after an overflow
+    underflow: bool = False  # whether every gradient of some weight rounded to zero
+    call: str | None = None  # that trains this way
 
 
 @dataclass(repr=False)
@@ -50,12 +55,14 @@ class Comparison(Result):
     hardware: str
     setups: list[Setup]
     note: str | None = None
+    verdict: str = ""
+    call: str = ""  # that trains in the way that the verdict advises
 
     def blocks(self) -> list[Table | Text]:
         rows = [
             [s.name, cell(s.samples_per_second, "{:.0f}"), cell(s.speedup, "{:.2f}x")]
             + [cell(s.spread, "{0[0]:.2f}-{0[1]:.2f}"), cell(s.peak_bytes, format_bytes)]
-            + [cell(s.output_error, format_error), cell(s.gradient_error, format_error)]
+            + [cell(s.output_error, format_error), "underflow" if s.underflow else cell(s.gradient_error, format_error)]
             for s in self.setups
             if not s.skipped
         ]
@@ -63,6 +70,7 @@ class Comparison(Result):
         reasons = {s.skipped: [t.name for t in self.setups if t.skipped == s.skipped] for s in self.setups if s.skipped}
         notes = [Text(f"Skipped {' and '.join(names)}: {reason}.") for reason, names in reasons.items()]
         return [
+            Text(self.verdict, self.call and f"learn.{self.call}"),
             Table(f"Training steps on {self.hardware}", columns, "lrrrrrr", rows),
             *notes,
             *map(Text, filter(None, [self.note])),
@@ -82,7 +90,7 @@ class Comparison(Result):
         return axes
 
 
-def _outputs_and_gradients(stage: Rehearsal, plan: Plan) -> tuple[list[Tensor], Tensor]:
+def _outputs_and_gradients(stage: Rehearsal, plan: Plan) -> tuple[list[Tensor], list[Tensor]]:
     for scale in (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0) if plan.precision == "fp16" else (1.0,):
         with stage.following(plan, dropout=False) as execution:
             output = stage.forward()
@@ -90,46 +98,80 @@ def _outputs_and_gradients(stage: Rehearsal, plan: Plan) -> tuple[list[Tensor], 
             gradients = [g.flatten().cpu() / scale for g in stage.gradients().values()]
         if all_finite(gradients):
             break
-    return [tensor.detach() for tensor in floats_in(output)], torch.cat(gradients or [torch.zeros(1)])
+    return [tensor.detach() for tensor in floats_in(output)], gradients
 
 
-def _try_out(stage: Rehearsal, plan: Plan, setup: Setup, exact: tuple[list[Tensor], Tensor] | None) -> Any:
+def _try_out(stage: Rehearsal, plan: Plan, setup: Setup, exact: tuple[list[Tensor], list[Tensor]] | None) -> Any:
     outputs, gradients = _outputs_and_gradients(stage, plan)
     setup.peak_bytes = step_peak(stage, plan)
     exact = (outputs, gradients) if plan.precision == "fp32" else exact
     if exact is not None:
-        setup.output_error = output_error(outputs, exact[0])
-        setup.gradient_error = float((gradients - exact[1]).norm() / exact[1].norm().clamp(min=1e-30))
+        pairs = list(zip(gradients, exact[1], strict=True))
+        size = math.hypot(*(float(wanted.norm(dtype=torch.float64)) for _, wanted in pairs))
+        error = math.hypot(*(float((got - wanted).norm(dtype=torch.float64)) for got, wanted in pairs))
+        setup.output_error, setup.gradient_error = output_error(outputs, exact[0]), error / (size or 1)
+        setup.underflow = any(not got.any() and wanted.norm(dtype=torch.float64) > 1e-3 * size for got, wanted in pairs)
     return exact
 
-# %% ../../nbs/api/compare.ipynb #955ab262
+
+def _options(learn: Learner, precision: str, masters: bool) -> Options:
+    "What `to_mpt(precision)` would be asked, given the Learner's own options and what its plan has learnt"
+    options, plan = (learn.mpt.options, plan_of(learn)) if hasattr(learn, "mpt") else (Options(), Plan())
+    asked = {name: value for name, value in options.asked.items() if lever_arguments()[name].checked}
+    asked |= {"kernels": plan.kernels} | (
+        {"channels_last": plan.channels_last} if plan.source("channels_last") == "measured" else {}
+    )
+    kept = plan.keep_fp32 if precision == plan.precision else options.keep_fp32
+    return Options(asked | {"precision": precision, "master_weights": masters}, keep_fp32=kept)
+
+
+def _verdict(setups: list[Setup], automatic: Plan) -> tuple[str, str]:
+    opening = f"to_mpt() starts in {automatic.precision}: {automatic.reasons.get('precision')}."
+    sound = [s for s in setups if s.speedup and not s.underflow and (s.output_error or 0) < 1]  # NaN is not
+    if not sound:
+        return f"{opening} fp32 did not run, so there is nothing to compare with.", ""
+    best = max(sound, key=lambda s: (s.speedup or 0) / (1 if s.name == "fp32" else 1.05))
+    if best.name == "fp32":
+        return f"No 16-bit set-up that ran is clearly faster than fp32 here. {opening}", best.call or ""
+    memory = (best.peak_bytes or 0) / (setups[0].peak_bytes or 1)
+    return (
+        f"{best.name} is fastest, at {best.speedup:.2f}x the speed and {memory:.2f}x the memory of fp32. {opening}",
+        best.call or "",
+    )
+
+# %% ../../nbs/api/compare.ipynb #6ec6d50a
 @patch
 def mpt_compare(
     self: Learner,
     rounds: int = 5,  # Interleaved timings of each set-up
     emulated: bool = False,  # Also run the types that the device only emulates
+    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> Comparison:
     "Speed, memory and agreement of fp32, fp16 and bf16, with and without master weights"
     check_number("rounds", rounds, whole=True)
     check_choice("emulated", emulated, (True, False))
-    current, hardware, exact = plan_of(self), hardware_of(self), None
+    hardware, exact = hardware_of(self), None
     variants = [("fp32", False), ("fp16", False), ("fp16", True), ("bf16", False), ("bf16", True)]
     setups = [Setup(precision + " + masters" * masters) for precision, masters in variants]
-    with rehearse(self) as stage:
+    with rehearse(self, data=data) as stage, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to_mpt: ")  # the table shows the disagreement
         plans: dict[str, Plan] = {}
+        automatic = plan_for_analysis(stage, Options())
         for setup, (precision, masters) in with_progress(zip(setups, variants, strict=True), self):
             if not emulated and precision not in ("fp32", hardware.candidate, *hardware.native):
                 setup.skipped = hardware.drawback(precision)
                 continue
             try:
-                kept = {
-                    name: why
-                    for name, why in current.fp32_layers.items()
-                    if precision == current.precision or why == "as asked"
-                }
-                plan = make_runnable(
-                    stage, replace(current, precision=precision, master_weights=masters, fp32_layers=kept)
+                plan = plan_for_analysis(stage, options := _options(self, precision, masters))
+                if plan.precision != precision:
+                    setup.skipped = plan.reasons["precision"]
+                    continue
+                plan = (
+                    plan.choose("asked", "as asked", master_weights=True)
+                    if masters
+                    else plan.without(["master_weights"])
                 )
+                setup.call = plan.pin(options)
                 exact, plans[setup.name] = _try_out(stage, plan, setup, exact), plan
             except Exception as error:
                 setup.skipped = f"it failed ({first_line(error)})"
@@ -144,4 +186,4 @@ def mpt_compare(
         if "fp32" in times:
             ratios = [base / seconds for base, seconds in zip(times["fp32"][1:], own, strict=True)]
             setup.speedup, setup.spread = median(ratios), (min(ratios), max(ratios))
-    return Comparison(hardware.name, setups, stage.loss_note)
+    return Comparison(hardware.name, setups, stage.loss_note, *_verdict(setups, automatic))

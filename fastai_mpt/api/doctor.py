@@ -5,26 +5,28 @@
 # %% auto #0
 __all__ = ['doctor']
 
-# %% ../../nbs/api/doctor.ipynb #479a0999
+# %% ../../nbs/api/doctor.ipynb #b0d4f98c
 import os
 import platform
 import shutil
 from dataclasses import dataclass, field, replace
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from fastprogress.fastprogress import progress_bar
 
-from fastai_mpt.advice.display import Result, Table, Text, cell, format_rate
 from fastai_mpt.advice.traps import Machine, Trap, crash, traps
+from fastai_mpt.core.arguments import check_choice, check_number
+from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
+from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.hardware.device import describe, describe_gpu
-from fastai_mpt.hardware.nvml import driver_version
+from fastai_mpt.hardware.nvml import driver_version, first_card_capability
 from fastai_mpt.measure import probe
-from fastai_mpt.messages import format_bytes
-from fastai_mpt.plan.options import DTYPES, check_choice, check_number
+from fastai_mpt.plan.options import DTYPES
 
-# %% ../../nbs/api/doctor.ipynb #a7434dfe
+# %% ../../nbs/api/doctor.ipynb #78460ef9
 @dataclass(repr=False)
 class Checkup(Result):
     "The answer of `doctor`"
@@ -57,13 +59,18 @@ class Checkup(Result):
         columns = ["type", "support", "matrix product", "speed-up", "convolution", "speed-up"]
         return [
             Text("No problem found." if self.ok else "There is a problem with this machine."),
-            *(
-                Text(f"Problem: {f.what} Fix: {f.fix}" if f.problem else f"Note: {f.what} {f.fix}")
-                for f in self.findings
-            ),
+            *map(_paragraph, self.findings),
             Table("Machine", ["part", "found"], "ll", facts),
             *([Table("Arithmetic", columns, "llrrrr", rows)] if rows else []),
         ]
+
+
+def _paragraph(finding: Trap) -> Text:
+    words, pip, command = finding.fix.partition(
+        "pip install --force-reinstall " if "--index-url" in finding.fix else "\n"
+    )
+    opening = f"Problem: {finding.what} Fix:" if finding.problem else f"Note: {finding.what}"
+    return Text(f"{opening} {words}", pip + command)  # a command stays on one line, so that it can be pasted
 
 
 _TESTS = ("matmul", "conv")
@@ -84,6 +91,8 @@ def _machine() -> Machine:
         shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
         has_compiler=any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))),
         has_old_pynvml=_version("pynvml") is not None,
+        has_triton=find_spec("triton") is not None,
+        capability=first_card_capability(),
     )
 
 
@@ -103,7 +112,7 @@ def _test_type(checkup: Checkup, precision: str, native: bool, timeout: float) -
             fix = "Update the driver and torch. Until then use to_mpt('fp32')."
             checkup.findings.append(Trap(native, f"The {precision} {test} test gave wrong results.", fix))
 
-# %% ../../nbs/api/doctor.ipynb #c7de085c
+# %% ../../nbs/api/doctor.ipynb #eb6fcb9c
 def doctor(
     timeout: float = 120,  # Seconds for each test
     progress: bool = True,  # Show a progress bar

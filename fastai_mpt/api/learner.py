@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/learner.ipynb #eafb6380
+# %% ../../nbs/api/learner.ipynb #186ee7f2
+import inspect
 from typing import Any
 
 import torch
@@ -14,19 +15,54 @@ from fastcore.basics import patch
 from torch import nn
 
 from fastai_mpt.api.shapes import TensorCoreCheck
+from fastai_mpt.core.layers import select_layers, unwrap
+from fastai_mpt.core.messages import warn
+from fastai_mpt.core.scopes import Scoped, learner_device
+from fastai_mpt.guard.guard import NonFiniteGuard
 from fastai_mpt.hardware.device import describe
-from fastai_mpt.loop.guard import NonFiniteGuard
-from fastai_mpt.loop.precision import AutoMixedPrecision
+from fastai_mpt.levers.loss_scaling import LossScaling
+from fastai_mpt.levers.master_weights import MasterWeights
+from fastai_mpt.levers.precision.half_weights import widen_trained
+from fastai_mpt.loop.callback import AutoMixedPrecision
+from fastai_mpt.loop.step import TakeStep
 from fastai_mpt.measure.meters import MemoryMeter, ThroughputMeter
-from fastai_mpt.messages import warn
-from fastai_mpt.plan.layers import select_layers, unwrap
-from fastai_mpt.plan.options import Options, parse_precision
-from fastai_mpt.training.layout import widen_weights
-from fastai_mpt.training.master import MasterWeights
-from fastai_mpt.training.scaling import LossScaling
-from fastai_mpt.training.scopes import Scoped, learner_device
+from fastai_mpt.plan.options import Options
+from fastai_mpt.plan.plan import Plan
 
-# %% ../../nbs/api/learner.ipynb #c1571dd6
+# %% ../../nbs/api/learner.ipynb #fb5c2f12
+_SCALING = {name: p.default for name, p in list(inspect.signature(LossScaling.__init__).parameters.items())[1:6]}
+_REPLACEMENTS = {
+    "amp_mode": "Give the precision first: to_mpt('fp16') or to_mpt('bf16').",
+    "clip": "Clip with fastai's callback: learn.add_cb(GradientClip({!r})).",
+    "div_factor": "Use growth_factor={!r}, and its inverse as backoff_factor.",
+    "dynamic": "The scale is dynamic unless you fix it: to_mpt('fp16', loss_scale=512).",
+    "enabled": "To train without mixed precision, use to_mpt('fp32').",
+    "flat_master": "Use master_weights=True. The fused step makes flat masters unnecessary.",
+    "max_loss_scale": "Use init_scale={0!r} to start there, or add LossScaling(max_scale={0!r}) to stay below it.",
+    "scale_wait": "Use growth_interval={!r}.",
+}
+
+
+def _refuse_old_arguments(arguments: dict[str, Any]) -> None:
+    if old := [
+        f"{name}={value!r} is not an argument of to_mpt. {_REPLACEMENTS[name].format(value)}"
+        for name, value in arguments.items()
+        if name in _REPLACEMENTS
+    ]:
+        raise TypeError("\n".join(old))
+
+
+def _check_plan(options: Options) -> None:
+    if options.plan is not None and not isinstance(options.plan, Plan):
+        raise TypeError(
+            f"plan is a {type(options.plan).__name__}. Pass the `learn.mpt.plan` of a Learner that has trained."
+        )
+    if options.plan and options.precision not in ("auto", options.plan.precision):
+        raise ValueError(
+            f"precision={options.precision!r}, but the plan is for {options.plan.precision}. Drop one of them."
+        )
+
+# %% ../../nbs/api/learner.ipynb #0f269e85
 @patch
 def to_mpt(
     self: Learner,
@@ -46,35 +82,29 @@ def to_mpt(
     compile: bool | dict[str, Any] = False,  # True, or a dict of `torch.compile` arguments
     meters: bool = True,  # Throughput and memory in the epoch table
     verbose: bool = True,  # Print the plan
+    plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps: nothing is timed
+    **others: Any,  # The arguments of further levers
 ) -> Learner:
     "Set `Learner` to mixed precision; `to_fp32` undoes it"
+    given = {name: value for name, value in locals().items() if name not in ("self", "others")}
     if not isinstance(self.model, nn.Module) or next(self.model.parameters(), None) is None:
         raise ValueError(f"learn.model is a {type(self.model).__name__} without parameters. Use a trainable nn.Module.")
-    if isinstance(kernels, (list, tuple)) or (isinstance(kernels, str) and kernels != "auto"):
-        kernels = (kernels,) if isinstance(kernels, str) else tuple(kernels)
-    scale = (loss_scale, init_scale, growth_factor, backoff_factor, growth_interval)
-    options = Options(
-        parse_precision(precision),
-        master_weights,
-        *scale,
-        select_layers(unwrap(self.model), keep_fp32),
-        on_nonfinite,
-        channels_last,
-        fused,
-        kernels,
-        compile,
-        meters,
-        verbose,
-    )
+    _refuse_old_arguments(others)
+    scaling = {name: given.pop(name) for name in _SCALING}
+    scaler = LossScaling(**scaling)
+    scaling = {name: value for name, value in scaling.items() if value != _SCALING[name] and not isinstance(value, str)}
+    given |= {"keep_fp32": select_layers(unwrap(self.model), keep_fp32), "scaling": scaling}
+    options = Options.of(**given, **others)
+    _check_plan(options)
     hardware = describe(learner_device(self))
     if hardware.missing_kernels:
         raise RuntimeError(hardware.missing_kernels)
     if options.precision != "auto" and (drawback := hardware.drawback(options.precision)):
         warn(f"{drawback}. to_mpt() without a precision picks the fastest.")
-    companions: list[Scoped] = [NonFiniteGuard(), TensorCoreCheck(only_on_tensor_cores=True)]
-    companions += [LossScaling(*scale)] if options.precision in ("auto", "fp16") else []
-    companions += [MasterWeights()] if master_weights else []
+    companions: list[Scoped] = [NonFiniteGuard(), TakeStep(), TensorCoreCheck(only_on_tensor_cores=True)]
+    companions += [scaler] if options.precision in ("auto", "fp16") else []
+    companions += [MasterWeights()] if master_weights or (plan and plan.master_weights) else []
     companions += [ThroughputMeter(), MemoryMeter()] if meters else []
     self.add_cb(AutoMixedPrecision(options, companions))
-    widen_weights(self.model, self.opt)
+    widen_trained(self.model, self.opt)
     return self

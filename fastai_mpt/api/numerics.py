@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/numerics.ipynb #b874a931
+# %% ../../nbs/api/numerics.ipynb #a46b0aa9
 import math
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,22 +19,22 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor, nn
 
-from fastai_mpt.advice.display import Result, Table, Text, cell, format_error
-from fastai_mpt.messages import warn
-from fastai_mpt.plan.layers import wrapped
-from fastai_mpt.plan.options import DTYPES, check_choice, check_number, parse_precision
+from fastai_mpt.core.arguments import check_choice, check_number
+from fastai_mpt.core.display import Result, Table, Text, cell, format_error
+from fastai_mpt.core.layers import python_layers, wrapped
+from fastai_mpt.core.messages import warn
+from fastai_mpt.core.tensors import all_finite, floats_in
+from fastai_mpt.plan.options import DTYPES, Options, parse_precision
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.agreement import Agreement
-from fastai_mpt.rehearsal.ops import python_layers
+from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.planner import make_runnable
-from fastai_mpt.rehearsal.stage import Rehearsal, is_out_of_memory
-from fastai_mpt.tensors import all_finite, batch_size, floats_in
+from fastai_mpt.rehearsal.stage import Rehearsal
 
+# %% ../../nbs/api/numerics.ipynb #b4e3c17a
 _SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive numbers
 _OFFSET = 150  # makes every fp32 exponent an index
 
-# %% ../../nbs/api/numerics.ipynb #139680e9
+# %% ../../nbs/api/numerics.ipynb #6eec6a91
 @dataclass
 class LayerNumerics:
     "How one layer fares"
@@ -54,6 +55,7 @@ class NumericsReport(Result):
     exponents: dict[int, int]  # how many unscaled gradients lie between 2**exponent and twice that
     keep_fp32: list[str]
     notes: list[str]
+    already_kept: list[str] = field(default_factory=list)  # by the Learner's plan
 
     def blocks(self) -> list[Table | Text]:
         concerns: list[Callable] = [lambda r: r.headroom, lambda r: -(r.underflow or 0), lambda r: -(r.error or 0)]
@@ -70,8 +72,8 @@ class NumericsReport(Result):
         ]
         title = f"{self.precision} at a loss scale of {self.loss_scale:g}"
         title += f": the worst {len(shown)} of {len(self.layers)} layers" if len(shown) < len(self.layers) else ""
-        advice = Text("No layer needs fp32.")
-        if self.keep_fp32:
+        advice = Text(f"No {'further ' * bool(self.already_kept)}layer needs fp32.")
+        if set(self.keep_fp32) - set(self.already_kept):
             advice = Text("Keep these in fp32:", f"learn.to_mpt({self.precision!r}, keep_fp32={self.keep_fp32!r})")
         return [
             Table(title, ["layer", "headroom", "gradients lost", "error"], "lrrr", rows),
@@ -98,9 +100,17 @@ class NumericsReport(Result):
 
 
 def _format_headroom(factor: float) -> str:
-    return f"{factor:,.0f}x" if 100 <= factor < 1e6 else f"{factor:.3g}x"
+    return (
+        "ample"
+        if factor >= 1e6
+        else f"{factor:,.0f}x"
+        if factor >= 100
+        else f"{factor:.2f}x"
+        if factor >= 0.01
+        else "none"
+    )
 
-# %% ../../nbs/api/numerics.ipynb #fb40d089
+# %% ../../nbs/api/numerics.ipynb #5075d9e1
 class _Watch:
     "What passes through the layers that have weights, in one step"
 
@@ -132,16 +142,6 @@ class _Watch:
         self.exponents[name] = self.exponents.get(name, 0) + counts
 
 
-def _watch_fp32(stage: Rehearsal) -> _Watch:
-    while True:  # a batch that was sized for 16 bits may not fit in fp32
-        try:
-            return _Watch(stage, Plan(), backward=True)
-        except RuntimeError as error:
-            if not is_out_of_memory(error) or batch_size(stage.xb) < 4:
-                raise
-        stage.use(stage.xb, stage.yb, batch_size(stage.xb) // 2)
-
-
 def _scale_note(exponents: dict[int, int], precision: str, scale: float) -> str | None:
     if precision != "fp16" or not exponents:
         return None
@@ -167,12 +167,13 @@ def _layer_numerics(name: str, exact: _Watch, low: _Watch, precision: str, scale
         math.inf if error is not None and math.isnan(error) else error,
     )
 
-# %% ../../nbs/api/numerics.ipynb #dde8888b
+# %% ../../nbs/api/numerics.ipynb #bb3f5d5e
 @patch
 def check_numerics(
     self: Learner,
     precision: str | None = None,  # 'fp16' or 'bf16'; by default the plan's, or fp16 for an fp32 Learner
     loss_scale: float | None = None,  # By default the present one, or the one that fp16 would start with
+    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> NumericsReport:
     "How close each layer comes to the limits of a 16-bit type, on one training batch"
     plan = plan_of(self)
@@ -182,18 +183,22 @@ def check_numerics(
         in_use = hasattr(self, "mpt") and self.mpt.precision == precision
         loss_scale = self.mpt.loss_scale if in_use else 2.0**16 if precision == "fp16" else 1.0
     check_number("loss_scale", loss_scale)
-    with rehearse(self) as stage:
+    with rehearse(self, data=data) as stage, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to_mpt: ")  # the table shows the disagreement
         if not all_finite((stage.xb, stage.yb)):
             warn("The batch itself holds NaN or infinity, which shows as an overflow in every layer. Clean the data.")
-        plan = make_runnable(
-            stage, Plan(precision, fp32_layers=plan.fp32_layers if plan.precision == precision else {})
-        )
-        passes = [partial(_watch_fp32, stage), partial(_Watch, stage, plan, False), partial(Agreement, stage)]
-        exact, low, agreement = (run() for run in with_progress(passes, self))
+        plan = plan_for_analysis(stage)
+        kept = plan.keep_fp32 if hasattr(self, "mpt") and plan.precision == precision else ()
+        plan = plan_for_analysis(stage, Options({"precision": precision, "channels_last": False}, keep_fp32=kept))
+        # A batch that was sized for 16 bits may not fit in fp32.
+        passes = [
+            partial(stage.on_enough_rows, partial(_Watch, stage, Plan(), True)),
+            partial(_Watch, stage, plan, False),
+        ]
+        exact, low = (run() for run in with_progress(passes, self))
         layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
-        tight = {row.layer: "little headroom" for row in layers if 0 < row.headroom < 2}
-        plan = agreement.repair(plan.keeping(tight | agreement.regression_head()))
+        plan = plan.keeping({row.layer: "little headroom" for row in layers if 0 < row.headroom < 2})
     counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
     exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
     notes = [note for note in (stage.loss_note, _scale_note(exponents, precision, loss_scale)) if note]
-    return NumericsReport(precision, float(loss_scale), layers, exponents, list(plan.keep_fp32), notes)
+    return NumericsReport(precision, float(loss_scale), layers, exponents, list(plan.keep_fp32), notes, list(kept))

@@ -5,32 +5,46 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/report.ipynb #0a176427
+# %% ../../nbs/api/report.ipynb #a2015ec8
+import math
 import os
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
+from fastai.data.load import DataLoader
 from fastai.learner import Learner
+from fastcore import imports
 from fastcore.basics import patch
 
-from fastai_mpt.advice.display import Result, Table, Text, cell, format_rate
-from fastai_mpt.advice.verdict import Change, Run, changes, precision_ceiling, verdict
+from fastai_mpt.advice.picture import Bars, Picture
+from fastai_mpt.advice.verdict import Change, Measured, changes, precision_ceiling, verdict
 from fastai_mpt.api.shapes import shape_findings
+from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
+from fastai_mpt.core.messages import format_bytes, is_out_of_memory
+from fastai_mpt.core.scopes import find_callback
+from fastai_mpt.core.tensors import batch_size
+from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.hardware.memory import free_bytes
 from fastai_mpt.hardware.nvml import Reading
 from fastai_mpt.hardware.peaks import matrix_peak
+from fastai_mpt.levers.fused_step import can_fuse
+from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.measure.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.measure.step import dissect, loader_parts, step_parts
-from fastai_mpt.messages import format_bytes
 from fastai_mpt.plan.options import DTYPES
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.outside import hardware_of, plan_of, rehearse, with_progress
+from fastai_mpt.planner.first_guess import plan_for_analysis
+from fastai_mpt.rehearsal.outside import hardware_of, loader_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal
-from fastai_mpt.tensors import batch_size
-from fastai_mpt.training.fused import can_fuse
-from fastai_mpt.training.scopes import find_callback
 
-# %% ../../nbs/api/report.ipynb #21f273d6
+# %% ../../nbs/api/report.ipynb #9279c189
+_HELD = ("weights", "gradients", "optimizer state", "activations")
+
+
 @dataclass(repr=False)
 class Report(Result):
     "The answer of `mpt_report`"
@@ -55,20 +69,33 @@ class Report(Result):
     throttled_by: list[str] | None = None
     compile_note: str | None = None
     replay_note: str | None = None
+    notes: dict[str, str] = field(default_factory=dict)  # by lever, what it did
+    fp32_seconds: dict[str, float] | None = None  # the same step in plain fp32, where that differs and fits
+    fp32_memory: dict[str, int] | None = None
 
-    def blocks(self) -> list[Table | Text]:
+    def _picture(self) -> Picture:
+        name = "to_mpt" if self.plan.on and self.plan.precision == "fp32" else self.plan.precision
+        held = {part: size or 0 for part, size in self.memory.items() if part in _HELD}
+        times: Any = {name: self.seconds} | ({"fp32": self.fp32_seconds} if self.fp32_seconds else {})
+        sizes: Any = {name: held} | ({"fp32": self.fp32_memory} if self.fp32_memory else {})
+        return Picture(
+            [Bars("Time of a step", times, lambda s: f"{1000 * s:,.1f} ms"), Bars("Memory", sizes, format_bytes)]
+        )
+
+    def blocks(self) -> list[Picture | Table | Text]:
         if self.limit is None:
             return [Text(self.verdict, "learn.fit(1)\nlearn.mpt_report()")]
-        advice = [Text(f"{i}. {c.why} Estimated gain: {c.gain:.2f}x.", c.code) for i, c in enumerate(self.changes, 1)]
+        advice = [Text(f"{i}. {c.why} Estimated speed: {c.gain:.2f}x.", c.code) for i, c in enumerate(self.changes, 1)]
         total = sum(self.seconds.values())
         times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
-        source = "estimated from a rehearsal" if self.time_is_estimated else "last epoch; the data split is estimated"
+        source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
         types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
         memory = [[part, cell(size, format_bytes)] for part, size in self.memory.items()]
         decisions = self.plan.decisions() or [("precision", self.plan.precision, "to_mpt() is not in use")]
         return [
+            self._picture(),
             Text(self.verdict),
-            *(advice or [Text("No change is likely to gain 3% or more.")]),
+            *(advice or [Text("No change is likely to gain a tenth or more.")]),
             Text(f"{self.precision_note} (Estimated.)"),
             Table("Plan", ["decision", "value", "reason"], "lll", decisions),
             Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
@@ -84,22 +111,41 @@ class Report(Result):
             ["arithmetic", f"{cell(self.achieved_flops, format_rate)}, {share:.0%} of the peak"],
             [f"measured {self.plan.precision} peak", cell(self.peak_flops, format_rate)],
             ["skipped batches", cell(self.skipped)],
-            ["compiling", cell(self.compile_note)],
-            ["replayed as a CUDA graph", cell(self.replay_note)],
+            *map(list, self.notes.items()),
             ["GPU utilisation", cell(self.utilisation, "{:.0%}")],
             ["GPU energy, last epoch", cell(self.joules, "{:.0f} J")],
             ["GPU throttled by", cell(self.throttled_by, lambda causes: ", ".join(causes) or "nothing")],
         ]
         return [row for row in rows if row[1]]
 
-# %% ../../nbs/api/report.ipynb #114415af
-def _step_seconds(learn: Learner, stage: Rehearsal, plan: Plan, meter: ThroughputMeter | None) -> dict[str, float]:
-    loading, transforms = loader_parts(learn)
+# %% ../../nbs/api/report.ipynb #457d5d83
+def _best_parts(stage: Rehearsal, plan: Plan) -> dict[str, float]:
+    opt = stage.spare_optimizer()
+    return min((step_parts(stage, plan, opt) for _ in range(3)), key=lambda times: sum(times.values()))
+
+
+def _in_fp32(stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: dict[str, int]) -> dict[str, Any]:
+    "The step and its memory in plain fp32, with the loading and the callbacks as they were"
+    if not plan.on or 3 * memory["activations"] > (free_bytes(stage.device) or math.inf):
+        return {}
+    try:
+        activations = held_for_backward(stage, Plan())
+        return {
+            "fp32_seconds": seconds | _best_parts(stage, Plan()),
+            "fp32_memory": memory | {"activations": activations},
+        }
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return {}
+
+
+def _step_seconds(stage: Rehearsal, loader: Any, plan: Plan, meter: ThroughputMeter | None) -> dict[str, float]:
+    loading, transforms = loader_parts(stage.learn, loader)
     parts = {part: seconds / meter.batches for part, seconds in meter.seconds.items()} if meter else {}
     if meter is None or stage.device.type == "mps":  # there the meter cannot tell when each part's work was done
-        opt, total = stage.spare_optimizer(), sum(parts.values())
-        passes = min((step_parts(stage, plan, opt) for _ in range(3)), key=lambda times: sum(times.values()))
-        if workers := _workers(learn):  # they load while the model computes
+        passes, total = _best_parts(stage, plan), sum(parts.values())
+        if workers := _workers(loader):  # they load while the model computes
             loading = max(0.0, loading / workers - sum(passes.values()))
         parts = passes | {"data": parts.get("data", loading + transforms)}
         parts["other"] = max(0.0, total - sum(parts.values()))
@@ -108,8 +154,26 @@ def _step_seconds(learn: Learner, stage: Rehearsal, plan: Plan, meter: Throughpu
     return data | {part: parts.get(part, 0.0) for part in ("forward", "backward", "optimizer", "other")}
 
 
-def _workers(learn: Learner) -> int:
-    return getattr(learn.dls.train, "fake_l", learn.dls.train).num_workers
+def _workers(loader: Any) -> int:
+    return getattr(loader, "fake_l", loader).num_workers
+
+
+def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
+    "Which changes this loader and this system allow"
+    is_fastais = isinstance(loader, DataLoader)
+    # fastai forces 0 workers on macOS and in Windows notebooks, and a table's batches are cut whole.
+    has_workers = is_fastais and sys.platform != "darwin" and not (sys.platform == "win32" and imports.IN_NOTEBOOK)
+    has_workers = has_workers and not type(loader).__module__.startswith("fastai.tabular")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    warps = [t for t in getattr(vars(loader).get("after_batch"), "fs", ()) if hasattr(t, "coord_fs")]
+    has_triton = find_spec("triton") is not None and hardware.capability >= (7, 0)
+    return {
+        "workers": _workers(loader),
+        "most_workers": cores if has_workers else 0,
+        "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
+        "has_warps": bool(warps) and all(warp.size is None for warp in warps),
+        "can_compile": has_triton if hardware.kind == "cuda" else sys.platform != "win32" or bool(shutil.which("cl")),
+    }
 
 
 def _sensor_figures(readings: list[Reading]) -> dict[str, Any]:
@@ -131,32 +195,38 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
     return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the card, by the driver": used}
 
-# %% ../../nbs/api/report.ipynb #cc0f790c
+# %% ../../nbs/api/report.ipynb #b307341a
 @patch
-def mpt_report(self: Learner) -> Report:
+def mpt_report(
+    self: Learner,
+    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
+) -> Report:
     "After a fit: what ran, how fast, in how much memory, what limits it and what to change"
     meter, mpt = find_callback(self, ThroughputMeter), getattr(self, "mpt", None)
-    meter = meter if meter and meter.batches and meter.seconds else None
+    meter = meter if meter and meter.batches and meter.seconds and data is None else None
     # get_preds and validate wipe the recorder, but not the loss that it left on the Learner.
     has_fit = "smooth_loss" in vars(self) if mpt is None else bool(mpt.history)
-    if meter is None and not has_fit:
+    if meter is None and not has_fit and data is None:
         return Report("There is no fit to report on yet. Run one first:")
-    plan, hardware, compiled = plan_of(self), hardware_of(self), mpt and mpt.compiled
+    hardware, loader, levers = hardware_of(self), loader_of(self, data), mpt.planner.levers if mpt else {}
     best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
-    with rehearse(self) as stage:
+    with rehearse(self, data=loader) as stage:
+        plan = plan_for_analysis(stage)
         measurements: list[Callable] = [
             lambda: dissect(stage, plan),
-            lambda: _step_seconds(self, stage, plan, meter),
-            lambda: shape_findings(stage, plan, hardware, plan.precision) if plan.precision != "fp32" else [],
+            lambda: _step_seconds(stage, loader, plan, meter),
+            lambda: shape_findings(stage, hardware, plan.precision) if plan.precision != "fp32" else [],
+            lambda: {name: note for name, lever in levers.items() if (note := lever.note(stage, plan))},
         ]
-        anatomy, seconds, findings = (measure() for measure in with_progress(measurements, self))
+        anatomy, seconds, findings, notes = (measure() for measure in with_progress(measurements, self))
+        fp32 = _in_fp32(stage, plan, seconds, anatomy.memory)
         size, fusable = batch_size(stage.xb), can_fuse(stage.spare_optimizer())
     peak, best_peak = (
         matrix_peak(stage.device, DTYPES[str(p)], anatomy.mostly_convolutions) for p in (plan.precision, best)
     )
     worst = findings[0] if findings else None
     arithmetic, traffic = anatomy.within(seconds)
-    run = Run(
+    run = Measured(
         plan,
         hardware,
         seconds,
@@ -164,21 +234,23 @@ def mpt_report(self: Learner) -> Report:
         traffic,
         peak_ratio=best_peak / peak,
         batch_size=size,
-        workers=_workers(self),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-        uses_mpt=mpt is not None,
+        options=mpt and mpt.options,
         can_fuse=fusable,
-        compiled=bool(compiled),
+        activations=anatomy.memory["activations"],
+        free_bytes=(free_bytes(stage.device) or math.inf) - anatomy.memory["activations"],
+        **_system_facts(loader, hardware),
         padding=worst
         and (f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share),
     )
     (limit, sentence), readings = verdict(run), meter.readings if meter else []
+    ceiling, ceiling_note = precision_ceiling(run)
     return Report(
         sentence,
         limit,
         run.limits(),
         changes(run),
-        *precision_ceiling(run),
+        ceiling,
+        ceiling_note,
         plan=plan,
         dtypes=anatomy.dtypes,
         seconds=seconds,
@@ -188,7 +260,9 @@ def mpt_report(self: Learner) -> Report:
         peak_flops=peak,
         memory=anatomy.memory | _system_memory(self, hardware.kind, readings),
         skipped=mpt and mpt.n_skipped,
-        compile_note=compiled.outcome if compiled else None,
-        replay_note=str(mpt.replays) if mpt and mpt.replays.calls else None,
+        compile_note=notes.get("compile"),
+        replay_note=notes.get("cuda_graph"),
+        notes=notes,
+        **fp32,
         **_sensor_figures(readings),
     )

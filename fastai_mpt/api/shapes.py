@@ -5,34 +5,38 @@
 # %% auto #0
 __all__ = ['TensorCoreCheck']
 
-# %% ../../nbs/api/shapes.ipynb #e7bc4bc0
+# %% ../../nbs/api/shapes.ipynb #1b09b1cc
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
+from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
 from torch import nn
 
-from fastai_mpt.advice.display import Result, Table, Text, cell
 from fastai_mpt.advice.shape_rules import Finding, find_faults
+from fastai_mpt.core.arguments import check_choice
+from fastai_mpt.core.display import Result, Table, Text, cell
+from fastai_mpt.core.messages import warn
+from fastai_mpt.core.scopes import Run, Scoped, attributes_kept, find_callback
+from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.hardware.device import Hardware, gpu_named
-from fastai_mpt.loop.planning import on_this_batch
 from fastai_mpt.measure.tensor_cores import profile_tensor_cores, shape_seconds
-from fastai_mpt.messages import warn
-from fastai_mpt.plan.options import DTYPES, check_choice, parse_precision
+from fastai_mpt.plan.options import DTYPES, parse_precision
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.ops import recording
+from fastai_mpt.planner.first_guess import plan_for_analysis
+from fastai_mpt.rehearsal.ops import Op, recording
 from fastai_mpt.rehearsal.outside import hardware_of, plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal
-from fastai_mpt.tensors import batch_size
-from fastai_mpt.training.scopes import Run, Scoped
+from fastai_mpt.rehearsal.stage import Rehearsal, few_rows
 
+# %% ../../nbs/api/shapes.ipynb #22cfc340
 _ASSUMED_GPU = "RTX 3090"
 
-# %% ../../nbs/api/shapes.ipynb #de4eb4fe
+# %% ../../nbs/api/shapes.ipynb #f09cd93a
 @dataclass(repr=False)
 class ShapeReport(Result):
     "The answer of `check_shapes`"
@@ -63,22 +67,34 @@ class ShapeReport(Result):
         return blocks
 
 
-def shape_findings(stage: Rehearsal, plan: Plan, card: Hardware, precision: str) -> list[Finding]:
+def shape_findings(stage: Rehearsal, card: Hardware, precision: str) -> list[Finding]:
     "The findings for the batch of `stage`, by the rules of `card`"
     if not card.tensor_cores:
         return []
-    # Kernels and 16-bit types change how a layer is computed, but not its sizes.
-    with stage.following(Plan(channels_last=plan.channels_last)), torch.no_grad(), recording(stage.model) as ops:
-        stage.forward()
+    batch = batch_size(stage.batch[0])
+
+    def record() -> list[Op]:  # kernels and 16-bit types change how a layer is computed, but not its sizes
+        with stage.following(Plan()), torch.no_grad(), recording(stage.model) as ops:
+            stage.forward()
+        return ops
+
+    with attributes_kept(stage, "xb", "yb"):
+        stage.use(*stage.batch, few_rows(stage.batch[0]))
+        ops, rows = stage.on_enough_rows(record), batch_size(stage.xb)
+    for op in ops:
+        key = "count" if "count" in op.sizes else "rows"
+        if op.flops and op.sizes[key] % rows == 0:
+            op.sizes[key], op.flops = op.sizes[key] // rows * batch, op.flops // rows * batch
     vocabularies = {m.num_embeddings for m in stage.model.modules() if isinstance(m, nn.Embedding)}
-    return find_faults(ops, card, precision, batch_size(stage.xb), vocabularies)
+    return find_faults(ops, card, precision, batch, vocabularies)
 
 
 def _rules(learn: Learner, gpu: str | None, precision: str | None) -> tuple[Hardware, str, str]:
     present = hardware_of(learn)
     card = gpu_named(gpu) if gpu is not None else present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
     if precision is None:
-        precision = plan_of(learn).precision
+        stock = None if hasattr(learn, "mpt") else find_callback(learn, MixedPrecision)
+        precision = AMPMode(stock.amp_mode).value if stock else plan_of(learn).precision
         precision = precision if precision in card.native else card.candidate or "fp16"
     precision = parse_precision(precision)
     check_choice("precision", precision, DTYPES)
@@ -91,20 +107,22 @@ def _rules(learn: Learner, gpu: str | None, precision: str | None) -> tuple[Hard
         sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another card"
     return card, precision, sentence + "."
 
-# %% ../../nbs/api/shapes.ipynb #b85e28de
+# %% ../../nbs/api/shapes.ipynb #25b269df
 @patch
 def check_shapes(
     self: Learner,
     gpu: str | None = None,  # A card to check for, such as 'V100'; by default the Learner's own
     precision: str | None = None,  # By default the plan's, or the card's 16-bit type; 'fp32' stands for TF32
     measure: bool = False,  # Time each shape against its padded form, on the Learner's device
+    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> ShapeReport:
     "Tensor-core findings for each layer, ranked by its share of the work"
     check_choice("measure", measure, (True, False))
     card, precision, rules = _rules(self, gpu, precision)
-    plan, present = plan_of(self), hardware_of(self)
-    with rehearse(self) as stage:
-        report = ShapeReport(rules, shape_findings(stage, plan, card, precision), profile_tensor_cores(stage, plan))
+    present = hardware_of(self)
+    with rehearse(self, data=data) as stage:
+        share = profile_tensor_cores(stage, plan_for_analysis(stage)) if present.tensor_cores else None
+        report = ShapeReport(rules, shape_findings(stage, card, precision), share)
     if measure and report.findings:
         timed_in = precision if precision in present.native else "fp32"
         report.timed_on = f"in {timed_in} on {present.name}"
@@ -113,11 +131,11 @@ def check_shapes(
             f.speedup = seconds(f.kind, tuple(f.sizes.items())) / seconds(f.kind, tuple(f.padded.items()))
     return report
 
-# %% ../../nbs/api/shapes.ipynb #55f85493
+# %% ../../nbs/api/shapes.ipynb #f8fc3cf3
 class TensorCoreCheck(Scoped):
     "Warn, once, if a tenth of the work or more has sizes that slow tensor cores down"
 
-    depth = 1  # once there is a plan, and before the guard takes its snapshot
+    depth = 1  # once there is a plan
 
     def __init__(
         self,
@@ -142,8 +160,11 @@ class TensorCoreCheck(Scoped):
         ):
             return
         card, precision, rules = _rules(learn, self.gpu, None)
-        with suppress(Exception), on_this_batch(learn) as stage:  # advice must never stop a fit
-            findings = shape_findings(stage, plan, card, precision)
+        with (
+            suppress(Exception),
+            Rehearsal(learn, learn.xb, learn.yb, training=True) as stage,
+        ):  # advice must never stop a fit
+            findings = shape_findings(stage, card, precision)
         if hasattr(learn, "mpt"):
             learn.mpt.wake()
         if sum({finding.layer: finding.share for finding in findings}.values()) >= 0.1:

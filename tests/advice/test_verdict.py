@@ -2,12 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from fastai_mpt.advice.verdict import Run, changes, precision_ceiling, verdict
+from fastai_mpt.advice.verdict import Measured, changes, precision_ceiling, verdict
 from fastai_mpt.hardware.device import describe_cpu, gpu_named
+from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
 
 TIMES = {"loader": 0, "batch transforms": 0, "forward": 0.3, "backward": 0.5, "optimizer": 0.1, "other": 0.1}
-STOCK = Run(Plan(), gpu_named("V100"), TIMES, 0.6, 0.2, 6, 64, 2, 8, uses_mpt=False, can_fuse=True, compiled=False)
+STOCK = Measured(Plan(), gpu_named("V100"), TIMES, 0.6, 0.2, 6, 64, samples=1000, workers=2, most_workers=8)
 
 
 def test_the_ceiling_follows_amdahls_law():
@@ -21,10 +22,9 @@ def test_the_ceiling_follows_amdahls_law():
     [
         (STOCK, "learn.to_mpt()"),
         (replace(STOCK, seconds=TIMES | {"loader": 9}), "num_workers=4"),
-        (replace(STOCK, seconds=TIMES | {"loader": 9}, workers=8), "resize_images"),
-        (replace(STOCK, seconds=TIMES | {"batch transforms": 9}), "batch_tfms="),
+        (replace(STOCK, seconds=TIMES | {"batch transforms": 9}, has_warps=True), "AffineCoordTfm"),
         (replace(STOCK, arithmetic=0.01, traffic=0.01), "bs=256"),
-        (replace(STOCK, plan=Plan("bf16", fused=True), uses_mpt=True), "learn.to_mpt()"),
+        (replace(STOCK, plan=Plan.of("bf16", fused=True), options=Options()), "learn.to_mpt()"),
     ],
 )
 def test_the_best_change_comes_first_and_is_code(run, code):
@@ -37,7 +37,11 @@ def test_the_best_change_comes_first_and_is_code(run, code):
 
 @pytest.mark.parametrize(
     "plan, advised",
-    [(Plan(), True), (Plan(kernels=("cuda_graph",)), False), (Plan().because("no CUDA graph", kernels=()), False)],
+    [
+        (Plan(), True),
+        (Plan.of("fp32", cuda_graph=True), False),
+        (Plan().choose("measured", "", cuda_graph=False), False),
+    ],
 )
 def test_a_graph_is_advised_unless_it_has_been_tried(plan, advised):
     run = replace(STOCK, plan=plan, arithmetic=0.01, traffic=0.01)

@@ -1,3 +1,7 @@
+import itertools
+
+import pytest
+import torch
 from torch import nn
 
 from fastai_mpt.hardware.device import gpu_named
@@ -12,8 +16,31 @@ def test_every_setup_really_runs(device):
         fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
         assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
         assert 0 < fp16.gradient_error < bf16.gradient_error < 0.1
-        assert bf16.peak_bytes < setups["fp32"].peak_bytes and bf16.spread[0] <= bf16.speedup <= bf16.spread[1]
+        assert (
+            bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.02)
+            and bf16.peak_bytes < 0.95 * setups["fp32"].peak_bytes
+        )
     assert len(comparison.plot()[0].patches) == 5
+
+
+def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monkeypatch):
+    seconds = {"fp32": itertools.repeat(4.0), "fp16": itertools.repeat(8.0), "bf16": iter([9, 9, 1, 4, 2, 4, 4, 4])}
+    monkeypatch.setattr(
+        "fastai_mpt.api.compare.step_parts", lambda stage, plan, opt: {"all": next(seconds[plan.precision])}
+    )
+    comparison = toy().mpt_compare(3, emulated=True)
+    bf16 = comparison.setups[3]
+    assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
+    assert str(comparison).startswith("bf16 is fastest, at 2.00x") and comparison.call.startswith("to_mpt('bf16'")
+
+
+def test_before_a_fit_it_shows_what_to_mpt_would_run():
+    class Waves(nn.Module):
+        def forward(self, x):
+            return ((x + 3000) @ torch.eye(8)).sin()
+
+    bf16 = toy(model=lambda: nn.Sequential(Waves(), *mlp())).mpt_compare(1, emulated=True).setups[3]
+    assert bf16.output_error < 0.02 and "'0'" in bf16.call
 
 
 def test_emulated_types_are_skipped_with_the_reason():

@@ -66,7 +66,7 @@ def test_each_verdict_on_a_run_built_to_have_it(device, build, limit, code, use_
     report = learn.mpt_report()
     assert report.limit == limit and str(report).startswith(f"This run is limited by {limit}")
     assert code in "".join(change.code for change in report.changes)
-    assert report.time_is_estimated != use_mpt and ("estimated from a rehearsal" in str(report)) != use_mpt
+    assert report.time_is_estimated != use_mpt and ("estimated from extra steps" in str(report)) != use_mpt
 
 
 def test_slow_batch_transforms_are_told_from_a_slow_loader():

@@ -10,9 +10,10 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.data.block import DataBlock, RegressionBlock, TransformBlock
 from fastai.learner import Learner
 from fastai.optimizer import Adam
+from fastai.text.learner import TextLearner
 from torch import nn
 
-from support import At, assert_same, convnet, fit_in_16_bits, flat_weights, images, overflowing, rows, toy
+from support import At, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, overflowing, rows, toy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1.pth"
 
@@ -64,6 +65,10 @@ def test_files_saved_in_the_middle_of_an_epoch_hold_plain_fp32(device, mode):
         (lambda record: record | {"scale": float("nan")}, "damaged"),
         (lambda record: record | {"scale": "large"}, "damaged"),
         (lambda record: record | {"plan": record["plan"] | {"precision": "fp8"}}, "damaged"),
+        (lambda record: record | {"good_batches": float("inf")}, "damaged"),
+        (lambda record: record | {"plan": record["plan"] | {"written": [1]}}, "damaged"),
+        (lambda record: record | {"plan": record["plan"] | {"workload": {"trainable": "x"}}}, "damaged"),
+        (lambda record: record | {"choices": {"precision": None}}, "damaged"),
         (lambda record: {"version": 1}, "damaged"),
         (lambda record: "text", "damaged"),
     ],
@@ -89,6 +94,28 @@ def test_a_plan_with_another_releases_kernel_is_made_again():
     learn = toy().to_mpt("fp16").load("m")
     assert_same(learn, saved)
     assert learn.mpt.loss_scale == 64 and learn.mpt.plan is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["text", "scripted", "own state dict"])
+def test_every_kind_of_learner_and_model_resumes(kind):
+    class Own(nn.Sequential):
+        def state_dict(self, *args, **kwargs):
+            return dict(super().state_dict(*args, **kwargs))
+
+    def make():
+        learn = toy(
+            model={"text": mlp, "scripted": lambda: torch.jit.script(mlp()), "own state dict": lambda: Own(*mlp())}[
+                kind
+            ]
+        )
+        learn.__class__ = TextLearner if kind == "text" else Learner
+        return learn.to_mpt("fp16", init_scale=2.0**19)
+
+    (learn := make()).fit(2)
+    learn.save("m")
+    resumed = make().load("m")
+    assert resumed.mpt.loss_scale == learn.mpt.loss_scale < 2**19 and resumed.mpt.plan == learn.mpt.plan
 
 
 def test_the_version_1_checkpoint_opens():

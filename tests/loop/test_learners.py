@@ -26,7 +26,7 @@ from fastai.vision.gan import GANLearner, basic_critic, basic_generator, generat
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from fastai_mpt.plan.layers import has_matrix
+from fastai_mpt.core.layers import has_matrix
 from fastai_mpt.plan.options import DTYPES
 from support import assert_at_rest, silent, toy
 

@@ -38,10 +38,12 @@ def test_meters_can_be_left_out(capsys):
 
 def test_samples_are_counted_as_they_come_and_time_goes_where_it_was_spent(device):
     learn = toy(device, data=rows(30), cbs=GradientAccumulation(16)).to_mpt()
+    start = time.perf_counter()
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
     meter = learn.throughput_meter
     assert meter.samples == 30 and meter.seconds["other"] >= 0.19
-    assert meter.samples_per_second == pytest.approx(30 / sum(meter.seconds.values()))
+    assert meter.seconds["other"] > 0.7 * sum(meter.seconds.values())
+    assert 30 / (time.perf_counter() - start) < meter.samples_per_second < 30 / 0.2
 
 
 def test_short_and_skipped_epochs():

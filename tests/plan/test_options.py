@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-from fastai_mpt import LossScaling, MasterWeights
 from support import toy
 
 
@@ -26,6 +25,15 @@ def test_spellings(given, precision):
         ({"loss_scale": "static"}, "'static'.*'dynamic'"),
         ({"loss_scale": float("nan")}, "loss_scale=nan"),
         ({"loss_scale": True}, "loss_scale=True"),
+        ({"init_scale": 1e39}, "init_scale=1e\\+39.*below 3.4"),
+        ({"loss_scale": 10**400}, "loss_scale=1000.*below 3.4"),
+        ({"chanels_last": True}, "no argument 'chanels_last'. Did you mean 'channels_last'"),
+        ({"dynamic": False}, "dynamic=False.*loss_scale=512"),
+        ({"flat_master": True}, "master_weights=True"),
+        ({"clip": 0.1}, r"GradientClip\(0.1\)"),
+        ({"max_loss_scale": 1024}, "init_scale=1024"),
+        ({"scale_wait": 500}, "growth_interval=500"),
+        ({"amp_mode": "bf16"}, r"to_mpt\('bf16'\)"),
         ({"growth_factor": 1}, "growth_factor=1.*above 1"),
         ({"backoff_factor": 2}, "backoff_factor=2.*below 1"),
         ({"growth_interval": 2.5}, "whole number"),
@@ -51,7 +59,6 @@ def test_a_wrong_argument_fails_at_the_call_and_changes_nothing(arguments, words
     assert list(learn.cbs) == before and learn.model[0].weight.dtype == torch.float16
 
 
-@pytest.mark.parametrize("callback", [LossScaling, MasterWeights])
-def test_callbacks_that_need_to_mpt_say_so(callback):
-    with pytest.raises(ValueError, match="to_mpt"):
-        toy(cbs=callback()).fit(1)
+def test_other_words_may_have_any_case():
+    options = toy().to_mpt(" Auto", on_nonfinite="RAISE", kernels="Cuda_Graph", loss_scale="Dynamic").mpt.options
+    assert (options.on_nonfinite, options.kernels, options.scaling) == ("raise", ("cuda_graph",), {})

@@ -1,64 +1,127 @@
+"A fast path that disagrees with fp32 is mended, dropped or named"
+
+import warnings
+
 import pytest
 import torch
+from fastai.optimizer import SGD
 from torch import nn
+from torchvision.models import resnet50
 
-from support import fit_in_16_bits, rows, toy
-
-
-def deep(sensitive):
-    "Narrow layers between wide ones; the `sensitive` one adds an offset that the next takes off again"
-    layers = [layer for _ in range(3) for layer in (nn.Linear(8, 256), nn.Linear(256, 8), nn.Linear(8, 8), Shift())]
-    model = nn.Sequential(*layers, nn.Linear(8, 4))
-    for layer in model:
-        if isinstance(layer, nn.Linear):
-            nn.init.orthogonal_(layer.weight)
-            nn.init.zeros_(layer.bias)
-    for index in (0, 4, 8):
-        model[index + 1].weight.data = model[index].weight.data.T.contiguous()
-    if sensitive is not None:
-        make_sensitive(model, sensitive)
-    return model
+from support import NATIVE, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, on, pinned, rows, toy
 
 
-def make_sensitive(model, index):
-    model[index].bias.data += 100
-    model[index + 1].offset = 100
+class OnlyFp32(nn.Module):
+    def forward(self, x):
+        return torch.lerp(x, torch.zeros(16), torch.full((16,), 0.5))  # refuses mixed types
 
 
-class Shift(nn.Module):
-    offset = 0
+def test_a_layer_without_a_16_bit_kernel_stays_in_fp32():
+    learn = fit_in_16_bits(toy(model=lambda: mlp(OnlyFp32())).to_mpt("bf16"), 1)
+    assert "in bf16, the model fails" in learn.mpt.plan.fp32_layers["1"]
+
+
+class Buggy(nn.Module):
+    "Passes its input on, and spoils the gradient if `when(x)`"
+
+    def __init__(self, when, spoil=lambda gradient: -gradient):
+        super().__init__()
+        self.when, self.spoil = when, spoil
 
     def forward(self, x):
-        return x - self.offset
+        y = x * 1
+        if y.requires_grad and self.when(x):
+            y.register_hook(self.spoil)
+        return y
 
 
-def classifier(device, sensitive):
-    data = rows(64)[0], torch.arange(64) % 4
-    return toy(device, lambda: deep(sensitive), data, data, bs=32, loss_func=nn.CrossEntropyLoss())
+@pytest.mark.parametrize("spoil", [lambda g: -g, lambda g: g * torch.nan, lambda g: g @ torch.eye(g.shape[-1])])
+def test_a_gradient_that_is_wrong_in_16_bits_keeps_its_layer_in_fp32(spoil):
+    def make():
+        return toy(model=lambda: mlp(Buggy(lambda x: x.dtype == torch.bfloat16, spoil)), opt_func=SGD)
+
+    learn, stock = fit_in_16_bits(make().to_mpt("bf16"), 2), make()
+    stock.fit(2)
+    assert_same(learn, stock, 1e-3)
+    assert "gradients of layer '1'" in learn.mpt.plan.fp32_layers["1"] and learn.mpt.n_skipped == 0
 
 
-def error_against_export(learn):
-    predictions = learn.get_preds()[0]
-    exact = learn.model(rows(64)[0].to(learn.dls.device)).detach().cpu()
-    return (predictions - exact).norm() / (exact - exact.mean(0)).norm()
+def test_a_gradient_that_is_wrong_in_channels_last_takes_the_layout_away():
+    learn = toy("cpu", lambda: convnet().insert(1, Buggy(lambda x: not x.is_contiguous())), images()).to_mpt("bf16")
+    fit_in_16_bits(learn, 1)
+    assert not learn.mpt.plan.channels_last and "1" not in learn.mpt.plan.keep_fp32
 
 
-@pytest.mark.parametrize("sensitive", [None, 2, 6, 10])
-def test_the_layer_that_causes_the_error_is_found_wherever_it_is(device, sensitive):
-    learn = fit_in_16_bits(classifier(device, sensitive).to_mpt("bf16"), 1, 1e-4)
-    assert learn.mpt.plan.keep_fp32 == (() if sensitive is None else (str(sensitive),))
-    assert 0 < error_against_export(learn) < 0.02
+class Waves(nn.Module):
+    def forward(self, x):
+        return ((x + 3000) @ torch.eye(8)).sin()
 
 
-def test_a_layer_that_became_sensitive_is_found_before_predicting(device):
-    learn = fit_in_16_bits(classifier(device, None).to_mpt("bf16"), 1, 1e-4)
-    make_sensitive(learn.model, 6)
-    learn.fit(1, 1e-4)
-    assert list(learn.mpt.inference_layers) == ["6"] and error_against_export(learn) < 0.02
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+def test_a_module_without_weights_can_be_blamed(precision):
+    learn = on(NATIVE, toy(model=lambda: nn.Sequential(Waves(), *mlp())), precision)
+    learn.fit(1)
+    assert learn.mpt.precision == "bf16" and "0" in learn.mpt.plan.keep_fp32 and learn.mpt.plan.error < 0.02
 
 
-def test_regression_keeps_the_resolution_of_fp32(device, mode):
-    x, y = rows(148)
-    learn = fit_in_16_bits(toy(device, data=(x, y + 10), valid=(x, y + 10), bs=37).to_mpt(**mode), 15, 0.05)
-    predictions = learn.get_preds()[0]
-    assert predictions.mean() > 8 and len(predictions.unique()) > 140
+def cancelling():
+    "The difference of two large numbers, in the layer that does most of the work"
+    layers = nn.Sequential(nn.Linear(8, 64, bias=False), nn.Linear(64, 1))
+    layers[0].weight.data -= layers[0].weight.data.mean(1, keepdim=True)
+    data = rows()[0] + 3000, rows()[1]
+    return toy("cpu", lambda: layers, data, data, lr=1e-9)
+
+
+def test_what_is_too_dear_to_mend_keeps_auto_in_fp32_and_makes_a_named_type_warn_once():
+    learn = on(NATIVE, cancelling())
+    learn.fit(1)
+    assert learn.mpt.precision == "fp32" and "off those of fp32" in learn.mpt.plan.reasons["precision"]
+    named = cancelling().to_mpt("bf16")
+    with pytest.warns(UserWarning, match=r"bf16 outputs are \d+% off those of fp32, because of layer '0'") as caught:
+        fit_in_16_bits(named, 2).fit(1)
+    cured = pinned(str(caught.pop().message), cancelling())
+    cured.fit(1)
+    assert len(caught) == 0 and cured.mpt.plan.error < 0.02
+
+
+def test_rounding_that_is_spread_over_a_fresh_deep_network_is_no_objection():
+    data = rows(8, (3, 33, 33))[0], torch.arange(8) % 2
+    learn = on(NATIVE, toy("cpu", lambda: resnet50(num_classes=2), data, data, loss_func=nn.CrossEntropyLoss()))
+    learn.dls.loaders[1] = learn.dls.valid.new([])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "to_mpt")
+        learn.fit(1)
+    assert learn.mpt.precision == "bf16" and learn.mpt.plan.error > 0.15 and len(learn.mpt.plan.keep_fp32) <= 2
+
+
+class Late(nn.Linear):
+    "Fails in 16 bits on a branch that few batches take"
+
+    def forward(self, x):
+        picked = (x[:, 0] > 50).nonzero()[:, 0]
+        return x.index_add(0, picked, super().forward(x[picked])) if len(picked) else x
+
+
+def test_a_branch_that_first_fails_in_a_later_batch_is_mended_without_losing_it():
+    x, y = rows()
+    x[23, 0] = 60
+    learn, kept = (
+        toy(model=lambda: nn.Sequential(nn.BatchNorm1d(8, momentum=0.5).eval(), Late(8, 8), *mlp())[1:], data=(x, y))
+        for _ in "ab"
+    )
+    with pytest.warns(UserWarning, match=r"(?s)a batch failed.*index_add.*keep_fp32=\[.*'1'") as caught:
+        fit_in_16_bits(learn.to_mpt("bf16"), 1, layer=2)
+    assert_same(flat_weights(learn), flat_weights(fit_in_16_bits(pinned(str(caught[-1].message), kept), 1, layer=2)))
+
+
+def test_an_error_in_a_later_backward_pass_names_the_layer_and_the_cure():
+    x, y = rows()
+    x[23] = 600
+
+    def make():
+        buggy = Buggy(lambda x: x.abs().max() > 50, lambda gradient: gradient @ torch.eye(16))
+        return toy(model=lambda: mlp(buggy), data=(x, y))
+
+    with pytest.raises(RuntimeError, match=r"(?s)gradients of layer '1' \(Buggy\) fail.*keep_fp32") as caught:
+        make().to_mpt("bf16").fit(1)
+    assert len(fit_in_16_bits(pinned(str(caught.value), make()), 1).mpt.history) == 4
