@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from io import StringIO
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from benchmarks.workloads import DEVICE, ON_GPU, Workload
+from fastai_mpt.core.tensors import widen
 from fastai_mpt.hardware.device import now
 from fastai_mpt.plan.options import DTYPES
 
@@ -33,6 +35,23 @@ class Stopwatch(Callback):
         elif self.iter == self.n_iter - 1:
             self.step_seconds = (now(DEVICE) - self.settled) / (self.n_iter - LEAD_IN)
             self.start_seconds = self.settled - self.began - LEAD_IN * self.step_seconds
+
+
+class PlainAutocast(Callback):
+    "What a user would write by hand: autocast around the model and the loss, and nothing checked"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def before_batch(self) -> None:
+        self.context = torch.autocast(DEVICE.type, self.dtype)
+        self.context.__enter__()
+
+    def after_pred(self) -> None:
+        self.learn.pred = widen(self.pred)
+
+    def after_loss(self) -> None:
+        self.context.__exit__(None, None, None)
 
 
 class Fastai:
@@ -59,7 +78,7 @@ class Fastai:
 class Peer:
     "The hand-tuned loop: bare PyTorch, channels-last, fused AdamW, and autocast if `precision` has 16 bits"
 
-    def __init__(self, workload: Workload, precision: str) -> None:
+    def __init__(self, workload: Workload, precision: str, way: str = "eager") -> None:
         self.model, self.x, self.y = workload.build()
         self.precision, self.training = precision, workload.training
         if self.x.ndim == 4:
@@ -74,11 +93,22 @@ class Peer:
         self.model.train(self.training)
         self.opt = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], 1e-4, fused=True)
         self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=precision == "fp16")
+        self.forward: Callable = self.model
+        if way == "compiled":
+            self.forward = torch.compile(self.model, mode="reduce-overhead")
+        elif way == "graphs":
+            with self.autocast(cache_enabled=False):
+                self.forward = torch.cuda.make_graphed_callables(self.model, (self.x,), allow_unused_input=True)
+        for _ in range(1 if way == "eager" else 3):
+            self.step()
+
+    def autocast(self, **arguments: Any) -> AbstractContextManager:
+        is_on = self.precision != "fp32"
+        return torch.autocast(DEVICE.type, DTYPES[self.precision], **arguments) if is_on else nullcontext()
 
     def step(self) -> None:
-        autocast = nullcontext() if self.precision == "fp32" else torch.autocast(DEVICE.type, DTYPES[self.precision])
-        with autocast, torch.set_grad_enabled(self.training):
-            output = self.model(self.x)
+        with self.autocast(), torch.set_grad_enabled(self.training):
+            output = self.forward(self.x)
             if isinstance(output, tuple):
                 loss = F.cross_entropy(output[0].flatten(0, 1), self.y.flatten())
             else:

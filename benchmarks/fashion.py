@@ -6,23 +6,31 @@ agreement  how many predictions of a fine-tuned timm resnet18.a1_in1k differ fro
 
 import argparse
 import gzip
+import itertools
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import DataLoader
+from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
-from fastai.torch_core import set_seed
+from fastai.torch_core import TensorImage, set_seed
+from fastai.vision.augment import aug_transforms
+from fastai.vision.core import imagenet_stats
 from fastai.vision.learner import create_timm_model, create_vision_model, default_split
 from torchvision.models import resnet18
 
+from benchmarks.common import ProductsThroughFp32, print_row
+from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE
-from fastai_mpt.hardware.device import now
+from fastai_mpt.hardware.device import describe, now
+from fastai_mpt.plan.options import DTYPES
 
 
 def read(folder: Path, part: str, count: int, size: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -59,23 +67,38 @@ def fit(args: argparse.Namespace) -> None:
     print(f"to_mpt / fp32: {median(speedups):.2f} ({min(speedups):.2f}-{max(speedups):.2f})")
 
 
+def augmented(args: argparse.Namespace, size: int) -> DataLoaders:
+    def loader(part: str, count: int, is_training: bool) -> TfmdDL:
+        items = [(TensorImage(image * 0.225 + 0.45), label) for image, label in read(args.data, part, count, size)]
+        tfms = [*aug_transforms() * is_training, Normalize.from_stats(*imagenet_stats)]
+        dl = TfmdDL(items, 64, shuffle=is_training, drop_last=is_training, num_workers=0, after_batch=tfms)
+        dl.before_iter = lambda: setattr(dl.after_batch, "split_idx", int(not is_training))
+        return dl
+
+    return DataLoaders(loader("train", args.images, True), loader("t10k", 1000, False), device=DEVICE)
+
+
 def agreement(args: argparse.Namespace) -> None:
-    set_seed(0)
-    learn = learner(args, create_timm_model("resnet18.a1_in1k", 10)[0], 64).to_mpt(args.precision or "bf16")
-    learn.fine_tune(1)
-    ours, dtype = learn.get_preds()[0].argmax(1), learn.mpt.plan.dtype
-    exact = learn.to_fp32().get_preds()[0].argmax(1)
-    with torch.autocast(DEVICE.type, dtype):
-        plain = learn.get_preds(act=lambda logits: logits)[0].argmax(1)
-    for name, predictions in (("plain autocast", plain), ("to_mpt", ours)):
-        print(f"{name}: {(predictions != exact).float().mean():.1%} of predictions differ from fp32's")
+    precision = args.precision or "bf16"
+    for seed, augment in itertools.product(range(3), (False, True)):
+        set_seed(seed)
+        learn = learner(args, create_timm_model("resnet18.a1_in1k", 10)[0], 64).to_mpt(precision, verbose=False)
+        learn.dls = augmented(args, 64) if augment else learn.dls
+        with nullcontext() if precision in describe(DEVICE).native else ProductsThroughFp32():
+            learn.fine_tune(1)
+            ours, plan = learn.get_preds()[0].argmax(1), learn.mpt.planner.for_predictions()
+            exact = learn.to_fp32().get_preds()[0].argmax(1)
+            plain = learn.add_cb(PlainAutocast(DTYPES[precision])).get_preds()[0].argmax(1)
+        shares = [f"{(predictions != exact).float().mean():.1%}" for predictions in (plain, ours)]
+        row = {"seed": str(seed), "aug_transforms": str(augment), "plain autocast": shares[0], "to_mpt": shares[1]}
+        print_row(row | {"in fp32": ", ".join(plan.keep_fp32)}, seed == 0 and not augment)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["fit", "agreement"])
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--images", type=int, default=4096, help="to train on")
+    parser.add_argument("--images", type=int, default=2048, help="to train on")
     parser.add_argument("--precision", help="by default 'auto' for fit and 'bf16' for agreement")
     args = parser.parse_args()
     if not (args.data / "train-images-idx3-ubyte.gz").exists():

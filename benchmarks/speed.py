@@ -1,118 +1,92 @@
-"to_mpt() against fastai's fp32 and a hand-tuned loop, in interleaved rounds: python -m benchmarks.speed"
+"Steady steps of to_mpt() against fastai's fp32 and a hand-tuned loop, in interleaved rounds: python -m benchmarks.speed"
 
 import argparse
 import gc
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 import torch
-from fastai.callback.channelslast import ChannelsLast  # noqa: F401  (adds to_channelslast)
 
+from benchmarks.common import print_row, ratios, spread, turns
 from benchmarks.contenders import Fastai, Peer
 from benchmarks.workloads import DEVICE, GROUPS, Workload
+from fastai_mpt.core.messages import first_line
 from fastai_mpt.hardware.device import describe
-from fastai_mpt.hardware.peaks import matrix_peak
-from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.ops import recording
-from fastai_mpt.rehearsal.outside import rehearse
 
 HARDWARE = describe(DEVICE)
+Times = dict[str, list[float]]  # the seconds of a step, round by round, for each contender
 
 
-@dataclass
-class Outcome:
-    "The seconds of a step, round by round, for each contender"
+def peers(workload: Workload, args: argparse.Namespace) -> dict[str, Callable[[int], float]]:
+    "On a card the peer is the best of three ways in 16 bits; on a CPU, the better of two types"
+    precision = args.precision or HARDWARE.candidate
+    if DEVICE.type != "cuda":
+        return {f"peer {each}": Peer(workload, each) for each in ("fp32", precision) if each}
+    made: dict[str, Callable[[int], float]] = {}
+    for way in args.ways:
+        try:
+            made[f"peer {way}"] = Peer(workload, precision or "fp32", way)
+        except Exception as error:
+            print(f"({workload.name}: no {way} peer, since {first_line(error)})", flush=True)
+    return made
 
-    times: dict[str, list[float]]
 
-    def ratios(self, name: str, baseline: str) -> list[float]:
-        return [base / own for base, own in zip(self.times[baseline], self.times[name], strict=True)]
-
-    def speedup(self, name: str, baseline: str) -> str:
-        ratios = self.ratios(name, baseline)
-        return f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-
-
-def contenders(workload: Workload, args: argparse.Namespace) -> dict[str, Callable[[int], float]]:
-    conversions: dict[str, Callable] = {"fp32": lambda learn: learn, "to_mpt": lambda learn: learn.to_mpt()}
+def contenders(workload: Workload, args: argparse.Namespace) -> dict[str, Fastai]:
+    # A named type is never timed, so it has to ask for the graph.
+    asked = {"precision": args.precision, "kernels": ["cuda_graph"] * (DEVICE.type == "cuda")} if args.precision else {}
+    conversions: dict[str, Callable] = {"fp32": lambda learn: learn, "to_mpt": lambda learn: learn.to_mpt(**asked)}
     if args.compile:
-        conversions["compile"] = lambda learn: learn.to_mpt(compile=True)
-    if args.meters:
-        conversions["no meters"] = lambda learn: learn.to_mpt("fp32", meters=False)
-        conversions["meters"] = lambda learn: learn.to_mpt("fp32")
+        conversions["compile"] = lambda learn: learn.to_mpt(**asked, compile=True)
+    if args.least:
+        conversions["least"] = lambda learn: learn.to_mpt(**asked, memory="least")
     if DEVICE.type == "cuda":
         conversions["to_fp16"] = lambda learn: learn.to_fp16()
-        conversions["to_channelslast"] = lambda learn: learn.to_channelslast()
-    peers = {f"peer {precision}": Peer(workload, precision) for precision in ("fp32", HARDWARE.candidate) if precision}
-    return {**{name: Fastai(workload, convert) for name, convert in conversions.items()}, **peers}
+    return {name: Fastai(workload, convert) for name, convert in conversions.items()}
 
 
-def interleave(runs: dict[str, Callable[[int], float]], rounds: int, seconds: float) -> Outcome:
-    warm = {name: run(1) for name, run in runs.items()}
-    steps, names = max(2, round(seconds / warm["fp32"])), list(runs)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for index in range(rounds):
-        first = index % len(names)  # each goes first in turn
-        for name in names[first:] + names[:first]:
-            times[name].append(runs[name](steps))
-    times["peer"] = min((own for name, own in times.items() if name.startswith("peer")), key=median)
-    return Outcome(times)
+def measure(workload: Workload, args: argparse.Namespace) -> tuple[Times, str]:
+    "The timings, and what ran"
+    learners = contenders(workload, args)
+    for name in {"to_mpt", "compile"} & learners.keys():
+        learners[name](args.steps)  # the fit in which it learns
+    runs: dict[str, Callable[[int], float]] = {**learners, **peers(workload, args)}
+    steps = max(2, round(args.seconds / {name: run(1) for name, run in runs.items()}["fp32"]))
+    times: Times = defaultdict(list)
+    for name in turns(list(runs), args.rounds):
+        times[name].append(runs[name](steps))
+        if DEVICE.type == "cuda":
+            torch.cuda.empty_cache()
+    best = min((name for name in times if name.startswith("peer")), key=lambda name: median(times[name]))
+    mpt = learners["to_mpt"].learn.mpt
+    return times | {"peer": times[best]}, f"{mpt.plan.pin(mpt.options)}; {best}"
 
 
-def warm_race_seconds(workload: Workload) -> float:
-    "The cost of planning once the libraries have loaded and chosen their kernels"
-    again = Fastai(workload, lambda learn: learn.to_mpt())
-    again(1)
-    return again.learn.mpt.planner.seconds
-
-
-def measure(workload: Workload, args: argparse.Namespace) -> tuple[dict[str, str], Outcome, str]:
-    "The table row, the timings and the plan"
-    runs = contenders(workload, args)
-    ours = runs["to_mpt"]
-    assert isinstance(ours, Fastai)
-    ours(1)
-    mpt, cold = ours.learn.mpt, ours.learn.mpt.planner.seconds
-    warm = warm_race_seconds(workload)
-    outcome = interleave(runs, args.rounds, args.seconds)
-    fp32_step = median(outcome.times["fp32"])
-    with rehearse(ours.learn) as stage:
-        memory = [step_peak(stage, plan) / 1e6 for plan in (Plan(), mpt.plan)] if workload.training else []
-        stage.training = workload.training
-        with stage.following(Plan()) as execution, recording(stage.model) as ops:
-            stage.passes(execution)
-    rate = sum(op.flops for op in ops) / median(outcome.times["to_mpt"])
-    row = {
-        "workload": workload.name,
-        "fp32 samples/s": f"{workload.input_shape[0] / fp32_step:.0f}",
-        "peer / fp32": f"{median(outcome.ratios('peer', 'fp32')):.2f}",
-        "to_mpt / fp32": outcome.speedup("to_mpt", "fp32"),
-        "to_mpt / peer": outcome.speedup("to_mpt", "peer"),
-    }
-    optional = {"compile": "peer", "meters": "no meters", "to_fp16": "fp32", "to_channelslast": "fp32"}
-    row |= {f"{name} / {base}": outcome.speedup(name, base) for name, base in optional.items() if name in runs}
-    row |= {
-        "race, in steps, cold / warm": f"{cold / fp32_step:.0f} / {warm / fp32_step:.0f}",
-        "start of a pass, in steps": f"{max(0, ours.learn.stopwatch.start_seconds) / fp32_step:.1f}",
-        "MB, fp32 / to_mpt": " / ".join(f"{size:.0f}" for size in memory),
-        "of matrix peak": f"{rate / matrix_peak(DEVICE, mpt.plan.dtype):.0%}",
-    }
-    plan = mpt.plan.pin(mpt.options) + (f"; replayed {mpt.replays}" if mpt.replays.calls else "")
-    if isinstance(compiled := runs.get("compile"), Fastai):
-        plan += f"; compiling {compiled.learn.mpt.compiled.outcome}"
-    return row, outcome, plan
+def row_of(workload: Workload, times: Times) -> dict[str, str]:
+    pairs = [
+        ("peer", "fp32"),
+        ("to_fp16", "fp32"),
+        ("to_mpt", "fp32"),
+        ("to_mpt", "peer"),
+        ("compile", "peer"),
+        ("least", "fp32"),
+    ]
+    row = {"workload": workload.name, "batch": str(workload.input_shape[0])}
+    row["fp32 samples/s"] = f"{workload.input_shape[0] / median(times['fp32']):.0f}"
+    return row | {f"{name} / {base}": spread(ratios(times[base], times[name])) for name, base in pairs if name in times}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     everything = {workload.name: [workload] for group in GROUPS.values() for workload in group} | GROUPS
-    parser.add_argument("which", nargs="*", default=["main", "small", "modes"], help=f"any of {list(everything)}")
+    parser.add_argument("which", nargs="*", default=["main", "small"], help=f"any of {list(everything)}")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contender in each round")
+    parser.add_argument("--steps", type=int, default=100, help="that to_mpt() trains before it is timed")
+    parser.add_argument("--precision", choices=["fp16", "bf16"], help="for to_mpt and the peer; by default their own")
+    parser.add_argument("--ways", nargs="+", default=["eager", "graphs", "compiled"], help="of the peer, on a card")
     parser.add_argument("--compile", action="store_true", help="also run to_mpt(compile=True)")
-    parser.add_argument("--meters", action="store_true", help="also measure what the meters cost")
+    parser.add_argument("--least", action="store_true", help="also run to_mpt(memory='least')")
     args = parser.parse_args()
     if unknown := [name for name in args.which if name not in everything]:
         parser.error(f"{unknown[0]!r} is not a workload. Use any of {list(everything)}.")
@@ -123,17 +97,15 @@ def main() -> None:
     print(f"Speed ratios are medians of {args.rounds} rounds, with the lowest and highest.\n")
     outcomes, plans = {}, []
     for index, workload in enumerate(workload for name in args.which for workload in everything[name]):
-        row, outcomes[workload.name], plan = measure(workload, args)
-        if index == 0:
-            print(f"| {' | '.join(row)} |\n|{'-|' * len(row)}")
-        print(f"| {' | '.join(row.values())} |", flush=True)
+        outcomes[workload.name], plan = measure(workload, args)
+        print_row(row_of(workload, outcomes[workload.name]), index == 0)
         plans.append(f"- {workload.name}: {plan}")
         gc.collect()
     print("", *plans, "", sep="\n")
     if all(workload.name in outcomes for workload in GROUPS["main"]):
         for name in ("to_mpt", "compile")[: 1 + args.compile]:
-            mean = geometric_mean(median(outcomes[w.name].ratios(name, "peer")) for w in GROUPS["main"])
-            print(f"{name} / peer, geometric mean of the main five: {mean:.2f}")
+            each = [median(ratios(outcomes[w.name]["peer"], outcomes[w.name][name])) for w in GROUPS["main"]]
+            print(f"{name} / peer, geometric mean of the main five: {geometric_mean(each):.2f}")
 
 
 if __name__ == "__main__":

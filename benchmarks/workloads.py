@@ -1,7 +1,8 @@
 "The models and batches that the benchmark trains"
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ class Workload:
     per_pixel: bool = False
     frozen: bool = False
     training: bool = True
+    recurrent: bool = True  # if it is a language model
 
     def build(self) -> tuple[nn.Module, Tensor, Tensor]:
         "The same model and batch on every call"
@@ -47,11 +49,11 @@ class Workload:
             y = torch.randint(10, x[:, 0].shape if self.per_pixel else (len(x),))
         return self.model().to(DEVICE), x.to(DEVICE), y.to(DEVICE)
 
-    def learner(self) -> Learner:
-        "A stock Learner, with fastai's default callbacks and no validation set"
+    def learner(self, batches: tuple[int, int] = (1, 0)) -> Learner:
+        "A stock Learner, with fastai's default callbacks, and so many `batches` to train and to validate on"
         model, x, y = self.build()
-        loaders = (DataLoader([(x, y)] * count, bs=None) for count in (1, 0))
-        options: dict[str, Any] = {"cbs": rnn_cbs()} if self.vocabulary else {}
+        loaders = (DataLoader([(x, y)] * count, bs=None) for count in batches)
+        options: dict[str, Any] = {"cbs": rnn_cbs()} if self.vocabulary and self.recurrent else {}
         if self.frozen:
             options["splitter"] = lambda model: [params(part) for part in model]
         loss = CrossEntropyLossFlat(axis=1 if self.per_pixel else -1)
@@ -63,6 +65,12 @@ class Workload:
 
 def images(batch: int, size: int, gpu_batch: int = 64) -> tuple[int, ...]:
     return (gpu_batch, 3, 224, 224) if ON_GPU else (batch, 3, size, size)
+
+
+def filling(megabytes_a_sample: int) -> int:
+    "A batch that fills the card: the largest power of two, up to 256, that takes two thirds of it in fp32 or less"
+    room = torch.cuda.get_device_properties(DEVICE).total_memory / 1.5e6 if DEVICE.type == "cuda" else 1e4
+    return min(256, 2 ** int(math.log2(room / megabytes_a_sample)))
 
 
 def from_timm(name: str, shape: tuple[int, ...], sized: bool = False) -> Workload:
@@ -88,6 +96,10 @@ GROUPS = {
         Workload("mlp", mlp, (8192 if ON_GPU else 512, 512)),
         from_timm("mobilenetv3_large_100", images(32, 96)),
         Workload("awd_lstm", partial(get_language_model, AWD_LSTM, 5001), (128, 72) if ON_GPU else (16, 36), 5001),
+    ],
+    "full": [
+        Workload("resnet50, full", resnet, images(16, 128, filling(96))),
+        replace(from_timm("vit_small_patch16_224", images(32, 96, filling(128)), sized=True), name="vit_small, full"),
     ],
     "small": [Workload("simple_cnn", partial(SimpleCNN, (3, 16, 16, 10)), (64, 3, 28, 28))],
     "modes": [

@@ -29,7 +29,7 @@ SIGNATURES = {
     "MemoryMeter": "(self)",
 }
 ADDED = dict.fromkeys(["mpt_report", "mpt_compare", "check_shapes", "check_numerics", "bs_find"], ", data=None")
-ADDED["to_mpt"] = ", plan=None, **others"
+ADDED["to_mpt"] = ", memory='auto', loader='auto', plan=None, **others"
 RESULTS = {
     report.Report: "verdict limit limits changes precision_ceiling plan dtypes seconds time_is_estimated "
     "samples_per_second achieved_flops peak_flops memory skipped utilisation joules throttled_by",

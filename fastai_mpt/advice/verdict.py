@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/advice/verdict.ipynb #067d2607
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastai_mpt.hardware.device import Hardware
@@ -35,6 +35,7 @@ class Measured:
     most_workers: int = 0  # that this loader can use on this system
     has_warps: bool = False  # among the batch transforms, and they can be dropped
     loads_files: bool = False
+    levers: dict[str, Any] = field(default_factory=new_levers)
     activations: int = 0  # bytes
     free_bytes: float = math.inf  # on the device, at the peak of a step
     padding: tuple[str, float] | None = None  # the worst shape's fix, and its share of the arithmetic
@@ -140,7 +141,7 @@ def _changes(run: Measured) -> Iterator[Change]:
     if run.options and not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
-    for saved, why, arguments in filter(None, (lever.advise(run) for lever in new_levers().values())):
+    for saved, why, arguments in filter(None, (lever.advise(run) for lever in run.levers.values())):
         yield Change(_gain(saved), why, _call(run, **arguments))
     if run.padding:
         code, work = run.padding

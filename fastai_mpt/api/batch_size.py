@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/batch_size.ipynb #9a4967d0
 import gc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -86,10 +87,8 @@ class BatchSizes(Result):
         return axes
 
 # %% ../../nbs/api/batch_size.ipynb #e28ddafc
-def _device_budget(learn: Learner) -> float | None:
-    device = learner_device(learn)
-    if (free := free_bytes(device)) is None:
-        return None
+def _device_budget(learn: Learner) -> float:
+    free = free_bytes(device := learner_device(learn))
     if device.type != "cuda":  # a host kills where a card raises, and the libraries' scratch space is not counted
         return free / 2
     return free + storage_bytes([p for p in weights_of(learn.model) if p.is_cuda])  # those are part of each step
@@ -169,10 +168,7 @@ def bs_find(
         check_number("margin", margin, below=1)
     if max_bs is not None:
         check_number("max_bs", max_bs, whole=True)
-    budgets = [None if budget is None else parse_size("budget", budget), _device_budget(self)]
-    if budgets == [None, None]:
-        raise ValueError("The free memory of this system is not known. Pass a budget: bs_find(budget='8GB').")
-    usable = min(size for size in budgets if size is not None) * (1 - margin)
+    usable = min(math.inf if budget is None else parse_size("budget", budget), _device_budget(self)) * (1 - margin)
     loader = loader_of(self, data)
     samples = getattr(loader, "n", None) or len(loader.dataset)
     limit, trials, spreads = max_bs or min(samples if data is None else 2**16, 2**16), list[SizeTrial](), list[float]()

@@ -82,6 +82,10 @@ def to_mpt(
     compile: bool | dict[str, Any] = False,  # True, or a dict of `torch.compile` arguments
     meters: bool = True,  # Throughput and memory in the epoch table
     verbose: bool = True,  # Print the plan
+    memory: str | float = "auto",  # 'auto': as fast as fits; 'least'; or a ceiling for the fit's tensors: '6GB', bytes
+    loader: str
+    | float
+    | bool = "auto",  # Speed the loader up where steps wait for it; False; or a ceiling for its cache
     plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps: nothing is timed
     **others: Any,  # The arguments of further levers
 ) -> Learner:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/report.ipynb #a2015ec8
-import math
 import os
 import shutil
 import sys
@@ -35,7 +34,7 @@ from fastai_mpt.levers.fused_step import can_fuse
 from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.measure.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.measure.step import dissect, loader_parts, step_parts
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.plan.options import DTYPES, new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import hardware_of, loader_of, rehearse, with_progress
@@ -126,7 +125,7 @@ def _best_parts(stage: Rehearsal, plan: Plan) -> dict[str, float]:
 
 def _in_fp32(stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: dict[str, int]) -> dict[str, Any]:
     "The step and its memory in plain fp32, with the loading and the callbacks as they were"
-    if not plan.on or 3 * memory["activations"] > (free_bytes(stage.device) or math.inf):
+    if not plan.on or 3 * memory["activations"] > free_bytes(stage.device):
         return {}
     try:
         activations = held_for_backward(stage, Plan())
@@ -171,6 +170,7 @@ def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
         "workers": _workers(loader),
         "most_workers": cores if has_workers else 0,
         "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
+        "loads_files": is_fastais and "PILBase.create" in repr(getattr(loader.dataset, "tfms", "")),
         "has_warps": bool(warps) and all(warp.size is None for warp in warps),
         "can_compile": has_triton if hardware.kind == "cuda" else sys.platform != "win32" or bool(shutil.which("cl")),
     }
@@ -236,8 +236,9 @@ def mpt_report(
         batch_size=size,
         options=mpt and mpt.options,
         can_fuse=fusable,
+        levers=levers or new_levers(),
         activations=anatomy.memory["activations"],
-        free_bytes=(free_bytes(stage.device) or math.inf) - anatomy.memory["activations"],
+        free_bytes=free_bytes(stage.device) - anatomy.memory["activations"],
         **_system_facts(loader, hardware),
         padding=worst
         and (f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share),

@@ -61,12 +61,12 @@ class ModelHooks:
 
 
 @contextmanager
-def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, Callable], Callable]) -> Iterator[None]:
-    "Have `replace(table, hook)` stand in for the hook in each of `places`; one that removes itself stays removed"
+def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int], Callable]) -> Iterator[None]:
+    "Have `replace(table, key)` stand in for the hook in each of `places`; one that removes itself stays removed"
     hooks = [(table, key, table[key]) for table, key in places if key in table]
     try:
-        for table, key, hook in hooks:
-            table[key] = replace(table, hook)
+        for table, key, _ in hooks:
+            table[key] = replace(table, key)
         yield
     finally:
         for table, key, hook in hooks:

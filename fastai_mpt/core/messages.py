@@ -75,6 +75,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(text in str(error) for text in phrases)
 
 
+def add_advice(error: Exception, advice: str) -> None:
+    "Add a line to the message of `error`, once"
+    if "to_mpt: " not in str(error):
+        error.args = (f"{error}\nto_mpt: {advice}",)
+
+
 def clear_frames(error: BaseException | None) -> None:
     "Free the local variables, and so the activations, that the traceback of `error` holds"
     seen = set()

@@ -194,6 +194,13 @@ class RandomState:
         moved = random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy))
         return moved or (self.accelerator is not None and not torch.equal(torch.get_rng_state(), self.cpu))
 
+    def has_drawn(self) -> bool:
+        "Whether any has"
+        now = RandomState(self.device)
+        return self.host_has_drawn() or not torch.equal(
+            *(s.cpu if s.accelerator is None else s.accelerator for s in (self, now))
+        )
+
     def restore(self) -> None:
         "Rewind the streams"
         random.setstate(self.python)

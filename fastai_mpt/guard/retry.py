@@ -13,23 +13,17 @@ import torch
 from fastai.learner import Learner
 
 from fastai_mpt.core.layers import layer_label, unwrap
-from fastai_mpt.core.messages import first_line, is_out_of_memory, warn
+from fastai_mpt.core.messages import add_advice, first_line, is_out_of_memory, warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import tensors_in
 from fastai_mpt.guard.attempt import BatchAttempt
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import checked_part, vet
+from fastai_mpt.plan.plan import Plan, checked_part
+from fastai_mpt.planner.first_guess import vet
 from fastai_mpt.rehearsal.agreement import failed_layers
 
-# %% ../../nbs/guard/retry.ipynb #b148aa85
+# %% ../../nbs/guard/retry.ipynb #e245fb1b
 _SMELLS_OF_TYPES = re.compile(r"Half|BFloat16|float16|same (scalar |d)?type", re.I)
 _SMELLS_OF_LAYOUT = re.compile(r"size and stride|contiguous")
-
-
-def add_advice(error: Exception, advice: str) -> None:
-    "Add a line to the message of `error`, once"
-    if "to_mpt: " not in str(error):
-        error.args = (f"{error}\nto_mpt: {advice}",)
 
 
 def _changes(before: Plan, after: Plan) -> str:

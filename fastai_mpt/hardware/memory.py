@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 # %% ../../nbs/hardware/memory.ipynb #e9d2ea0b
@@ -72,14 +73,12 @@ class Peak:
         )
 
 
-def free_host_bytes() -> int | None:
+def free_host_bytes() -> int:
     "What this process may still take before the OOM killer comes, container limits included"
-    available = _read("/proc/meminfo", r"^MemAvailable:\s+(\d+)")
-    if available is None:
-        return None
-    room = [1024 * available]
-    groups = re.findall(r"^\d+:(memory)?:(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
-    for controller, group in groups:
+    room, membership = [psutil.virtual_memory().available], ""
+    with suppress(OSError):
+        membership = Path("/proc/self/cgroup").read_text()
+    for controller, group in re.findall(r"^\d+:(memory)?:(.*)$", membership, re.MULTILINE):
         limit_file, usage_file = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
         for level in (Path(group), *Path(group).parents):  # a limit on any ancestor applies
             prefix = f"/sys/fs/cgroup/{controller}/{level}/memory."
@@ -89,7 +88,7 @@ def free_host_bytes() -> int | None:
     return min(room)
 
 
-def free_bytes(device: torch.device) -> float | None:
+def free_bytes(device: torch.device) -> float:
     "What tensors may still take on `device`"
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -24,8 +24,9 @@ from fastai_mpt.core.tensors import map_tensors, storages_in
 from fastai_mpt.levers.lever import SEARCH_STEPS, Lever, Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.agreement import Agreement, Flaw, Unsuitable
+from fastai_mpt.rehearsal.agreement import Agreement, Flaw
 from fastai_mpt.rehearsal.job import Job
+from fastai_mpt.rehearsal.stage import Unsuitable
 
 # %% ../../nbs/levers/layout.ipynb #c8d88783
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -119,7 +120,7 @@ class _Watchers:
             self.keys = keys
             self.found = ModelHooks(self.modules).watchers + [(table, key) for table in GLOBAL_HOOKS for key in table]
         with replaced_hooks(
-            self.found, lambda table, hook: partial(_shown_plainly, hook, self.kinds.get(id(table), ""))
+            self.found, lambda table, key: partial(_shown_plainly, table[key], self.kinds.get(id(table), ""))
         ):
             yield
 

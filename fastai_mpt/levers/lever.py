@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/levers/lever.ipynb #db1795e3
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -128,6 +129,10 @@ class Lever:
     def give_way(self, job: Job, plan: Plan, error: Exception) -> Plan | None:
         "A plan in which the batch that ran out of memory may fit"
         return None
+
+    def host_room(self, learn: Learner) -> float:
+        "The bytes of host memory that this lever leaves for the others' caches"
+        return math.inf
 
     def release(self) -> None:
         "Let go of what is held for the Learner"

@@ -252,7 +252,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         execution, start = self.wake(), time.perf_counter()
         try:
             while not self._ran(run, retries):
-                self.wake()
+                pass
         except CANCELS:
             self._finish(execution, time.perf_counter() - start)
             raise
@@ -260,7 +260,8 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
 
     def _ran(self, run: Run, retries: Retries) -> bool:
         try:
-            run()
+            with cast(Execution, self.wake()).in_batch():
+                run()
         except CANCELS:
             raise
         except Exception as error:

@@ -40,7 +40,11 @@ def _asked(options: Options) -> dict[str, str]:
 
 def _record(mpt: Any) -> dict[str, Any]:
     plan, scaling = mpt.plan, mpt.scaling
-    plain = {name: c for name, c in plan.choices.items() if type(c.value) in SCALARS} if plan else {}
+    plain = (
+        {name: c for name, c in plan.choices.items() if LEVERS[name].portable and type(c.value) in SCALARS}
+        if plan
+        else {}
+    )
     return {
         "version": VERSION,
         "scale": scaling.scale if scaling else None,

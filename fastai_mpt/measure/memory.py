@@ -58,6 +58,6 @@ def step_peak(stage: Rehearsal, plan: Plan, limit: float = float("inf")) -> int:
 
 def held_for_backward(stage: Rehearsal, plan: Plan) -> int:
     "The bytes that the forward pass keeps for the backward pass, 16-bit copies of weights included"
-    with stage.following(plan), NewTensors() as counter:
+    with stage.following(plan) as execution, execution.in_batch(), NewTensors() as counter:
         loss = stage.loss(stage.forward())
         return counter.live - loss.nbytes

@@ -104,7 +104,8 @@ def step_parts(stage: Rehearsal, plan: Plan, opt: Any) -> dict[str, float]:
     with stage.following(plan, also=[lever for lever in levers if lever.opaque]) as execution:
         stage.settle(execution)
         start = now(stage.device)
-        loss = stage.loss(stage.forward())
+        with execution.in_batch():
+            loss = stage.loss(stage.forward())
         forward = now(stage.device)
         stage.backward(execution, loss)
         backward = now(stage.device)

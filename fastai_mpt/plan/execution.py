@@ -33,6 +33,7 @@ class Execution(Reversible):
         self.routes: list[Callable] = []  # `route(forward, *args, **kwargs)` around the model; later ones go outside
         self.in_forward: list[Callable[[nn.Module], AbstractContextManager]] = []  # while a network computes
         self.in_backward: list[Callable[[], AbstractContextManager]] = []
+        self.batch_contexts: list[AbstractContextManager] = []  # around the model and the loss together
         self.step: Callable[[Any], bool] = lambda opt: False  # steps an optimizer, or leaves that to fastai
         self.supervisor: Callable | None = None  # the outermost route
         self.kept_wrappers: dict[int, Any] | None = None
@@ -62,6 +63,14 @@ class Execution(Reversible):
         "Call the `forward` of `network` in that context"
         with self.in_precision(network):
             return forward(*args, **kwargs)
+
+    @contextmanager
+    def in_batch(self) -> Iterator[None]:
+        "The context in which a whole batch computes"
+        with ExitStack() as stack:
+            for context in self.batch_contexts:
+                stack.enter_context(context)
+            yield
 
     def backward(self, run: Callable[[], T]) -> T:
         "Run a backward pass, in which recomputed layers must compute as they did before"

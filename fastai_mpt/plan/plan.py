@@ -175,3 +175,8 @@ class Plan(Result):
     def __str__(self) -> str:
         lines = (f"{subject}: {value} ({reason})" for subject, value, reason in self.decisions())
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+
+def checked_part(plan: Plan) -> Plan:
+    "`plan` without the levers that leave the arithmetic as it is"
+    return plan.without([name for name in plan.choices if not LEVERS[name].checked])

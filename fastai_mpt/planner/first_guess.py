@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 from fastai_mpt.core.messages import clear_frames, is_out_of_memory
 from fastai_mpt.core.snapshot import SMALL
 from fastai_mpt.levers.lever import Lever
-from fastai_mpt.plan.options import LEVERS, Options
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan.options import Options
+from fastai_mpt.plan.plan import Plan, checked_part
 from fastai_mpt.rehearsal.agreement import Agreement
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.layer_gradients import is_worth_checking
@@ -27,11 +27,6 @@ def decide(job: Job, plan: Plan, checked: bool) -> Plan:
     for lever in job.levers.values():
         plan = lever.decide(job, plan) if lever.checked == checked else plan
     return plan
-
-
-def checked_part(plan: Plan) -> Plan:
-    "`plan` without the levers that leave the arithmetic as it is"
-    return plan.without([name for name in plan.choices if not LEVERS[name].checked])
 
 
 def needs_check(plan: Plan, checked: Plan) -> bool:

@@ -17,8 +17,8 @@ from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.levers.lever import Lever
 from fastai_mpt.plan.options import DTYPES, LEVERS, new_levers
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import checked_part, decide, needs_check, vet
+from fastai_mpt.plan.plan import Choice, Plan, checked_part
+from fastai_mpt.planner.first_guess import decide, needs_check, vet
 from fastai_mpt.planner.race import Race
 from fastai_mpt.rehearsal.job import Job
 
@@ -60,6 +60,13 @@ class Planner:
         choices = {name: choice for name, choice in plan.choices.items() if choice != self.plan.choices.get(name)}
         layers = {name: why for name, why in plan.fp32_layers.items() if name not in self.plan.fp32_layers}
         self.amendment = Plan(choices, layers)
+
+    def note(self, name: str, choice: Choice) -> None:
+        "Add to the plan what a lever has done by itself"
+        if self.plan:
+            self.plan = replace(self.plan, choices=self.plan.choices | {name: choice})
+            if self.race:
+                self.race.plan = self.plan
 
     def _kept(self, job: Job) -> Plan:
         "What still holds of the plan, or of the one that the user brought"
@@ -144,7 +151,9 @@ class Planner:
                 and batch_size(job.xb) > 1
                 and self._predictions_due(job, steps, is_final)
             ):
-                self.adopt(self._vetted(job, decide(job, self.plan, checked=True)) or self.plan, training=False)
+                lasting = self.amendment.without(checked_part(self.amendment).choices)  # what memory has forced
+                plan = decide(job, replace(self.plan, choices=self.plan.choices | lasting.choices), checked=True)
+                self.adopt(self._vetted(job, plan) or plan, training=False)
         self.plan, self.amendment = ranks.gather((self.plan, self.amendment))[0]
         if self.race and self.plan and job.training:
             self.race.plan = self.plan

@@ -22,7 +22,7 @@ from fastai_mpt.core.messages import clear_frames, first_line, is_out_of_memory
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.layer_gradients import GRADIENT_LIMIT, gradient_error, is_worth_checking
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.rehearsal.stage import Rehearsal, Unsuitable
 from fastai_mpt.rehearsal.trace import Trace, output_error
 
 # %% ../../nbs/rehearsal/agreement.ipynb #0183a51b
@@ -119,7 +119,3 @@ class Agreement:
                     )
                 self.sound.add(key)
         return None
-
-
-class Unsuitable(Exception):
-    "A lever has seen, during a check, something that it cannot serve"

@@ -41,7 +41,11 @@ from fastai_mpt.plan.options import new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.writes import CopyOnWrite
 
-# %% ../../nbs/rehearsal/stage.ipynb #e90a322a
+# %% ../../nbs/rehearsal/stage.ipynb #e21b2163
+class Unsuitable(Exception):
+    "A lever has seen, in a rehearsal, something that it cannot serve"
+
+
 def few_rows(xb: tuple) -> int | None:
     "How many samples of a batch a check takes; None if the batch cannot be cut"
     size = batch_size(xb)
@@ -131,18 +135,20 @@ class Rehearsal(Reversible):
 
     def on_enough_rows(self, attempt: Callable[[], T]) -> T:
         "Run `attempt`, on fewer samples if memory runs out, and on the whole batch if the model insists"
-        rows = batch_size(self.xb)
-        try:
-            return self.with_any_hooks(attempt)
-        except Exception as error:
-            if rows == (1 if is_out_of_memory(error) else batch_size(self.batch[0])):
+        shortage: Exception | None = None
+        while True:
+            rows = batch_size(self.xb)
+            try:
+                return self.with_any_hooks(attempt)
+            except Unsuitable:
                 raise
-            if is_out_of_memory(error) and not is_batch_first(self.xb):
-                raise
-            fewer = rows // 2 if is_out_of_memory(error) else None
-            clear_frames(error)
-        self.use(*self.batch, fewer)
-        return self.on_enough_rows(attempt) if fewer and fewer > 1 else attempt()
+            except Exception as error:
+                clear_frames(error)
+                if is_out_of_memory(error) and rows > 1 and is_batch_first(self.xb):
+                    shortage = error
+                elif shortage or is_out_of_memory(error) or rows == batch_size(self.batch[0]):
+                    raise shortage or error from None
+            self.use(*self.batch, rows // 2 if shortage else None)
 
     @contextmanager
     def following(self, plan: Plan, dropout: bool = True, also: Iterable[Any] = ()) -> Iterator[Execution]:
@@ -216,9 +222,10 @@ class Rehearsal(Reversible):
 
     def passes(self, execution: Execution, scale: float = 1.0) -> None:
         "Forward, loss and backward when training; forward alone otherwise"
-        output = self.forward()
-        if self.training:
-            self.backward(execution, self.loss(output), scale)
+        with execution.in_batch():
+            output = self.forward()
+            if self.training:
+                self.backward(execution, self.loss(output), scale)
 
     def gradients(self) -> dict[str, Tensor]:
         "The model's gradients by parameter name"

@@ -22,14 +22,13 @@ from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/rehearsal/trace.ipynb #426167eb
 LEAP = 6  # times the error that went in
-_SAMPLE = 2**12  # values kept of each sample of a tensor
 
 
-def sampled(tensor: Tensor) -> Tensor:
-    "Some of the values of each sample in `tensor`, in fp32"
+def sampled(tensor: Tensor, count: int = 2**12) -> Tensor:
+    "About `count` of the values of each sample in `tensor`, in fp32"
     tensor = plain(tensor).detach()
     rows = tensor.reshape(len(tensor), -1) if tensor.ndim > 1 and tensor.numel() else tensor.reshape(-1, 1)
-    return rows[:, :: rows.shape[1] // _SAMPLE | 1].to(torch.float32, copy=True)
+    return rows[:, :: rows.shape[1] // count | 1].to(torch.float32, copy=True)
 
 
 def _errors(output: Tensor, exact: Tensor) -> Tensor:
@@ -101,7 +100,7 @@ class Trace:
 
     def _note(self, name: str, entering: bool, value: Any) -> None:
         tensors = [tensor for tensor in floats_in(value)[:4] if tensor.layout == torch.strided and not tensor.is_nested]
-        self.events.append((name, entering, list(map(sampled, tensors))))
+        self.events.append((name, entering, [sampled(tensor, 128) for tensor in tensors]))
 
     def leaps(self, exact: "Trace", floor: float) -> dict[str, bool]:
         "The layers in whose own code the error leaps above `floor`, and whether it does against the values' size too"

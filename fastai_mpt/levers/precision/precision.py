@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/levers/precision/precision.ipynb #cfbcf3f4
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -153,7 +152,7 @@ class Precision(Lever):
 def has_room_for_fp32(job: Job) -> bool:
     "Whether a step in fp32 is safe to try. A card raises an error that can be caught, but a host kills"
     in_use = Peak(torch.device("cpu")).read() if job.hardware.kind == "cpu" else None
-    return in_use is None or (free_host_bytes() or math.inf) > in_use
+    return in_use is None or free_host_bytes() > in_use
 
 # %% ../../../nbs/levers/precision/precision.ipynb #90d6aa28
 class Rescue(Lever):

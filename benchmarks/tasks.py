@@ -1,0 +1,125 @@
+"The whole fits that the benchmark runs, on data that it makes"
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from fastai import collab
+from fastai.learner import Learner
+from fastai.tabular import all as tabular
+from fastai.text import all as text
+from fastai.vision import all as vision
+from PIL import Image
+
+from benchmarks.workloads import DEVICE, ON_GPU
+
+DISTINCT = 640  # pictures; further files are copies
+
+
+def write_pictures(folder: Path, count: int) -> None:
+    "JPEGs of 500x375 with about as much detail as photographs have, and a mask for each"
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        if index >= DISTINCT:
+            (folder / f"{index}.jpg").write_bytes((folder / f"{index % DISTINCT}.jpg").read_bytes())
+            continue
+        shapes = np.asarray(Image.fromarray(rng.integers(0, 256, (24, 32, 3), np.uint8)).resize((500, 375)))
+        pixels = (shapes + rng.normal(0, 10, shapes.shape)).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg", quality=85)
+        Image.fromarray(shapes[..., 0] // 128).save(folder / f"{index}.png")
+
+
+@dataclass
+class Task:
+    "A Learner, and the calls that train it"
+
+    make: Callable[..., Learner]  # from the folder of pictures, and their number
+    train: Callable[[Learner], object]
+    pictures: int = 0
+
+
+def pictures(folder: Path, count: int, tfms: Any, bs: int, workers: int = 0, masks: bool = False) -> Any:
+    target = vision.MaskBlock(["dark", "light"]) if masks else vision.CategoryBlock
+    get_y = (lambda path: path.with_suffix(".png")) if masks else (lambda path: int(path.stem) % 2)
+    block = vision.DataBlock(
+        (vision.ImageBlock, target), get_y=get_y, splitter=vision.RandomSplitter(seed=0), item_tfms=tfms
+    )
+    return block.dataloaders(
+        [folder / f"{index}.jpg" for index in range(count)], bs=bs, num_workers=workers, device=DEVICE
+    )
+
+
+def classifier(arch: Callable, size: Any, bs: int, workers: int, folder: Path, count: int) -> Learner:
+    learn = vision.vision_learner(pictures(folder, count, vision.Resize(size), bs, workers), arch, pretrained=False)
+    learn.freeze()  # as a pretrained one comes
+    return learn
+
+
+def unet(folder: Path, count: int) -> Learner:
+    return vision.unet_learner(
+        pictures(folder, count, vision.Resize(64), 8, masks=True), vision.resnet18, pretrained=False
+    )
+
+
+def small_cnn(tfms: Callable, workers: int, folder: Path, count: int, masks: bool = False) -> Learner:
+    dls = pictures(folder, count, tfms(96), 32, workers, masks)
+    if masks:
+        return Learner(dls, torch.nn.Sequential(vision.ConvLayer(3, 4), torch.nn.Conv2d(4, 2, 1)))
+    return Learner(dls, vision.SimpleCNN((3, 16, 32, 2)))
+
+
+def table(*unused: Any) -> Learner:
+    rng = np.random.default_rng(0)
+    numbers = {f"x{i}": rng.normal(size=30_000) for i in range(6)}
+    kinds = {f"c{i}": rng.integers(0, 5 + 10 * i, 30_000) for i in range(6)}
+    frame = pd.DataFrame(numbers | kinds | {"y": (numbers["x0"] > kinds["c0"] - 2).astype(str)})
+    procs = [tabular.Categorify, tabular.Normalize]
+    dls = tabular.TabularDataLoaders.from_df(frame, ".", procs, list(kinds), list(numbers), "y", bs=64, device=DEVICE)
+    return tabular.tabular_learner(dls)
+
+
+def ratings(*unused: Any) -> Learner:
+    users, items = np.random.default_rng(0).integers(0, 1000, (2, 30_000))
+    frame = pd.DataFrame({"user": users, "item": items, "rating": (users + items) % 5 + 1.0})
+    return collab.collab_learner(collab.CollabDataLoaders.from_df(frame, bs=64, device=DEVICE), y_range=(0, 5.5))
+
+
+def language_model(*unused: Any) -> Learner:
+    loaders = [text.LMDataLoader([torch.randint(2000, (n,))], bs=16, seq_len=36, device=DEVICE) for n in (7000, 1200)]
+    dls = text.DataLoaders(*loaders, device=DEVICE)
+    dls.vocab = list(map(str, range(2000)))
+    return text.language_model_learner(dls, text.AWD_LSTM, pretrained=False, loss_func=text.CrossEntropyLossFlat())
+
+
+def epochs(count: int) -> Callable[[Learner], object]:
+    return lambda learn: learn.fit_one_cycle(count, 1e-3)
+
+
+def fine_tune(count: int) -> Callable[[Learner], object]:
+    return lambda learn: learn.fine_tune(count, freeze_epochs=count)
+
+
+RESNET50 = partial(classifier, vision.resnet50, *((224, 64, 8) if ON_GPU else ((88, 160), 16, 0)))
+GROUPS = {
+    "models": {
+        "resnet18": Task(partial(classifier, vision.resnet18, 64, 32, 0), fine_tune(1), 320),
+        "resnet50": Task(RESNET50, fine_tune(2), 3200 if ON_GPU else 160),
+        "unet": Task(unet, epochs(2), 60),
+        "text": Task(language_model, epochs(1)),
+        "tabular": Task(table, epochs(2)),
+        "collab": Task(ratings, epochs(2)),
+    },
+    "loader": {
+        "resize": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 640),
+        "resize-workers": Task(partial(small_cnn, vision.Resize, 2), epochs(8), 640),
+        "random-crop": Task(partial(small_cnn, vision.RandomResizedCrop, 0), epochs(8), 640),
+        "masks": Task(partial(small_cnn, vision.Resize, 0, masks=True), epochs(8), 640),
+    },
+    "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
+}
+TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}

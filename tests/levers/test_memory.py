@@ -1,0 +1,303 @@
+"Saving memory changes no result, and running out of it ends no fit"
+
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from fastai.callback.core import Callback
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.layers import ResBlock
+from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import mae
+from fastai.optimizer import SGD
+from fastai.vision.models.unet import DynamicUnet
+from torch import nn
+
+from fastai_mpt.measure.memory import NewTensors
+from support import At, assert_at_rest, assert_same, fit_in_16_bits, mlp, pinned, raising, rows, toy
+
+pytestmark = pytest.mark.filterwarnings("error:to_mpt. no block")
+
+
+def peak(learn, epochs=1):
+    with NewTensors() as counter:
+        learn.fit(epochs)
+    return counter.peak
+
+
+class Counts(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + self.calls / 100)
+
+
+def effectful():
+    def block():
+        dense = nn.utils.spectral_norm(nn.Linear(32, 32))
+        return nn.Sequential(
+            nn.LeakyReLU(0.5, inplace=True), dense, nn.BatchNorm1d(32), nn.Dropout(0.2), Counts(), nn.GELU()
+        )
+
+    return toy(
+        model=lambda: nn.Sequential(nn.Linear(8, 32), *(block() for _ in range(6)), nn.Linear(32, 1)),
+        data=rows(1024),
+        bs=512,
+    )
+
+
+def resnet(frozen=False):
+    def model():
+        body = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), *(ResBlock(1, 8, 8) for _ in range(6)))
+        for layer in body.modules():
+            layer.requires_grad_(not frozen) if isinstance(layer, nn.Conv2d) else None
+        return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1))
+
+    return toy(model=model, data=rows(64, (3, 12, 12)), bs=32)
+
+
+def unet():
+    def model():
+        stages = [
+            nn.Sequential(nn.Conv2d(n, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), ResBlock(1, 8, 8)) for n in (3, 8, 8)
+        ]
+        return DynamicUnet(nn.Sequential(*stages), 3, (16, 16))
+
+    x = rows(32, (3, 16, 16))[0]
+    return toy(model=model, data=(x, x.sin()), valid=(x[:8], x[:8].sin()), bs=16, lr=1e-4)
+
+
+class Logits(Callback):
+    def after_pred(self):
+        self.learn.pred = self.pred.logits
+
+
+def gpt2(words=3000):
+    config = transformers.GPT2Config(vocab_size=words, n_positions=16, n_embd=16, n_layer=3, n_head=2)
+    tokens = (torch.arange(64)[:, None] * 7 + torch.arange(17)) % words
+    data = tokens[:, :-1], tokens[:, 1:]
+    return toy(
+        "cpu",
+        lambda: transformers.GPT2LMHeadModel(config),
+        data,
+        data,
+        32,
+        loss_func=CrossEntropyLossFlat(),
+        cbs=Logits(),
+        opt_func=SGD,
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"precision": "fp32"}, {"precision": "bf16"}, {"precision": "bf16", "master_weights": True}]
+)
+@pytest.mark.parametrize(
+    "make, share", [(effectful, 0.6), (resnet, 0.6), (lambda: resnet(True), 0.6), (unet, 0.9), (lambda: gpt2(40), 0.75)]
+)
+def test_least_takes_less_and_changes_nothing(make, share, arguments):
+    learners, peaks = [], []
+    for memory in ("least", "auto"):
+        learners.append(make().to_mpt(**arguments, memory=memory))
+        peaks.append(peak(learners[-1], 2))
+    assert_same(*learners, 1e-5)
+    assert peaks[0] < share * peaks[1] and learners[0].mpt.plan.memory.blocks
+    assert learners[0].mpt.precision == arguments["precision"]
+    assert_at_rest(learners[0])
+
+
+@pytest.mark.parametrize("action", ["watches", "replaces", "overwrites", "draws"])
+def test_a_hook_inside_a_block_runs_once_and_its_change_holds(action):
+    def run(memory):
+        learn, calls = effectful().to_mpt("fp32", memory=memory), []
+
+        def hook(layer, inputs, output):
+            calls.append(output.std())
+            if action == "overwrites":
+                output[:, :5] = 0
+            return {"replaces": lambda: output.tanh(), "draws": lambda: output + torch.rand(())}.get(
+                action, lambda: None
+            )()
+
+        learn.model[2][1].register_forward_hook(hook)
+        learn.fit(1)
+        return learn, len(calls)
+
+    (ours, calls), (plain, expected) = run("least"), run("auto")
+    assert_same(ours, plain, 1e-5)
+    assert calls == expected and ours.mpt.plan.memory.blocks
+
+
+def test_a_block_with_state_outside_the_model_is_not_recomputed():
+    signs = iter([1, -1, -1] * 99)
+
+    class Outside(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x * next(signs))
+
+    learn = toy(
+        model=lambda: mlp(*(Outside(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()) for _ in range(5)))
+    )
+    with pytest.warns(UserWarning, match="no block is recomputed, since .*changes the gradients"):
+        learn.to_mpt("fp32", memory="least").fit(1)
+
+
+@pytest.mark.parametrize("precision, share", [("fp32", 0.65), ("bf16", 0.5)])
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "ignore_index": 7, "weight": torch.rand(3000)}])
+def test_logits_are_not_held_three_times(precision, share, options, monkeypatch):
+    monkeypatch.setattr("fastai_mpt.levers.memory.logits._CHUNK", 2**15)
+    learners, peaks = [], []
+    for memory in ("least", "auto"):
+        learners.append(learn := gpt2().to_mpt(precision, memory=memory))
+        learn.loss_func = CrossEntropyLossFlat(**options)
+        peaks.append(peak(learn))
+    assert_same(*learners, 1e-5)
+    assert_same(*(torch.tensor(learn.recorder.values) for learn in learners), 1e-5)
+    assert peaks[0] < share * peaks[1]
+
+
+def test_a_frozen_convolution_does_not_keep_its_input():
+    def held(memory):
+        body = [nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 3, padding=1).requires_grad_(False))]
+        learn = toy(
+            model=lambda: nn.Sequential(*body[0], nn.Flatten(), nn.Linear(432, 1)), data=rows(64, (3, 12, 12)), bs=64
+        )
+        seen = []
+        with NewTensors() as counter:
+            learn.to_mpt("fp32", memory=memory, channels_last=False).fit(
+                1, cbs=At("after_loss", lambda _: seen.append(counter.live), 0)
+            )
+        return seen[0]
+
+    assert held("auto") - held("1GB") == pytest.approx(64 * 432 * 4, rel=0.05)
+
+
+def test_a_ceiling_takes_only_what_it_needs_and_says_the_cost(capsys):
+    most = peak(resnet().to_mpt("fp32"))
+    counts = []
+    for share in (2, 0.75, 0.5):
+        learn = resnet().to_mpt("fp32", memory=f"{share * most / 1e6:.3f} mb")
+        assert peak(learn) < 1.1 * share * most
+        counts.append(len(learn.mpt.plan.memory.blocks))
+    assert 0 == counts[0] < counts[1] < counts[2] and "% more time" in capsys.readouterr().out
+    with pytest.warns(UserWarning, match=r"memory=1.0 kB cannot be met. The least is about \d"):
+        resnet().to_mpt("fp32", memory=1000).fit(1)
+    with pytest.raises(ValueError, match="memory='lots' is not a size. Use 'auto', 'least'"):
+        toy().to_mpt(memory="lots")
+
+
+def test_a_ceiling_uses_parts_where_they_are_exact():
+    def make():
+        return toy(
+            model=lambda: nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 1)),
+            data=rows(512),
+            bs=512,
+            opt_func=SGD,
+        )
+
+    most = peak(whole := make().to_mpt("fp32"))
+    assert peak(learn := make().to_mpt("fp32", memory=most / 4)) < most / 4 and learn.mpt.plan.part_size
+    assert_same(learn, whole, 1e-6)
+
+
+def test_bs_find_follows_the_savings():
+    largest = [
+        resnet().to_mpt("fp32", memory=memory).bs_find("6MB", max_bs=999).largest for memory in ("auto", "least")
+    ]
+    assert largest[1] >= 1.5 * largest[0]
+
+
+class Tight(nn.Module):
+    "Has room for `rows` samples, once `is_on()`, in the forward pass or in the backward pass"
+
+    rows, stage, is_on = 3, "forward", staticmethod(lambda: True)
+
+    def forward(self, x):
+        x, error = x * 1, raising(torch.OutOfMemoryError("CUDA out of memory"))
+        if len(x) > self.rows and self.is_on():
+            error() if self.stage == "forward" else x.requires_grad and x.register_hook(error)
+        return x
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_batch_that_does_not_fit_runs_in_parts_with_the_same_result(stage, first, mode, monkeypatch):
+    def run(room):
+        events, sizes = Counter(), set()
+        learn = toy(
+            model=lambda: mlp(Tight()), metrics=mae, opt_func=SGD, cbs=[GradientAccumulation(16), GradientClip(0.5)]
+        )
+        learn.loss_func = lambda output, target: sizes.add(len(output)) or (output - target).var()  # couples the rows
+        monkeypatch.setattr(Tight, "is_on", staticmethod(lambda: not room and len(learn.mpt.history) >= first))
+        counters = [
+            At(event, lambda learn, event=event: events.update([event]), None)
+            for event in ("before_batch", "after_backward", "after_step", "after_batch")
+        ]
+        fit_in_16_bits(learn.to_mpt(**mode), 2, cbs=counters)
+        return learn, events
+
+    monkeypatch.setattr(Tight, "stage", stage)
+    with pytest.warns(UserWarning, match=r"(?s)ran out of memory.*parts of 2.*memory='least', part_size=2") as caught:
+        ours, events = run(room=False)
+    whole, expected = run(room=True)
+    assert_same(ours, whole, 2e-4)
+    assert_same(*(torch.tensor(learn.recorder.values) for learn in (ours, whole)), 2e-3)
+    (message,) = (str(w.message) for w in caught if "out of memory" in str(w.message))
+    assert events == expected
+    monkeypatch.setattr(Tight, "is_on", staticmethod(lambda: True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*out of memory")
+        pinned(message, toy(model=lambda: mlp(Tight()))).fit(1)
+
+
+def test_recomputing_comes_before_parts_and_is_exact_with_batchnorm():
+    most = peak(whole := resnet().to_mpt("fp32"))
+    learn = resnet().to_mpt("fp32")
+    with NewTensors(0.7 * most), pytest.warns(UserWarning, match="blocks are recomputed"):
+        learn.fit(1)
+    assert_same(learn, whole, 1e-6)
+    assert not learn.mpt.plan.part_size
+
+
+def test_validation_alone_may_run_in_parts(monkeypatch):
+    learn, whole = (toy(model=lambda: mlp(Tight(), nn.BatchNorm1d(16)), bs=2).to_mpt("fp32") for _ in "ab")
+    with pytest.warns(UserWarning, match="parts of 2") as caught:
+        learn.fit(2)
+    monkeypatch.setattr(Tight, "rows", 99)
+    whole.fit(2)
+    assert_same(*(torch.tensor(each.recorder.values) for each in (learn, whole)), 1e-6)
+    assert len(caught) == 1 and not learn.mpt.plan.part_size
+
+
+class Remembers(nn.Module):
+    def forward(self, x):
+        self.hidden = x.detach()
+        return x
+
+
+def test_where_parts_would_change_the_result_it_is_said():
+    with pytest.warns(UserWarning, match="BatchNorm takes its statistics from each part"):
+        toy(model=lambda: mlp(Tight(), nn.BatchNorm1d(16))).to_mpt("fp32").fit(1)
+    with pytest.raises(torch.OutOfMemoryError, match="cannot run in parts, since it keeps recurrent state"):
+        toy(model=lambda: mlp(Tight(), Remembers())).to_mpt("fp32").fit(1)
+
+
+def test_if_one_sample_does_not_fit_the_error_is_raised_and_nothing_is_lost(monkeypatch):
+    learn, clean = (toy(model=lambda: mlp(nn.BatchNorm1d(16), Tight())).to_mpt("bf16") for _ in "ab")
+    monkeypatch.setattr(Tight, "rows", 0)
+    with pytest.raises(torch.OutOfMemoryError, match="(?s)CUDA out of memory.*does not fit"):
+        learn.fit(1)
+    monkeypatch.setattr(Tight, "rows", 99)
+    assert_same(fit_in_16_bits(learn, 1), fit_in_16_bits(clean, 1))
+    assert learn.mpt.plan == clean.mpt.plan
+
+
+def test_running_out_in_the_optimizers_step_is_raised():
+    learn = toy().to_mpt("fp32")
+    learn.create_opt()
+    learn.opt.step = raising(torch.OutOfMemoryError("CUDA out of memory"))
+    with pytest.raises(torch.OutOfMemoryError):
+        learn.fit(1)
+    assert len(learn.mpt.history) == 1
