@@ -108,7 +108,7 @@ def row_of(name: str, sizes: list[int], precision: str) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", nargs="*", default=list(WORKLOADS), help=f"any of {list(WORKLOADS)}")
-    parser.add_argument("--batches", nargs=2, type=int, default=[24, 48], metavar=("SMALL", "LARGE"))
+    parser.add_argument("--batches", nargs=2, type=int, default=[16, 32], metavar=("SMALL", "LARGE"))
     parser.add_argument("--precision", default=describe(DEVICE).candidate or "bf16", choices=["fp16", "bf16"])
     args = parser.parse_args()
     if unknown := [name for name in args.which if name not in WORKLOADS]:

@@ -98,8 +98,8 @@ GROUPS = {
         Workload("awd_lstm", partial(get_language_model, AWD_LSTM, 5001), (128, 72) if ON_GPU else (16, 36), 5001),
     ],
     "full": [
-        Workload("resnet50, full", resnet, images(16, 128, filling(96))),
-        replace(from_timm("vit_small_patch16_224", images(32, 96, filling(128)), sized=True), name="vit_small, full"),
+        Workload("resnet50-full", resnet, images(16, 128, filling(96))),
+        replace(from_timm("vit_small_patch16_224", images(32, 96, filling(128)), sized=True), name="vit_small-full"),
     ],
     "small": [Workload("simple_cnn", partial(SimpleCNN, (3, 16, 16, 10)), (64, 3, 28, 28))],
     "modes": [

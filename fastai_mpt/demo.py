@@ -29,6 +29,8 @@ from sklearn.datasets import load_digits
 from fastai_mpt.core.display import Table
 from fastai_mpt.core.messages import format_bytes, say
 from fastai_mpt.measure.memory import step_peak
+from fastai_mpt.plan.options import Options
+from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import plan_of, rehearse
 
 # %% ../nbs/demo.ipynb #fa0b0b62
@@ -66,7 +68,7 @@ def image_folders(path: Path, size: int) -> DataLoaders:
 
 def run_demo(data: Path | None = None, epochs: int = 3) -> str:
     "Train a ResNet-18 twice, and return the table that compares the two fits"
-    size, columns = 32 if default_device().type == "cpu" else 128, []
+    size, columns = 64 if default_device().type == "cpu" else 128, []
     for name in ("fp32", "to_mpt()"):
         set_seed(0)
         dls = digits(size) if data is None else image_folders(data, size)
@@ -79,7 +81,10 @@ def run_demo(data: Path | None = None, epochs: int = 3) -> str:
         learn.fit_one_cycle(epochs, 2e-3)
         seconds, plan = time.perf_counter() - start, plan_of(learn)
         with rehearse(learn) as stage:
-            memory = format_bytes(step_peak(stage, plan))
-        columns.append([plan.precision, f"{seconds:.1f} s", memory, f"{learn.final_record[-1]:.1%}"])
-    labels = ["precision", "time, planning included", "peak memory of a step", "accuracy"]
+            memory, least = format_bytes(step_peak(stage, plan)), ""
+            if name != "fp32":
+                saving = Options.of(precision=plan.precision, memory="least")
+                least = format_bytes(step_peak(stage, plan_for_analysis(stage, saving)))
+        columns.append([plan.precision, f"{seconds:.1f} s", memory, least, f"{learn.final_record[-1]:.1%}"])
+    labels = ["precision", "time of the whole fit", "peak memory of a step", "the same with memory='least'", "accuracy"]
     return Table("", ["", "fp32", "to_mpt()"], "lrr", list(zip(labels, *columns, strict=True))).text()

@@ -1,7 +1,7 @@
 project:
   type: website
   output-dir: _site
-  render: [index.ipynb, guides/*.ipynb, api/*.ipynb, performance.ipynb, contributing.ipynb]
+  render: [index.ipynb, guides/*.ipynb, api/*.ipynb, performance.ipynb, limits.ipynb, contributing.ipynb]
 
 format:
   html:
@@ -28,4 +28,5 @@ website:
           - api/batch_size.ipynb
           - api/doctor.ipynb
       - performance.ipynb
+      - limits.ipynb
       - contributing.ipynb

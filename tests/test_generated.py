@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 def fingerprint():
     "Of the pages and of all that they are made from, so that checking them needs no Quarto"
-    public = [path for path in (ROOT / "nbs").glob("*.ipynb") if '"#| export\\n"' in path.read_text("utf-8")]
-    patterns = ("[a-z]*.ipynb", "guides/*.ipynb", "api/*.ipynb", "images/*", "_quarto.yml")
+    public = [path for path in (ROOT / "nbs").rglob("*.ipynb") if '"#| export\\n"' in path.read_text("utf-8")]
+    patterns = ("*.ipynb", "guides/*.ipynb", "api/*.ipynb", "images/*", "_quarto.yml")
     sources = [path for pattern in patterns for path in (ROOT / "nbs").glob(pattern)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted({*public, *sources, *PAGES}))).hexdigest()
 
@@ -43,7 +43,7 @@ def test_links_and_pictures_exist_and_no_local_path_shows(page):
     prose = re.sub(r"(?s)```.*?```", "", text)
     targets = re.findall(r"\]\(([^)#\s]+)", prose) + re.findall(r'(?:src|href)="([^"#]+)', prose)
     assert [target for target in targets if "://" not in target and not (page.parent / target).exists()] == []
-    assert "site-packages" not in text and "ipykernel_" not in text
+    assert "site-packages" not in text and "ipykernel_" not in text and "__main__.R" not in text
 
 
 def test_the_readme_links_to_every_page():

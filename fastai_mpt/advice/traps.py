@@ -66,7 +66,8 @@ def traps(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
     "The traps that apply, worst first"
     on_cuda = hardware.kind == "cuda"
     if missing := hardware.missing_kernels:
-        yield Trap(True, *missing.split(" Install a build that has them: "))
+        driver = int(str(machine.driver or 580).partition(".")[0])
+        yield Trap(True, missing.partition(" Install a build")[0], install_command(hardware.capability, driver))
     if machine.driver and not on_cuda:
         yield _hidden_card(machine)
     if hardware.candidate is None:

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from statistics import fmean, median
 
 from fastai_mpt.levers.lever import Lever, Trial
 from fastai_mpt.plan.cost import Cost
@@ -72,7 +72,8 @@ class Duel:
         "The winner, with what was measured"
         old, new = self.to_beat, score(self.new)
         setup = sum(max(0, seconds - old) for seconds in self.warm_up) if self.trial.every_epoch else 0.0
-        needed = Cost(new, setup).steps_to_beat(Cost(old), self.trial.margin)
+        is_steady = not self.old or median(self.new) < median(self.old)  # a lucky half is not enough
+        needed = Cost(new, setup).steps_to_beat(Cost(old), self.trial.margin) if is_steady else math.inf
         winner, lever = self.challenger if needed <= batches else plan, LEVERS[self.lever]
         values = getattr(plan, self.lever), self.trial.value
         used, gain = (values[1], old / new) if values[0] == lever.off else (values[0], new / old)

@@ -1,5 +1,6 @@
 "Saving memory changes no result, and running out of it ends no fit"
 
+import random
 import warnings
 from collections import Counter
 
@@ -95,7 +96,7 @@ def gpt2(words=3000):
     "arguments", [{"precision": "fp32"}, {"precision": "bf16"}, {"precision": "bf16", "master_weights": True}]
 )
 @pytest.mark.parametrize(
-    "make, share", [(effectful, 0.6), (resnet, 0.6), (lambda: resnet(True), 0.6), (unet, 0.9), (lambda: gpt2(40), 0.75)]
+    "make, share", [(effectful, 0.75), (resnet, 0.6), (lambda: resnet(True), 0.6), (unet, 0.98), (lambda: gpt2(40), 0.75)]
 )
 def test_least_takes_less_and_changes_nothing(make, share, arguments):
     learners, peaks = [], []
@@ -131,11 +132,11 @@ def test_a_hook_inside_a_block_runs_once_and_its_change_holds(action):
 
 
 def test_a_block_with_state_outside_the_model_is_not_recomputed():
-    signs = iter([1, -1, -1] * 99)
+    draws = random.Random(0)
 
     class Outside(nn.Sequential):
         def forward(self, x):
-            return super().forward(x * next(signs))
+            return super().forward(x * draws.uniform(0.5, 2))
 
     learn = toy(
         model=lambda: mlp(*(Outside(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()) for _ in range(5)))

@@ -26,7 +26,7 @@ from fastai_mpt.rehearsal.stage import Rehearsal
 # %% ../../../nbs/levers/precision/blame.ipynb #6f8f220e
 LIMIT = 0.1  # above this error, a cause that cannot be mended is an objection
 SPREAD_LIMIT = 0.15  # the same for predictions, even if every layer has its share in it
-BUDGET = 0.07  # of the model's arithmetic may be kept in fp32 to lower the error
+BUDGET = 0.07  # of the model's arithmetic may be kept in fp32 to lower the error; twice that in predictions
 
 
 def blame(stage: Rehearsal, plan: Plan) -> dict[str, float]:
@@ -67,11 +67,9 @@ def _magnified(agreement: Agreement, plan: Plan, error: float) -> dict[str, str]
     except RuntimeError:  # no room for the extra pass, or a layer without a usable gradient
         return {}
     chosen: list[str] = []
+    budget = BUDGET if agreement.stage.training else 2 * BUDGET
     for name, share in shares.items():
-        if (
-            share >= (0.15 if agreement.stage.training else 0.01)
-            and agreement.cost([*plan.fp32_layers, *chosen, name]) <= BUDGET
-        ):
+        if share >= 0.15 and agreement.cost([*plan.fp32_layers, *chosen, name]) <= budget:
             chosen.append(name)
     # A fresh, deep BatchNorm network is off everywhere, and keeping its first layers would only cost speed.
     parts = [shares[name] for name in chosen]
@@ -97,7 +95,8 @@ def repair(agreement: Agreement, plan: Plan, passes: float = math.inf) -> Plan:
     for suspects, rounds in ((_leaping, 3), (_magnified, min(3, passes // 2))):
         for _ in range(int(rounds)):
             chosen = suspects(agreement, plan, error) if error > TOLERANCE else {}
-            if not (chosen and (lower := agreement.error(plan.keeping(chosen))) < 0.85 * error):
+            enough = 0.85 if agreement.stage.training or suspects is _leaping else 1
+            if not (chosen and (lower := agreement.error(plan.keeping(chosen))) < enough * error):
                 break
             plan, error = plan.keeping(chosen), lower
     return replace(plan, error=None if math.isnan(error) else error)
