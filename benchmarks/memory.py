@@ -66,7 +66,7 @@ def by_hand(learn: Any, precision: str, checkpointed: bool = False) -> None:
     learn.add_cb(PlainAutocast(DTYPES[precision]))
     for block in learn.model.modules():
         if checkpointed and isinstance(block, BLOCKS):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 CONTENDERS: dict[str, Callable] = {

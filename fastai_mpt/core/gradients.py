@@ -23,6 +23,7 @@ class Gradients:
         self.parameters = list(dict.fromkeys(parameters))
         self.earlier: dict[Tensor, Tensor] | None = None
         self.released: list[Tensor] = []
+        self.zeroed: list[tuple[Tensor, Tensor, int]] = []  # with the gradient, and its version once it is zeros
 
     def include(self, others: Iterable[Tensor]) -> None:
         "Look after the gradients of `others` too"
@@ -30,6 +31,10 @@ class Gradients:
 
     def set_aside(self) -> None:
         "Before a backward pass: take away what has been accumulated so far"
+        for p, gradient, version in self.zeroed:
+            if p.grad is gradient and gradient._version == version:
+                p.grad = None
+        self.zeroed = []
         self.earlier = {p: p.grad for p in self.parameters if p.grad is not None}
         for p in self.earlier:
             p.grad = None
@@ -59,13 +64,16 @@ class Gradients:
             if p.grad is not None:
                 p.grad = torch.zeros_like(p.grad)
 
-    def release(self, opt: Any) -> None:
-        "After a step: drop the gradients that a fastai optimizer is about to zero"
+    def release(self, opt: Any, at_once: bool = True) -> None:
+        "After a step: drop the gradients that a fastai optimizer is about to zero, or else at the next backward pass"
         self.earlier = None
         if getattr(type(opt), "zero_grad", None) is Optimizer.zero_grad:
             self.released = [p for ps in opt.param_lists for p in ps if p.grad is not None and not p.grad.is_sparse]
             for p in self.released:
-                p.grad = None
+                if at_once:
+                    p.grad = None
+                elif p.grad is not None:
+                    self.zeroed.append((p, p.grad, p.grad._version + 1))
 
     def refill(self) -> None:
         "Give zeros to the released parameters that have no gradient"

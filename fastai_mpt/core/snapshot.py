@@ -167,6 +167,14 @@ class Snapshot:
         for originals, copies in self.groups:
             _overwrite(originals, copies)
 
+    def has_changed(self) -> bool:
+        "Whether an attribute, a buffer or a copied tensor differs from the last `capture`"
+        for space, before in zip(self.namespaces, self.attributes, strict=True):
+            if any(space.get(name) is not before.get(name) for name in (space.keys() | before.keys()) - _SKIPPED):
+                return True
+        held = {id(tensor) for tensor in (*self.uncopied, *self.unchanged())}
+        return any(id(tensor) not in held for tensor in self.tensors(self.slots))
+
     def unchanged(self) -> list[Tensor]:
         "The copied tensors that are as they were at the last `capture`"
         pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))

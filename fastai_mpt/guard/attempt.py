@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/guard/attempt.ipynb #178726bd
+# %% ../../nbs/guard/attempt.ipynb #906a6d65
 from itertools import chain
 from operator import is_
 from typing import Literal
 
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -40,6 +41,9 @@ class Tracked:
         self.parts, self.sizes = self._parts(learn), self._sizes(learn)
         self.slots = self.snapshot.slots  # those whose values must be finite
         self.batches = 0
+        self.has_users_callbacks = any(
+            type(cb) is Callback or not type(cb).__module__.startswith("fastai") for cb in learn.cbs
+        )
 
     def _parts(self, learn: Learner) -> list:
         return [learn.model, learn.opt, *learn.cbs.items, *chain.from_iterable(self.views)]

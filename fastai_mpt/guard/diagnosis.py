@@ -183,7 +183,7 @@ def diagnose(stage: Rehearsal, plan: Plan, scale: float, symptoms: Symptoms) -> 
 
 def runs_finite(learn: Learner, training: bool) -> bool:
     "Whether the model, in its present state, gives a finite loss on the batch at hand"
-    with learn.mpt.job().rehearsal(whole=True) as stage, suppress(Exception):
+    with learn.mpt.job().rehearsal("looking at state that is not finite") as stage, suppress(Exception):
         with stage.following(Plan()), torch.no_grad():
             stage.model.train(training and stage.model.training)
             return all_finite(stage.loss(stage.forward()))

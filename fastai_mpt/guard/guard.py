@@ -115,7 +115,7 @@ class NonFiniteGuard(Scoped):
     def around_step(self, run: Run) -> None:
         run()
         if attempt := self.attempt:
-            attempt.gradients.release(self.learn.opt)
+            attempt.gradients.release(self.learn.opt, at_once=not attempt.tracked.has_users_callbacks)
 
     def during_step(self, run: Run) -> None:
         if (attempt := self.attempt) and attempt.checked_at not in (None, attempt.calls):
@@ -161,7 +161,7 @@ class NonFiniteGuard(Scoped):
             attempt.gradients.clear()
         self._hide_from_log(loss_ok)
         symptoms = Symptoms(all_finite(getattr(learn, "pred", None)), loss_ok, state_ok)
-        with mpt.job().waiting("tracing a batch that was not finite"), mpt.job().rehearsal(whole=True) as stage:
+        with mpt.job().rehearsal("tracing a batch that was not finite") as stage:
             fault = diagnose(stage, mpt.running or Plan(), scale, symptoms)
         fault = min(Ranks(learn.model).gather(fault), key=lambda fault: CAUSES.index(fault.cause))
         mpt.history.append(Step(scale, fault.cause))

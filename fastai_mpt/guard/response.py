@@ -79,7 +79,7 @@ class Response:
 
     def _move_to_fp32(self, fault: Fault) -> None:
         mpt, ranks = self.learn.mpt, Ranks(self.learn.model)
-        with mpt.job().rehearsal(whole=True) as stage:
+        with mpt.job().rehearsal("finding the layers that need fp32") as stage:
             found = cure(stage, mpt.running, mpt.loss_scale, fault)
         moved = {name: why for layers in ranks.gather(found) for name, why in layers.items()}
         plan = mpt.plan.keeping(moved)

@@ -36,7 +36,7 @@ class Retries:
     def __init__(self, learn: Learner, attempt: BatchAttempt) -> None:
         self.learn, self.attempt, self.before = learn, attempt, learn.mpt.running
         self.kept = learn.mpt.planner.plan, learn.mpt.planner.amendment
-        self.inputs = [x for x in tensors_in(learn.xb) if not x.is_inference()]
+        self.inputs = [x for x in tensors_in((learn.xb, learn.yb)) if not x.is_inference()]
         self.versions = self._versions()
         self.is_for_memory = self.has_changed = self.gave_up = False
 
@@ -50,7 +50,7 @@ class Retries:
         if self.gave_up or stage == "update" or not (is_memory or isinstance(error, (RuntimeError, TypeError))):
             return False
         may_repeat = stage == "forward" or (is_memory and Ranks(self.learn.model).count == 1)
-        may_repeat = may_repeat and self._versions() == self.versions  # unless the model has overwritten its input
+        may_repeat = may_repeat and self._versions() == self.versions  # unless the batch has been overwritten
         layers, plan, race = failed_layers(self.learn, error), mpt.running, mpt.planner.race
         self.attempt.begin_again()
         if may_repeat and race and race.duel and plan is race.duel.challenger:

@@ -82,7 +82,7 @@ class Compile(Lever):
             return
         self.made_for, self.serves = made_for, (job.training, batch_size(job.xb))
         job.learn.mpt.tell("to_mpt: compiling the model, which can take a minute or two.")
-        with job.waiting("compiling the model"), job.rehearsal(whole=True) as stage:
+        with job.rehearsal("compiling the model") as stage:
             with stage.following(plan), torch.no_grad():
                 stage.loss(stage.with_any_hooks(stage.forward))  # the watch for writes cannot be compiled
             start = time.perf_counter()

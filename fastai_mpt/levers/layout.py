@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../nbs/levers/layout.ipynb #f9865bf0
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import chain, cycle
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
-from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of
+from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of, wrapped
 from fastai_mpt.core.tensors import map_tensors, storages_in
 from fastai_mpt.levers.lever import SEARCH_STEPS, Lever, Trial
 from fastai_mpt.plan.execution import Execution
@@ -56,8 +56,10 @@ def _to_plain(tensor: Tensor) -> Tensor:
 
 def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -> Tensor:
     "A mask is drawn in memory order, and the same seed must give the same one"
-    if not (dropout.p and _is_last(input)):
+    if not _is_last(input):
         return forward(input)
+    if not (dropout.p and dropout.training):
+        return input
     output = _to_last(_CHANNELS_LAST, forward(input.contiguous()))
     return input.copy_(output) if dropout.inplace else output
 
@@ -71,7 +73,7 @@ class _Inspection(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _SEE_MEMORY and kwargs.get("p") != 0 and args and isinstance(x := args[0], Tensor):
+        if name in _SEE_MEMORY and args and isinstance(x := args[0], Tensor):
             if x.layout == torch.strided and x.untyped_storage() in self.changed and not x.is_contiguous():
                 raise Unsuitable(f"the model's call of {name} would see another order")
         result = func(*args, **kwargs)
@@ -80,48 +82,58 @@ class _Inspection(TorchFunctionMode):
         return result
 
 
-def _shown_plainly(hook: Callable, kind: str, *args: Any) -> Any:
-    "Call `hook` on contiguous copies. What goes on through the model is what it saw, as it may have changed that"
-    copies: set[int] = set()
+def _plain_copy(tensor: Tensor) -> Tensor:
+    if tensor.ndim not in _CHANNELS_LAST or (copy := _to_plain(tensor)) is tensor:
+        return tensor
+    vars(copy).update(vars(tensor))  # fastai's `SequentialEx` passes its input on as `.orig`
+    return copy
 
-    def there(tensor: Tensor) -> Tensor:
-        if tensor.ndim not in _CHANNELS_LAST or (copy := _to_plain(tensor)) is tensor:
-            return tensor
-        vars(copy).update(vars(tensor))
-        copies.add(id(copy))
+
+def _last_again(conv: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def convert(tensor: Tensor) -> Tensor:
+        if (copy := _to_last(_CHANNELS_LAST, tensor)) is not tensor and copy.requires_grad:
+            copy.register_hook(_to_plain)  # for the gradient hooks that a hook may have added
         return copy
 
-    def back(tensor: Tensor) -> Tensor:
-        if id(tensor) in copies and vars(tensor).get("orig") is None:  # fastai's `SequentialEx` passes its input on so
-            tensor = _to_last(_CHANNELS_LAST, tensor)
-            if tensor.requires_grad:
-                tensor.register_hook(_to_plain)  # for the gradient hooks that `hook` may have added
-        return tensor
-
-    args = map_tensors(there, args)
-    if (result := hook(*args)) is None and copies and "forward" in kind:
-        result = args[-1] if kind == "_forward_hooks" or len(args) == 2 else args[1:]
-    return map_tensors(back, result)
+    return forward(*map_tensors(convert, args), **kwargs)
 
 
 class _Watchers:
     "The hooks that only watch a model's layers or convolution weights; quick to find while none comes or goes"
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules, self.keys, self.found = modules, list[int](), list[tuple[dict, int]]()
+        self.modules, self.keys = modules, list[int]()
+        self.convolutions = [module for module in modules if isinstance(module, CONVOLUTIONS)]
         self.tables = [*GLOBAL_HOOKS, *(getattr(module, name) for module in modules for name in HOOK_TABLES)]
-        self.kinds = dict(zip(map(id, self.tables), cycle(HOOK_TABLES)))
-        self.weights = [p for module in modules if isinstance(module, CONVOLUTIONS) for p in weights_of(module)]
+        self.weights = [p for conv in self.convolutions for p in weights_of(conv)]
+        self.hooked: list[nn.Module] = []  # in their forward pass
+        self.of_gradients: list[tuple[dict, int]] = []
+
+    def allow_it(self) -> bool:
+        "Whether the layout can be used. A copy would hide what an in-place layer does"
+        tables = filter(None, chain(self.tables, map(attrgetter("_backward_hooks"), self.weights)))
+        if (keys := list(chain.from_iterable(tables))) != self.keys:
+            self.keys, found = keys, ModelHooks(self.modules).watchers
+            forward = {id(getattr(module, name)): module for module in self.modules for name in HOOK_TABLES[:2]}
+            self.hooked = list({forward[id(table)]: None for table, _ in found if id(table) in forward})
+            self.hooked = [module for module in self.hooked if module is not self.modules[0]]
+            self.of_gradients = [(table, key) for table, key in found if id(table) not in forward]
+        return not (any(GLOBAL_HOOKS) or any(getattr(module, "inplace", False) for module in self.hooked))
 
     @contextmanager
     def shown_plainly(self) -> Iterator[None]:
-        tables = filter(None, chain(self.tables, map(attrgetter("_backward_hooks"), self.weights)))
-        if (keys := list(chain.from_iterable(tables))) != self.keys:
-            self.keys = keys
-            self.found = ModelHooks(self.modules).watchers + [(table, key) for table in GLOBAL_HOOKS for key in table]
-        with replaced_hooks(
-            self.found, lambda table, key: partial(_shown_plainly, table[key], self.kinds.get(id(table), ""))
-        ):
+        "Hooked layers take and give contiguous tensors, which go on through the model as far as the next convolution"
+
+        def on_copies(hook: Callable, *args: Any) -> Any:
+            return hook(*map_tensors(_plain_copy, args))
+
+        with ExitStack() as stack:
+            stack.enter_context(replaced_hooks(self.of_gradients, lambda table, key: partial(on_copies, table[key])))
+            if self.hooked and self.allow_it():
+                stack.enter_context(wrapped((conv, _last_again) for conv in self.convolutions))
+                for module in self.hooked:
+                    for register in (module.register_forward_pre_hook, module.register_forward_hook):
+                        stack.enter_context(register(lambda *call: map_tensors(_plain_copy, call[-1]), prepend=True))
             yield
 
 # %% ../../nbs/levers/layout.ipynb #eb5a4cf9
@@ -160,6 +172,8 @@ class Layout(Lever):
             return map_tensors(_to_plain, forward(*args, **kwargs))
 
         def route(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+            if not (is_asked or watchers.allow_it()):
+                return forward(*args, **kwargs)
             if is_asked or not execution.is_check:
                 with nullcontext() if is_asked else watchers.shown_plainly():
                     return converted(forward, args, kwargs)

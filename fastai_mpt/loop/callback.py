@@ -338,6 +338,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         learn, planner, old = self.learn, self.planner, current.tracked
         if old and not old.is_current(learn):
             self.rest()
+            current.is_reviewed = current.is_reviewed and Ranks(learn.model).count > 1  # other ranks would not join in
         # One plain batch gives lazy layers their weights.
         if not current.is_reviewed and (old or not any(map(is_lazy, learn.model.parameters())) or self.plan):
             self.rest()

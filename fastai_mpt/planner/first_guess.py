@@ -19,7 +19,7 @@ from fastai_mpt.rehearsal.agreement import Agreement
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.layer_gradients import is_worth_checking
 from fastai_mpt.rehearsal.outside import job_of, plan_of
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.rehearsal.stage import Rehearsal, few_rows
 
 # %% ../../nbs/planner/first_guess.ipynb #f7e8dbc0
 def decide(job: Job, plan: Plan, checked: bool) -> Plan:
@@ -60,7 +60,7 @@ def vet(job: Job, plan: Plan, thorough: bool = False) -> Plan | None:
         return plan  # nothing to compare, and no large tensor that `forward` might write
     given = job.options.plan  # another Learner has compared the gradients of these very layers
     is_known = given and given.workload and given.workload.computes_like(job.workload) and not needs_check(own, given)
-    with job.waiting(f"comparing {plan.precision} with plain fp32"), job.rehearsal(whole=thorough) as stage:
+    with job.rehearsal("comparing the plan with plain fp32", None if thorough else few_rows(job.xb)) as stage:
         try:
             agreement = Agreement(stage, (lambda *call: thorough) if thorough or is_known else is_worth_checking)
         except Exception as error:  # the real batch will raise it, with a traceback that the user can read

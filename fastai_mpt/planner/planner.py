@@ -45,6 +45,7 @@ class Planner:
         self.compared: tuple[int, Tensor | None] = 0, None  # the steps and weights at the last check of predictions
         self.seconds = self.check_seconds = 0.0  # in all, and for the last comparison
         self.steps = 0  # at the last review
+        self.layers: tuple[type, ...] = ()  # at the last review of a plan
         self.told = ""  # what the user has heard of the amendment
 
     def for_predictions(self) -> Plan:
@@ -55,8 +56,8 @@ class Planner:
     def adopt(self, plan: Plan, training: bool = True) -> None:
         "Follow `plan`, in predictions alone unless `training`"
         if training or self.plan is None:
-            self.plan, self.race = plan, self.race and Race(plan, self.race.steps, self.check_seconds)
-            return
+            self.plan = plan
+            return self.race.start_from(plan) if self.race else None
         choices = {name: choice for name, choice in plan.choices.items() if choice != self.plan.choices.get(name)}
         layers = {name: why for name, why in plan.fp32_layers.items() if name not in self.plan.fp32_layers}
         self.amendment = Plan(choices, layers)
@@ -100,7 +101,8 @@ class Planner:
     def _planned(self, job: Job) -> Plan:
         kept = self._kept(job)
         plan = decide(job, kept, checked=True)
-        if kept.workload is None or needs_check(plan, kept):
+        layers, self.layers = self.layers, tuple(map(type, job.modules))
+        if kept.workload is None or needs_check(plan, kept) or layers not in ((), self.layers):
             self.amendment, self.compared = Plan(), (self.compared[0], None)
             if not job.training and job.batches < 2 and batch_size(job.xb) < 8:
                 return self._unchecked(job, plan, "so few predictions would not repay a comparison with fp32")
@@ -154,8 +156,14 @@ class Planner:
                 lasting = self.amendment.without(checked_part(self.amendment).choices)  # what memory has forced
                 plan = decide(job, replace(self.plan, choices=self.plan.choices | lasting.choices), checked=True)
                 self.adopt(self._vetted(job, plan) or plan, training=False)
-        self.plan, self.amendment = ranks.gather((self.plan, self.amendment))[0]
+        (self.plan, self.amendment), *others = ranks.gather((self.plan, self.amendment))
+        for other, _ in others:  # what one rank was forced to do in the middle of an epoch, all do from now on
+            if other and self.plan and other.workload == self.plan.workload:
+                forced = {name: choice for name, choice in other.choices.items() if choice.source == "forced"}
+                self.plan = replace(self.plan, choices=self.plan.choices | forced).keeping(other.fp32_layers)
         if self.race and self.plan and job.training:
+            if self.race.plan.key != self.plan.key:
+                self.race.start_from(self.plan)
             self.race.plan = self.plan
 
     def next_step(self, job: Job) -> Plan:

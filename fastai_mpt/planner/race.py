@@ -108,6 +108,11 @@ class Race:
         "The plan for the next batch"
         return self.duel.challenger if self.duel and self.duel.is_challengers_turn else self.plan
 
+    def start_from(self, plan: Plan) -> None:
+        "Forget the timings so far, since something else has changed the plan"
+        self.plan, self.duel, self.has_run = plan, None, False
+        self.times.clear()
+
     def add(self, seconds: float, settled: bool, batches: int) -> None:
         "Count a step that ran as `running` said, in an epoch of `batches`"
         duel, self.steps = self.duel, self.steps - 1

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/rehearsal/job.ipynb #d0a050d2
-from contextlib import AbstractContextManager
+# %% ../../nbs/rehearsal/job.ipynb #0adef41c
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,11 +17,11 @@ from torch import nn
 
 from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.messages import waiting
-from fastai_mpt.core.tensors import elements
+from fastai_mpt.core.tensors import batch_size, elements, is_batch_first
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Workload
-from fastai_mpt.rehearsal.stage import Rehearsal, few_rows
+from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/rehearsal/job.ipynb #25a54274
 @dataclass
@@ -53,10 +54,10 @@ class Job:
         total, trainable = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
         return Workload(self.hardware.name, self.training, elements(self.xb), total, trainable)
 
-    def rehearsal(self, whole: bool = False) -> Rehearsal:
-        "A rehearsal on a few rows of the batch, or on all of it"
-        return Rehearsal(self.learn, self.xb, self.yb, self.training, None if whole else few_rows(self.xb))
-
-    def waiting(self, what: str) -> AbstractContextManager:
-        "Show a bar if the block takes long, unless the Learner has its bars off"
-        return waiting(what, show="progress" in vars(self.learn))
+    @contextmanager
+    def rehearsal(self, purpose: str, rows: int | None = None) -> Iterator[Rehearsal]:
+        "A rehearsal on the batch, or on `rows` of it; if it takes long, a bar shows its `purpose`"
+        rows = min(rows, batch_size(self.xb)) if rows and is_batch_first(self.xb) else None
+        with waiting(purpose, show="progress" in vars(self.learn)):
+            with Rehearsal(self.learn, self.xb, self.yb, self.training, rows) as stage:
+                yield stage

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from fastai.layers import Lambda
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware
@@ -120,6 +121,39 @@ def test_a_hook_may_change_its_output_in_place_and_watch_its_gradient():
         return gradients
 
     assert_same(run(lambda learn: learn.to_mpt("fp32")), run(lambda learn: learn), 1e-5)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_hook_holds_the_very_tensors_that_the_model_goes_on_with(index):
+    def run(convert):
+        def model():
+            return nn.Sequential(
+                nn.Conv2d(3, 8, 3), nn.ReLU(inplace=True), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(32, 1)
+            )
+
+        learn, held, results = convert(toy("cpu", model, images(8))), [], []
+        learn.model[index].register_forward_hook(lambda layer, inputs, output: held.append(output))
+        learn.model[2].register_forward_hook(lambda layer, inputs, output: held.extend(inputs))
+        learn.fit(
+            1,
+            cbs=At(
+                "after_loss",
+                lambda learn: results.extend(torch.autograd.grad(learn.loss_grad, held, retain_graph=True)),
+                0,
+            ),
+        )
+        return results, [tensor.detach() for tensor in held]
+
+    assert_same(run(lambda learn: learn.to_mpt("fp32")), run(lambda learn: learn), 1e-4)
+
+
+def test_a_layer_that_is_swapped_in_during_an_epoch_is_checked():
+    def run(convert):
+        learn = convert(toy("cpu", lambda: convnet().insert(3, nn.Identity()), images()))
+        learn.fit(1, cbs=At("before_batch", lambda learn: learn.model.__setitem__(3, Lambda(nn.functional.dropout)), 2))
+        return flat_weights(learn)
+
+    assert_same(run(lambda learn: learn.to_mpt("fp32")), run(lambda learn: learn), 1e-4)
 
 
 def test_an_apple_gpu_is_never_given_the_layout(clock):

@@ -1,5 +1,6 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
+import copy
 import gc
 import os
 import random
@@ -71,6 +72,7 @@ TASKS = {
 def make(files, task="classes", workers=0):
     fv.set_seed(0)
     target, get_y, item_tfms = TASKS[task]
+    item_tfms = [copy.copy(tfm) for tfm in item_tfms]
     block = fv.DataBlock(
         (fv.ImageBlock, target),
         get_y=get_y,
@@ -135,6 +137,18 @@ def test_a_changed_file_is_read_again_and_a_broken_one_fails_at_the_same_batch(f
         files[20].write_text("not a picture")
         with pytest.raises(UnidentifiedImageError):
             learn.fit(1)
+        return learn
+
+    assert_same_batches(run(lambda learn: learn.to_mpt()), run(lambda learn: learn))
+
+
+def test_a_transform_that_is_changed_during_an_epoch_takes_effect(files):
+    def run(convert):
+        learn = convert(make(files, "squished"))
+        learn.dls.train.dataset.tls[1].tfms.fs[0] = fv.Transform(lambda path: 0.0)
+        learn.fit(
+            2, cbs=At("after_batch", lambda learn: setattr(learn.dls.train.after_item.fs[0], "size", (12, 12)), 5)
+        )
         return learn
 
     assert_same_batches(run(lambda learn: learn.to_mpt()), run(lambda learn: learn))

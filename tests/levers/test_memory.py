@@ -96,7 +96,8 @@ def gpt2(words=3000):
     "arguments", [{"precision": "fp32"}, {"precision": "bf16"}, {"precision": "bf16", "master_weights": True}]
 )
 @pytest.mark.parametrize(
-    "make, share", [(effectful, 0.75), (resnet, 0.6), (lambda: resnet(True), 0.6), (unet, 0.98), (lambda: gpt2(40), 0.75)]
+    "make, share",
+    [(effectful, 0.75), (resnet, 0.6), (lambda: resnet(True), 0.6), (unet, 0.98), (lambda: gpt2(40), 0.75)],
 )
 def test_least_takes_less_and_changes_nothing(make, share, arguments):
     learners, peaks = [], []
@@ -139,7 +140,7 @@ def test_a_block_with_state_outside_the_model_is_not_recomputed():
             return super().forward(x * draws.uniform(0.5, 2))
 
     learn = toy(
-        model=lambda: mlp(*(Outside(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()) for _ in range(5)))
+        model=lambda: mlp(*(Outside(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()) for _ in range(12)))
     )
     with pytest.warns(UserWarning, match="no block is recomputed, since .*changes the gradients"):
         learn.to_mpt("fp32", memory="least").fit(1)
@@ -157,6 +158,39 @@ def test_logits_are_not_held_three_times(precision, share, options, monkeypatch)
     assert_same(*learners, 1e-5)
     assert_same(*(torch.tensor(learn.recorder.values) for learn in learners), 1e-5)
     assert peaks[0] < share * peaks[1]
+
+
+def penalty(learn):
+    gradients = torch.autograd.grad(learn.loss_grad, learn.model[0].weight, create_graph=True)
+    learn.loss_grad = learn.loss_grad + 100 * gradients[0].square().sum()
+
+
+MEDDLING = {
+    "penalty": ("after_loss", penalty),
+    "gradient of pred": (
+        "after_loss",
+        lambda learn: torch.autograd.grad(learn.loss_grad, learn.pred, retain_graph=True),
+    ),
+    "hook on pred": ("before_backward", lambda learn: learn.pred.register_hook(lambda gradient: 2 * gradient)),
+    "freezing": ("after_pred", lambda learn: learn.model[2].requires_grad_(False)),
+}
+
+
+@pytest.mark.parametrize("meddling", MEDDLING)
+def test_callbacks_that_meddle_with_the_backward_pass_get_the_same_result(meddling):
+    def run(memory):
+        def model():
+            hidden = (layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.GELU()))
+            return nn.Sequential(nn.Linear(8, 64), nn.GELU(), *hidden, nn.Linear(64, 8192))
+
+        data = rows(8)[0], torch.arange(8)
+        learn = toy("cpu", model, data, data, loss_func=CrossEntropyLossFlat(), opt_func=SGD, lr=1).to_mpt(
+            "bf16", memory=memory
+        )
+        return fit_in_16_bits(learn, 1, cbs=At(*MEDDLING[meddling], 0))
+
+    assert_same(least := run("least"), run("auto"), 1e-5)
+    assert least.mpt.plan.memory.lean_logits
 
 
 def test_a_frozen_convolution_does_not_keep_its_input():
@@ -281,6 +315,10 @@ class Remembers(nn.Module):
 def test_where_parts_would_change_the_result_it_is_said():
     with pytest.warns(UserWarning, match="BatchNorm takes its statistics from each part"):
         toy(model=lambda: mlp(Tight(), nn.BatchNorm1d(16))).to_mpt("fp32").fit(1)
+    with pytest.warns(UserWarning, match="keeps or updates in `forward` comes from each part"):
+        toy(model=lambda: mlp(Tight(), nn.utils.spectral_norm(nn.Linear(16, 16)))).to_mpt("fp32").fit(1)
+    with pytest.warns(UserWarning, match="hooks on layers see one part at a time"):
+        fit_in_16_bits(toy(model=lambda: mlp(Tight())).to_mpt("bf16"), 1)
     with pytest.raises(torch.OutOfMemoryError, match="cannot run in parts, since it keeps recurrent state"):
         toy(model=lambda: mlp(Tight(), Remembers())).to_mpt("fp32").fit(1)
 

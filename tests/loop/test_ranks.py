@@ -29,7 +29,8 @@ def test_two_real_processes_take_one_plan_and_skip_together(tmp_path):
     for case, result in first.items():
         assert_same(result["weights"], second[case]["weights"])
         assert result["finite"] and second[case]["finite"]
-        assert all(result[key] == second[case][key] for key in ("plan", "history", "speed", "dtypes"))
+        for key in ("plan", "history", "speed", "dtypes"):
+            assert result[key] == second[case][key], (case, key)
     causes = {case: [cause for _, cause in result["history"] if cause] for case, result in first.items()}
     assert causes == {
         "bf16": ["input"],
@@ -37,7 +38,9 @@ def test_two_real_processes_take_one_plan_and_skip_together(tmp_path):
         "gradient": ["backward"],
         "overflow": ["forward"] * 3,
         "auto": [],
+        "memory": [],
     }
+    assert first["memory"]["plan"]["part_size"] == 4  # although only the other rank ran out
     assert (first["bf16"]["dtypes"], first["fp16"]["dtypes"]) == ({torch.bfloat16}, {torch.float16})
     assert (first["fp16"]["history"][-1][0], first["gradient"]["history"][-1][0]) == (64, 32)
     assert "1" in first["overflow"]["plan"]["fp32_layers"]

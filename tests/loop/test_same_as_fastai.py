@@ -268,3 +268,13 @@ def test_an_unused_lazy_layer_does_not_keep_the_plan_away():
     learn = toy().to_mpt("bf16")
     learn.model[0].spare = nn.LazyLinear(3)
     assert fit_in_16_bits(learn, 1).mpt.plan.error > 0 and learn.check_numerics().layers
+
+
+def test_a_callback_finds_zero_gradients_between_steps_and_may_add_to_them():
+    def run(convert):
+        learn, norms = convert(toy(opt_func=optimizer.SGD)), []
+        look = At("after_batch", lambda learn: norms.append(float(learn.model[0].weight.grad.norm())), None)
+        learn.fit(1, cbs=[look, At("before_backward", lambda learn: learn.model[0].weight.grad.add_(1), 2)])
+        return flat_weights(learn), norms
+
+    assert_same(run(lambda learn: learn.to_mpt("fp32")), run(lambda learn: learn), 1e-6)

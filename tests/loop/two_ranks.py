@@ -8,7 +8,7 @@ import torch
 from fastai.distributed import DistributedDL
 
 from fastai_mpt.hardware.device import describe_cpu
-from support import At, convnet, images, overflowing, snapshot, toy, watch_dtypes
+from support import At, convnet, images, mlp, overflowing, rows, snapshot, toy, watch_dtypes
 
 RANK = int(os.environ["RANK"])
 
@@ -39,6 +39,18 @@ def on_rank_1(event, action):
     return At(event, action if RANK == 1 else lambda learn: None)
 
 
+class Tight(torch.nn.Module):
+    "Runs out of memory on one rank, in the second epoch"
+
+    calls = 0
+
+    def forward(self, x):
+        Tight.calls += 1
+        if RANK == 1 and Tight.calls > 7 and len(x) > 4 and self.training:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x
+
+
 def main():
     DistributedDL._broadcast = broadcast_on_the_cpu
     results = {}
@@ -54,6 +66,8 @@ def main():
     learn = toy("cpu", convnet, images(64)).to_mpt()
     learn.mpt.assumed_hardware = describe_cpu(f"CPU {RANK}", {"amx_bf16"} if RANK == 0 else ())
     results["auto"] = run(learn, At("after_batch", lambda learn: time.sleep(0.02), None))
+    learn = toy("cpu", lambda: mlp(Tight()), rows(64)).to_mpt()
+    results["memory"] = run(learn)
     torch.save(results, f"{sys.argv[1]}/{RANK}.pt")
     torch.distributed.destroy_process_group()
 

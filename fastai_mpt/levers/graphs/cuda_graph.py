@@ -55,7 +55,7 @@ class CudaGraph(Kernel):
         if job.batches < needed:
             return f"there are fewer than {needed} batches"
         if any(lever.opaque for lever in others) and plan.key not in self.eager_obstacles:  # they can hide an obstacle
-            with job.rehearsal(whole=True) as stage, stage.following(plan, also=[CudaGraph()]) as execution:
+            with job.rehearsal("trying a CUDA graph") as stage, stage.following(plan, also=[CudaGraph()]) as execution:
                 stage.settle(execution)
             self.eager_obstacles[plan.key] = execution.obstacle
         return self.eager_obstacles.get(plan.key)

@@ -32,7 +32,7 @@ class MathAttention(Kernel):
     def _most_keys(self, job: Job) -> int:
         if not any("attention" in type(module).__name__.lower() for module in job.modules):
             return 0
-        with job.rehearsal() as stage, suppress(Exception):
+        with job.rehearsal("looking at the model's attention", rows=2) as stage, suppress(Exception):
             with stage.following(Plan()), torch.no_grad(), recording(stage.model) as ops:
                 stage.forward()
             return max((op.sizes["keys"] for op in ops if op.kind == "attention"), default=0)

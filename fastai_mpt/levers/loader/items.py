@@ -105,7 +105,11 @@ class Items:
             and tfms is not None
             and all(_is_fixed(t, dl.dataset.split_idx) for t in tfms)
         )
-        self.settings = repr([(type(t), [getattr(t, name, None) for name in _SETTINGS]) for t in tfms or ()])
+        self.settings = self._settings()
+
+    def _settings(self) -> str:
+        tfms = getattr(vars(self.dl).get("after_item"), "fs", ())
+        return repr([(type(tfm), [getattr(tfm, name, None) for name in _SETTINGS]) for tfm in tfms])
 
     def files(self, indices: Iterable[int]) -> Iterator[tuple[Any, str | None]]:
         "The files that the items at `indices` will open, where that is known without running the user's code"
@@ -119,6 +123,8 @@ class Items:
 
     def do_item(self, dl: Any, index: int | None) -> Any:
         "What `dl.do_item` gives"
+        if self._settings() != self.settings:  # a callback has changed a transform during the epoch
+            return DataLoader.do_item(dl, index)
         try:
             return self._item(index or 0)
         except SkipItemException:

@@ -185,7 +185,8 @@ class Loader(Lever):
     def note(self, stage: Rehearsal, plan: Plan) -> str | None:
         if self.name not in plan.on:
             return None
-        text = f"holds {format_bytes(self.cache.nbytes if self.cache else 0)}; steps now wait {self.last.share:.0%} of the time"
+        held = format_bytes(self.cache.nbytes if self.cache else 0)
+        text = f"holds {held}; steps now wait {self.last.share:.0%} of the time"
         if self.last.share < WORTH:
             return text
         is_full = self.cache and self.cache.is_full

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from fastai_mpt.core.tensors import HALF_TYPES, call_plainly, is_transformed, map_tensors, plain
@@ -45,21 +44,25 @@ def _chunks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 class _RowLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, logits: Tensor, target: Tensor, loss: Callable) -> Tensor:
+    def forward(
+        ctx: Any, handle: Tensor, logits: Tensor, target: Tensor, loss: Callable, is_direct: Callable
+    ) -> Tensor:
         ctx.save_for_backward(logits, target)
-        ctx.loss, ctx.dtype = loss, handle.dtype
+        ctx.loss, ctx.dtype, ctx.is_direct = loss, handle.dtype, is_direct
         return torch.cat([loss(*chunk) for chunk in _chunks(logits, target)])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, arriving: Tensor) -> tuple:
-        logits, target = ctx.saved_tensors
-        gradient = torch.empty_like(logits, dtype=ctx.dtype)
+        (logits, target), is_direct = ctx.saved_tensors, ctx.is_direct()
+        if torch.is_grad_enabled():  # a gradient penalty differentiates this pass
+            losses = ctx.loss(logits, target)
+            return None, *torch.autograd.grad(losses, logits, arriving, create_graph=True), None, None, None
+        gradient = torch.empty_like(logits, dtype=ctx.dtype if is_direct else None)
         for rows, labels, weights, result in _chunks(logits, target, arriving, gradient):
             with torch.enable_grad():
                 rows = rows.detach().requires_grad_()
                 result.copy_(torch.autograd.grad(ctx.loss(rows, labels), rows, weights)[0])
-        return gradient, None, None, None
+        return *((gradient, None) if is_direct else (None, gradient)), None, None, None
 
 # %% ../../../nbs/levers/memory/logits.ipynb #4ac5f495
 class LeanLogits(TorchFunctionMode):
@@ -68,7 +71,7 @@ class LeanLogits(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.handles: list[tuple[weakref.ref, Tensor]] = []  # of the model's last outputs
-        self.was_used = False
+        self.was_used = self.in_own_backward = False
 
     def widening(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "A route around the model that widens its large outputs, and keeps their handles"
@@ -93,15 +96,22 @@ class LeanLogits(TorchFunctionMode):
         def origin(node: Any) -> Any:
             return origin(node.next_functions[0][0]) if node is not None and node.name().startswith(_VIEWS) else node
 
-        for output, handle in self.handles:
-            is_watched = (wide := output()) is not None and (wide._backward_hooks or wide.retains_grad)
-            if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel() and not is_watched:
+        for _, handle in self.handles:
+            if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
                 return handle.reshape(logits.shape) if logits.is_contiguous() else logits
         return logits
 
+    def _is_direct(self) -> bool:
+        "Whether nobody waits for the gradient of the fp32 output"
+        outputs = [wide for output, _ in self.handles if (wide := output()) is not None]
+        return self.in_own_backward and not any(wide._backward_hooks or wide.retains_grad for wide in outputs)
+
     def _cross_entropy(self, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
-        loss = partial(F.cross_entropy, **options | {"reduction": "none"})
-        losses = _RowLosses.apply(self._handle(logits), logits.detach(), target, loss)
+        def loss(rows: Tensor, labels: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
+                return partial(F.cross_entropy, **options)(rows, labels, reduction="none")
+
+        losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
         if options["reduction"] != "mean":
             return losses.sum() if options["reduction"] == "sum" else losses
         counted = target != options["ignore_index"]

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from fastai_mpt.core.arguments import check_number
-from fastai_mpt.core.layers import tensors_named
+from fastai_mpt.core.layers import HOOK_TABLES, tensors_named
 from fastai_mpt.core.messages import add_advice, is_out_of_memory
 from fastai_mpt.core.scopes import attributes_kept
-from fastai_mpt.core.snapshot import map_state
+from fastai_mpt.core.snapshot import Snapshot, map_state
 from fastai_mpt.core.tensors import batch_size, floats_in, is_batch_first, map_tensors, tensors_in
 from fastai_mpt.levers.lever import Lever
 from fastai_mpt.levers.memory.recompute import recomputed
@@ -80,15 +80,22 @@ def _obstacle(stage: Rehearsal, plan: Plan) -> str | None:
             if output_error(floats_in(stage.forward()), [y[:-1] for y in floats_in(outputs)]) > 5 * TOLERANCE:
                 return "the model mixes the samples of a batch, so the result changes"
     with stage.following(plan), torch.no_grad():
+        state = Snapshot(stage.modules).capture()
         stage.forward()
-        return "dropout draws other masks than for the whole batch" if stage.random.has_drawn() else None
+        if state.has_changed() or stage.written:
+            return "what the model keeps or updates in `forward` comes from each part, which changes the result"
+        has_drawn = stage.random.has_drawn()
+    inner = {id(getattr(module, name)) for module in stage.modules[1:] for name in HOOK_TABLES}
+    effects = ["dropout draws other masks than for the whole batch"] * has_drawn
+    effects += ["hooks on layers see one part at a time"] * any(id(table) in inner for table, _ in stage.hooks.watchers)
+    return ", and ".join(effects) or None
 
 
 def effect_of_parts(job: Job, plan: Plan) -> str | None:
     "The same, on three rows of the job"
     if not is_batch_first(job.xb):
         raise Unsuitable("its inputs are not one for each sample")
-    with Rehearsal(job.learn, job.xb, job.yb, job.training, min(3, batch_size(job.xb))) as stage:
+    with job.rehearsal("trying the batch in parts", rows=3) as stage:
         return stage.on_enough_rows(partial(_obstacle, stage, checked_part(plan)))
 
 # %% ../../../nbs/levers/memory/parts.ipynb #c3a251e2

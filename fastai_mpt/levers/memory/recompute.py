@@ -99,6 +99,8 @@ def recomputed(
     owners = [*modules, *watchers.owners, SimpleNamespace(inputs=inputs)]
     before, random, first = Snapshot(owners, written).capture(), RandomState(device), [(args, kwargs)]
 
+    trained = {p: p.requires_grad for module in modules for p in module.parameters(recurse=False) if p.is_leaf}
+
     def block(_: Tensor) -> Any:
         if first:
             with watchers.noting():
@@ -109,6 +111,9 @@ def recomputed(
         with ExitStack() as undo:
             undo.callback(Snapshot(owners, written).capture().restore)
             before.restore()
+            for p in (p for p in trained if p.requires_grad != trained[p]):  # a callback has frozen it since
+                undo.callback(p.requires_grad_, p.requires_grad)
+                p.requires_grad_(trained[p])
             if has_drawn or watchers.places:
                 undo.callback(RandomState(device).restore)
                 random.restore()

@@ -21,7 +21,8 @@ from fastai_mpt.core.arguments import parse_size
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import tensors_named, weights_of
 from fastai_mpt.core.messages import clear_frames, first_line, format_bytes, is_out_of_memory, warn
-from fastai_mpt.core.tensors import batch_size, is_batch_first, storage_bytes
+from fastai_mpt.core.scopes import assigned
+from fastai_mpt.core.tensors import batch_size, storage_bytes
 from fastai_mpt.levers.lever import Lever
 from fastai_mpt.levers.memory.frozen import frozen_wrappers
 from fastai_mpt.levers.memory.logits import LeanLogits
@@ -77,11 +78,11 @@ def _fixed_bytes(job: Job, plan: Plan) -> float:
     )
 
 
-def _gradient_samples(stage: Rehearsal, plan: Plan) -> Tensor:
+def _gradient_samples(stage: Rehearsal, plan: Plan) -> list[Tensor]:
     with stage.following(plan) as execution:
         stage.passes(execution)
-        samples = [sampled(gradient.reshape(1, -1))[0] for gradient in stage.gradients().values() if gradient.numel()]
-        return torch.cat(samples).nan_to_num(0, 0, 0) if samples else torch.zeros(1)
+        # Not of biases: before a BatchNorm their gradient is only noise.
+        return [sampled(gradient.reshape(1, -1)) for gradient in stage.gradients().values() if gradient.ndim > 1]
 
 # %% ../../../nbs/levers/memory/savings.ipynb #d48c7bc2
 class Memory(Lever):
@@ -114,8 +115,7 @@ class Memory(Lever):
 
     def _saving(self, job: Job, plan: Plan, ceiling: float, is_forced: bool) -> Plan:
         self.made_for, source = (job.workload, checked_part(plan).key), cast(Source, "forced" if is_forced else "asked")
-        rows = min(2, batch_size(job.xb)) if is_batch_first(job.xb) else None
-        with job.waiting("choosing what to recompute"), Rehearsal(job.learn, job.xb, job.yb, True, rows) as stage:
+        with job.rehearsal("choosing what to recompute", rows=2) as stage:
             try:
                 survey, spans, savings = self._choice(job, stage, checked_part(plan), ceiling)
             except Exception as error:
@@ -147,7 +147,7 @@ class Memory(Lever):
         spans = next((least[:count] for count in range(len(least)) if peak(least[:count]) <= ceiling), least)
         savings = Savings(tuple(dict.fromkeys(span.block for span in spans)), lean_logits, peak(spans))
         exact, ours = (_gradient_samples(stage, each) for each in (plan, self.choose(plan, savings, "asked", "")))
-        if torch.dist(exact, ours) > 0.05 * exact.norm():
+        if any(torch.dist(a, b) > 0.1 * a.norm() for a, b in zip(exact, ours, strict=True)):
             raise Unsuitable("that changes the gradients; the model may keep state outside itself")
         return survey, spans, savings
 
@@ -157,7 +157,8 @@ class Memory(Lever):
             if batch_size(job.xb) > 1 and not effect_of_parts(job, plan):
                 size = max(1, int((ceiling - fixed) / (1.1 * per_sample)))
                 if (peak := int(fixed + size * per_sample)) < least:
-                    why = f"batches run in parts of {size}, for about 33% more time; tensors should peak near {format_bytes(peak)}"
+                    why = f"batches run in parts of {size}, for about a third more time"
+                    why += f"; tensors should peak near {format_bytes(peak)}"
                     plan = self.choose(
                         Parts().split(plan, size, "forced", None), replace(plan.memory, peak=peak), "asked", why
                     )
@@ -189,6 +190,7 @@ class Memory(Lever):
             self.logits = logits = LeanLogits()
             execution.routes.insert(0, logits.widening)
             execution.batch_contexts.append(logits)
+            execution.in_backward.append(partial(assigned, vars(logits), "in_own_backward", True))
             execution.undo.callback(setattr, logits, "handles", [])
 
     def host_room(self, learn: Learner) -> float:

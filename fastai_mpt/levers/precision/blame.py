@@ -95,7 +95,8 @@ def repair(agreement: Agreement, plan: Plan, passes: float = math.inf) -> Plan:
     for suspects, rounds in ((_leaping, 3), (_magnified, min(3, passes // 2))):
         for _ in range(int(rounds)):
             chosen = suspects(agreement, plan, error) if error > TOLERANCE else {}
-            enough = 0.85 if agreement.stage.training or suspects is _leaping else 1
+            # The error of a few rows is too noisy to show the small gains that predictions are worth.
+            enough = 0.85 if agreement.stage.training or suspects is _leaping else 1.5
             if not (chosen and (lower := agreement.error(plan.keeping(chosen))) < enough * error):
                 break
             plan, error = plan.keeping(chosen), lower
