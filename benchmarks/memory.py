@@ -101,6 +101,9 @@ def row_of(name: str, sizes: list[int], precision: str) -> dict[str, str]:
     (small, large), row = peaks.pop("fp32"), {"model": name}
     row["fp32 MB, a sample / in all"] = f"{(large - small) / (sizes[1] - sizes[0]) / 1e6:.1f} / {large / 1e6:.0f}"
     row |= {each: f"{(high - low) / (large - small):.2f} / {high / large:.2f}" for each, (low, high) in peaks.items()}
+    # With every saving, a small batch's activations never rise above the weights and the optimizer's state.
+    low, high = (in_new_process(peak_of_fit, name, 3 * size, "least", precision, {}) for size in sizes)
+    row["least"] = f"{(high - low) / 3 / (large - small):.2f} / {peaks['least'][1] / large:.2f}"
     halved = in_new_process(peak_of_fit, name, sizes[1], "to_mpt", precision, {"memory": large // 2})
     return row | {"a ceiling of 0.50": f"{halved / large:.2f}"}
 

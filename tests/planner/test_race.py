@@ -139,6 +139,7 @@ def test_a_named_precision_and_determinism_ignore_the_clock(clock, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)  # so that it is put back
     deterministic = on(NATIVE, toy("cpu", convnet, images(800)))
     set_seed(0, reproducible=True)
+    watch_dtypes(deterministic.model[0])  # a hooked layer's output is contiguous, so the next one rounds differently
     deterministic.fit(1)
     assert_same(named, deterministic)
     assert named.mpt.plan.channels_last and named.mpt.plan.speedup is None and not clock.plans

@@ -62,14 +62,16 @@ class Survey:
         self.weight_shapes = {tuple(sorted(p.shape)) for p in stage.parameters if p.ndim > 1}
         self.inputs: list[tuple[Span, list[Tensor], list[int]]] = []  # with their versions before the call
         watched = [(module, partial(self._call, name)) for name, module in python_layers(stage.model).items()]
-        with stage.following(plan) as execution, execution.in_batch(), saved_tensors_hooks(self._keep, lambda _: _):
-            with wrapped(watched):
-                output = stage.forward()
-            self.kept += map(self._number, floats_in(output))  # `learn.pred`
-            stage.loss(output)
-        for span, tensors, versions in self.inputs:
-            span.block = replace(span.block, overwrites_input=versions != [tensor._version for tensor in tensors])
-        self.inputs.clear()
+        try:
+            with stage.following(plan) as execution, execution.in_batch(), saved_tensors_hooks(self._keep, lambda _: _):
+                with wrapped(watched):
+                    output = stage.forward()
+                self.kept += map(self._number, floats_in(output))  # `learn.pred`
+                stage.loss(output)
+            for span, tensors, versions in self.inputs:
+                span.block = replace(span.block, overwrites_input=versions != [tensor._version for tensor in tensors])
+        finally:
+            self.inputs.clear()
         self.root = outside.children[0] if outside.children else Span(Block(""), 0, is_possible=False)
 
     def _number(self, tensor: Tensor) -> int:
