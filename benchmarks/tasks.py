@@ -93,7 +93,7 @@ def language_model(*unused: Any) -> Learner:
     loaders = [text.LMDataLoader([torch.randint(2000, (n,))], bs=16, seq_len=36, device=DEVICE) for n in (7000, 1200)]
     dls = text.DataLoaders(*loaders, device=DEVICE)
     dls.vocab = list(map(str, range(2000)))
-    return text.language_model_learner(dls, text.AWD_LSTM, pretrained=False, loss_func=text.CrossEntropyLossFlat())
+    return text.language_model_learner(dls, text.AWD_LSTM, pretrained=False)
 
 
 def epochs(count: int) -> Callable[[Learner], object]:
