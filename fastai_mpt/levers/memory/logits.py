@@ -109,7 +109,7 @@ class LeanLogits(TorchFunctionMode):
     def _cross_entropy(self, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
         def loss(rows: Tensor, labels: Tensor) -> Tensor:
             with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
-                return partial(F.cross_entropy, **options)(rows, labels, reduction="none")
+                return F.cross_entropy(rows, labels, **dict[str, Any](options, reduction="none"))
 
         losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
         if options["reduction"] != "mean":
