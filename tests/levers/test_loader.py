@@ -1,6 +1,5 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
-import copy
 import gc
 import os
 import random
@@ -60,24 +59,23 @@ def scribble(image: fv.PILImage):
 
 
 TASKS = {
-    "classes": (fv.CategoryBlock, lambda path: int(path.stem) % 2, [fv.Resize(16)]),
-    "squished": (fv.RegressionBlock, lambda path: random.random(), [fv.Resize(16, "squish")]),
-    "masks": (fv.MaskBlock(["a", "b"]), lambda path: path.with_suffix(".png"), [fv.RandomResizedCrop(16)]),
-    "points": (fv.PointBlock, lambda path: [5.0, int(path.stem)], [fv.Resize(16, "pad")]),
-    "boxes": (fv.BBoxBlock, lambda path: [[1.0, 2, 20, 25]], [fv.Resize(16), fv.FlipItem()]),
-    "own transform": (fv.CategoryBlock, lambda path: 0, [scribble, fv.Resize(16)]),
+    "classes": (fv.CategoryBlock, lambda path: int(path.stem) % 2, lambda: [fv.Resize(16)]),
+    "squished": (fv.RegressionBlock, lambda path: random.random(), lambda: [fv.Resize(16, "squish")]),
+    "masks": (fv.MaskBlock(["a", "b"]), lambda path: path.with_suffix(".png"), lambda: [fv.RandomResizedCrop(16)]),
+    "points": (fv.PointBlock, lambda path: [5.0, int(path.stem)], lambda: [fv.Resize(16, "pad")]),
+    "boxes": (fv.BBoxBlock, lambda path: [[1.0, 2, 20, 25]], lambda: [fv.Resize(16), fv.FlipItem()]),
+    "own transform": (fv.CategoryBlock, lambda path: 0, lambda: [scribble, fv.Resize(16)]),
 }
 
 
 def make(files, task="classes", workers=0):
     fv.set_seed(0)
     target, get_y, item_tfms = TASKS[task]
-    item_tfms = [copy.copy(tfm) for tfm in item_tfms]
     block = fv.DataBlock(
         (fv.ImageBlock, target),
         get_y=get_y,
         splitter=fv.IndexSplitter(range(8)),
-        item_tfms=item_tfms,
+        item_tfms=item_tfms(),
         batch_tfms=fv.Flip(),
     )
     block.dls_kwargs = {}

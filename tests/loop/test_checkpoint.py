@@ -11,6 +11,7 @@ from fastai.data.block import DataBlock, RegressionBlock, TransformBlock
 from fastai.learner import Learner
 from fastai.optimizer import Adam
 from fastai.text.learner import TextLearner
+from fastcore.foundation import L
 from torch import nn
 
 from support import At, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, overflowing, rows, toy
@@ -114,7 +115,9 @@ def test_every_kind_of_learner_and_model_resumes(kind):
 
     (learn := make()).fit(2)
     learn.save("m")
-    resumed = make().load("m")
+    # fastai 2.8.1's `TextLearner.load` refuses the `L` in its own optimizer's state.
+    with torch.serialization.safe_globals([L] if kind == "text" else []):
+        resumed = make().load("m")
     assert resumed.mpt.loss_scale == learn.mpt.loss_scale < 2**19 and resumed.mpt.plan == learn.mpt.plan
 
 
