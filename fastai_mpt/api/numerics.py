@@ -100,15 +100,11 @@ class NumericsReport(Result):
 
 
 def _format_headroom(factor: float) -> str:
-    return (
-        "ample"
-        if factor >= 1e6
-        else f"{factor:,.0f}x"
-        if factor >= 100
-        else f"{factor:.2f}x"
-        if factor >= 0.01
-        else "none"
-    )
+    if factor >= 1e6:
+        return "ample"
+    if factor >= 100:
+        return f"{factor:,.0f}x"
+    return f"{factor:.2f}x" if factor >= 0.01 else "none"
 
 # %% ../../nbs/api/numerics.ipynb #5075d9e1
 class _Watch:

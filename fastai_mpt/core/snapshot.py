@@ -202,20 +202,20 @@ class RandomState:
         moved = random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy))
         return moved or (self.accelerator is not None and not torch.equal(torch.get_rng_state(), self.cpu))
 
+    def _device_has_drawn(self) -> bool:
+        if self.accelerator is None:
+            return not torch.equal(torch.get_rng_state(), self.cpu)
+        return not torch.equal(getattr(torch, self.device.type).get_rng_state(self.device), self.accelerator)
+
     def has_drawn(self) -> bool:
         "Whether any has"
-        now = RandomState(self.device)
-        return self.host_has_drawn() or not torch.equal(
-            *(s.cpu if s.accelerator is None else s.accelerator for s in (self, now))
-        )
+        return self._device_has_drawn() or self.host_has_drawn()
 
     def restore(self) -> None:
         "Rewind the streams"
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
-        if self.accelerator is not None:
-            backend = getattr(torch, self.device.type)
-            # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
-            if not torch.equal(backend.get_rng_state(self.device), self.accelerator):
-                backend.set_rng_state(self.accelerator, self.device)
+        # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
+        if self.accelerator is not None and self._device_has_drawn():
+            getattr(torch, self.device.type).set_rng_state(self.accelerator, self.device)

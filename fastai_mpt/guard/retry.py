@@ -96,6 +96,6 @@ class Retries:
         mpt = self.learn.mpt
         if self.has_changed and mpt.running.key != self.before.key:
             cause = "a batch ran out of memory" if self.is_for_memory else "a batch failed"
-            mpt.announced = pin = mpt.running.pin(mpt.options)
+            mpt.announcer.pin = pin = mpt.running.pin(mpt.options)
             changes = _changes(self.before, mpt.running)
             warn(f"to_mpt: {cause}, so the plan has changed: {changes}.\nTo start that way: {pin}")

@@ -30,6 +30,7 @@ from fastai_mpt.guard.retry import Retries
 from fastai_mpt.hardware.device import Hardware, describe
 from fastai_mpt.levers.loss_scaling import LossScaling, Step, plot_history
 from fastai_mpt.levers.precision.half_weights import widen_trained
+from fastai_mpt.loop.announcer import Announcer
 from fastai_mpt.loop.dispatch import quick_dispatch
 from fastai_mpt.loop.recovery import recovering
 from fastai_mpt.plan.execution import Execution
@@ -70,6 +71,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
     "The callback behind `to_mpt()`"
 
     name = "mixed_precision"
+    scaled_types: tuple[str, ...] = ("fp16",)
     before_fit = before_batch = after_pred = after_loss = before_backward = before_step = after_step = after_fit = None
 
     def __init__(self, options: Options, companions: list[Scoped]) -> None:
@@ -77,7 +79,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         self.planner = Planner()
         self.history: list[Step] = []
         self.assumed_hardware: Hardware | None = None
-        self.announced: str | None = None  # the last call that was printed
+        self.announcer = Announcer()
         self.written: list[Tensor] = []
         self.fitting = False
         self.current: Pass | None = None
@@ -115,8 +117,6 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         )
         last = max(reversed(scalers), key=lambda cb: cb not in self.companions, default=None)
         return last if last and last.run and last.run_train else None
-
-    scaled_types: tuple[str, ...] = ("fp16",)
 
     @property
     def loss_scale(self) -> float:
@@ -370,15 +370,11 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
             self._announce()
 
     def _announce(self) -> None:
-        if self.plan and self.plan is not _SINGLE and (pin := self.plan.pin(self.options)) != self.announced:
-            self.announced = pin
-            self.tell(self.plan.summary(self.options))
+        if self.plan and self.plan is not _SINGLE and (news := self.announcer.of_plan(self.plan, self.options)):
+            self.tell(news)
 
     def _announce_predictions(self) -> None:
-        amendment, planner = self.planner.amendment, self.planner
-        if not self.fitting and self.announced is None:
+        if not self.fitting and self.announcer.pin is None:
             self._announce()
-        names = "the whole model" if "precision" in amendment.choices else ", ".join(map(repr, amendment.fp32_layers))
-        if names and names != planner.told:
-            planner.told, many = names, f"{len(amendment.fp32_layers)} more layers"
-            self.tell(f"to_mpt: to match an export, predictions compute {names if len(names) < 35 else many} in fp32.")
+        if news := self.announcer.of_amendment(self.planner.amendment):
+            self.tell(news)

@@ -46,7 +46,6 @@ class Planner:
         self.seconds = self.check_seconds = 0.0  # in all, and for the last comparison
         self.steps = 0  # at the last review
         self.layers: tuple[type, ...] = ()  # at the last review of a plan
-        self.told = ""  # what the user has heard of the amendment
 
     def for_predictions(self) -> Plan:
         "The plan with its amendment"

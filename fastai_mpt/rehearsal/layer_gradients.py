@@ -64,7 +64,6 @@ def gradient_error(execution: Execution, call: Call) -> float:
             return 0.0
         state.restore()
         random.restore()
-        torch.clear_autocast_cache()  # older torch reuses casts that were made without gradients
         ours = _gradients(partial(execution.compute, module, module.forward), call.inputs, weights, execution.backward)
     errors = [0.0]
     for got, wanted in zip(ours, exact, strict=False):

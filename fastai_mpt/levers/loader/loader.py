@@ -160,10 +160,8 @@ class Loader(Lever):
             del batch
             waiting.batches += 1
             if waiting.batches > 1:  # the first also waits for the workers to start, and for the plan
-                waiting.waited, waiting.seconds = (
-                    waiting.waited + ready - start,
-                    waiting.seconds + time.perf_counter() - start,
-                )
+                waiting.waited += ready - start
+                waiting.seconds += time.perf_counter() - start
             # Workers have two batches each in hand by then, which say nothing about their speed.
             if learn.training and waiting.batches > 2 + 3 * dl.fake_l.num_workers:
                 self._judge(waiting)

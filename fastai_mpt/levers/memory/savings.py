@@ -163,11 +163,9 @@ class Memory(Lever):
                         Parts().split(plan, size, "forced", None), replace(plan.memory, peak=peak), "asked", why
                     )
         if plan.memory.peak > ceiling:
-            sizes = format_bytes(ceiling), format_bytes(plan.memory.peak)
             self._tell_once(
-                "memory={} cannot be met. The least is about {}, which is used. A smaller batch needs less.".format(
-                    *sizes
-                )
+                f"memory={format_bytes(ceiling)} cannot be met. The least is about "
+                f"{format_bytes(plan.memory.peak)}, which is used. A smaller batch needs less."
             )
         return plan
 

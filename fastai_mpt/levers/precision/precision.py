@@ -37,10 +37,15 @@ def in_fp32(device: torch.device, module: nn.Module, forward: Callable, /, *args
         return forward(*widen(args), **widen(kwargs))
 
 
+def _fresh_autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # An outer autocast keeps the casts: of old weights, and in older torch also those made without gradients.
+    torch.clear_autocast_cache()
+    return torch.autocast(device.type, dtype)
+
+
 def _in_16_bits(execution: Execution, network: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     if network is not execution.model and torch.is_autocast_enabled(execution.device.type):
         return forward(*args, **kwargs)
-    torch.clear_autocast_cache()  # an autocast around the whole fit would keep casts of old weights
     return widen(execution.compute(network, forward, *args, **kwargs))
 
 
@@ -59,6 +64,7 @@ class Precision(Lever):
     "The type that matrix products run in, and the layers that stay in fp32"
 
     name, off, order, checked = "precision", "fp32", 0, True
+    has_warned = False
 
     @classmethod
     def parse(cls, value: Any) -> str:
@@ -118,8 +124,6 @@ class Precision(Lever):
             warn(f"to_mpt: {what}, because of {layer_label(job.model, culprits[0])}.\nTo make them agree: {cure}")
         return plan
 
-    has_warned = False
-
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         other = _candidate(job) if plan.precision == "fp32" else "fp32"
         if other is None or not _multiplies(job) or (other == "fp32" and not has_room_for_fp32(job)):
@@ -136,7 +140,7 @@ class Precision(Lever):
         execution.wrappers += [(net, partial(_in_16_bits, execution)) for net in networks if net not in exempt]
         if execution.device.type == "cpu":
             execution.wrappers += narrow_input_wrappers(execution.modules)
-        execution.in_forward.append(lambda network: torch.autocast(execution.device.type, DTYPES[value]))
+        execution.in_forward.append(lambda network: _fresh_autocast(execution.device, DTYPES[value]))
         execution.routes.append(partial(_in_16_bits, execution, model))
         # Recurrent state must be fp32 for the next plain call; what was 16-bit before is the user's choice.
         own = {id(buffer): buffer for buffer in model.buffers() if buffer.dtype in HALF_TYPES}
