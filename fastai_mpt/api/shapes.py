@@ -17,6 +17,7 @@ from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from fastcore.basics import patch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fastai_mpt.advice.shape_rules import Finding, find_faults
 from fastai_mpt.core.arguments import check_choice
@@ -147,7 +148,8 @@ class TensorCoreCheck(Scoped):
         self.gpu, self.only_on_tensor_cores, self.checked = gpu, only_on_tensor_cores, False
 
     def during_batch(self, run: Run) -> None:
-        if self.learn.training and not self.checked:
+        # Lazy layers get their sizes from the first batch.
+        if self.learn.training and not self.checked and not any(map(is_lazy, self.learn.model.parameters())):
             self.checked = True
             self._check()
         run()

@@ -1,6 +1,7 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
 import gc
+import multiprocessing
 import os
 import random
 import threading
@@ -213,3 +214,13 @@ def test_batches_are_sent_one_ahead(files, card, monkeypatch):
     assert_same_batches(*learners)
     assert card == "cuda" or events[:4] == ["sent", "sent", "step", "sent"]
     assert "copied to the card ahead" in learn.mpt.plan.reasons["loader"]
+
+
+@pytest.mark.cuda
+def test_a_forked_worker_can_free_a_batch_that_was_sent_ahead():
+    device = torch.device("cuda", 0)
+    held = [COPIERS["cuda"](device).send(torch.ones(4))()]
+    worker = multiprocessing.get_context("fork").Process(target=held.clear)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0 and held[0].tolist() == [1] * 4

@@ -1,5 +1,6 @@
 "Saving memory changes no result, and running out of it ends no fit"
 
+import gc
 import random
 import warnings
 from collections import Counter
@@ -17,7 +18,7 @@ from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 
 from fastai_mpt.measure.memory import NewTensors
-from support import At, assert_at_rest, assert_same, fit_in_16_bits, mlp, pinned, raising, rows, toy
+from support import At, assert_at_rest, assert_same, fit_in_16_bits, flat_weights, mlp, pinned, raising, rows, toy
 
 pytestmark = pytest.mark.filterwarnings("error:to_mpt. no block")
 
@@ -340,3 +341,28 @@ def test_running_out_in_the_optimizers_step_is_raised():
     with pytest.raises(torch.OutOfMemoryError):
         learn.fit(1)
     assert len(learn.mpt.history) == 1
+
+
+def deep_on_a_card():
+    def model():
+        blocks = (nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()) for _ in range(12))
+        return nn.Sequential(nn.Linear(8, 256), *blocks, nn.Linear(256, 1))
+
+    return toy("cuda", model, rows(2 * 2**14), bs=2**14, opt_func=SGD)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("share, remedy", [(0.6, "memory='least'"), (0.15, "part_size=")])
+def test_a_card_that_really_runs_out_of_memory(share, remedy):
+    roomy, tight = (deep_on_a_card().to_mpt("bf16") for _ in "ab")
+    fit_in_16_bits(roomy, 1, layer="1.0")
+    gc.collect()
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + share * (roomy.memory_meter.peak - torch.cuda.memory_allocated())
+    try:
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+        with pytest.warns(UserWarning, match=remedy):
+            tight.fit(1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same(flat_weights(tight), flat_weights(roomy), 1e-3)

@@ -10,7 +10,7 @@ from fastai.losses import BaseLoss, CrossEntropyLossFlat, FocalLossFlat, MSELoss
 from fastai.torch_core import TensorBase
 from torch import nn
 
-from fastai_mpt import ThroughputMeter
+from fastai_mpt import TensorCoreCheck, ThroughputMeter
 from support import assert_at_rest, assert_same, fit_in_16_bits, rows, toy, watch_dtypes, with_batchnorm
 
 
@@ -75,9 +75,10 @@ def test_one_batch_outside_a_fit(mode):
     assert_at_rest(learn)
 
 
-def test_lazy_layers(device):
+@pytest.mark.parametrize("cbs", [None, TensorCoreCheck])
+def test_lazy_layers(device, cbs):
     learn = toy(device, lambda: nn.Sequential(nn.LazyLinear(16), nn.Tanh(), nn.LazyLinear(1))).to_mpt("bf16")
-    assert_at_rest(fit_in_16_bits(learn, 1))
+    assert_at_rest(fit_in_16_bits(learn, 1, cbs=cbs and cbs()))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

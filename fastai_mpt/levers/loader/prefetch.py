@@ -8,22 +8,30 @@ __all__ = []
 # %% ../../../nbs/levers/loader/prefetch.ipynb #f9605803
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+from functools import cache
 from typing import Any
 
 import torch
 
-from fastai_mpt.core.tensors import map_tensors, tensors_in
+from fastai_mpt.core.tensors import map_tensors
 
-# %% ../../../nbs/levers/loader/prefetch.ipynb #c8412e19
+# %% ../../../nbs/levers/loader/prefetch.ipynb #0ac5fdd5
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all epochs, as each stream keeps the memory that it has used
+
+
 class CardCopier:
     "Sends batches to a card on a side stream"
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
+        self.device, self.stream = device, _copy_stream(device)
 
     def send(self, batch: Any) -> Callable[[], Any]:
         "Start the copy; the function that is returned gives the batch, ready for the present stream"
+        # The copy may reuse the memory of a batch that a step still reads. `record_stream` would prevent that too,
+        # but a forked worker aborts when its garbage collector frees a tensor that is marked so.
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             sent = map_tensors(
                 lambda t: (
@@ -34,10 +42,7 @@ class CardCopier:
             arrival = self.stream.record_event()
 
         def receive() -> Any:
-            stream = torch.cuda.current_stream(self.device)
-            stream.wait_event(arrival)
-            for tensor in filter(attrgetter("is_cuda"), tensors_in(sent)):
-                tensor.record_stream(stream)  # or its memory could be reused while the step reads it
+            torch.cuda.current_stream(self.device).wait_event(arrival)
             return sent
 
         return receive

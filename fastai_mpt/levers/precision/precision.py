@@ -31,9 +31,9 @@ from fastai_mpt.rehearsal.agreement import Agreement, Flaw
 from fastai_mpt.rehearsal.job import Job
 
 # %% ../../../nbs/levers/precision/precision.ipynb #335f46de
-def in_fp32(device: torch.device, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def in_fp32(device_type: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     "Call `forward` outside autocast"
-    with torch.autocast(device.type, enabled=False):
+    with torch.autocast(device_type, enabled=False):
         return forward(*widen(args), **widen(kwargs))
 
 
@@ -53,6 +53,12 @@ def _candidate(job: Job) -> str | None:
     # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
     has_rnn = any(isinstance(module, nn.RNNBase) for module in job.modules)
     return "fp16" if has_rnn and job.hardware.kind == "cuda" and job.hardware.candidate else job.hardware.candidate
+
+
+def _goes_to_cudnn(job: Job, module: nn.Module) -> bool:
+    "Whether `module` is an RNN that none of the kernels that were asked for computes"
+    asked = () if job.options.kernels == "auto" else job.options.kernels
+    return isinstance(module, nn.RNNBase) and not any(job.levers[name].takes(module) for name in asked)
 
 
 def _multiplies(job: Job) -> bool:
@@ -94,7 +100,7 @@ class Precision(Lever):
         if plan.precision == "fp32":
             return replace(plan, fp32_layers={})
         if plan.precision == "bf16" and job.hardware.kind == "cuda":
-            rnns = (name for name, module in job.model.named_modules() if isinstance(module, nn.RNNBase))
+            rnns = (name for name, module in job.model.named_modules() if _goes_to_cudnn(job, module))
             plan = plan.keeping(dict.fromkeys(rnns, "autocast would run it in fp16, without loss scaling"))
         return plan.keeping(dict.fromkeys(job.options.keep_fp32, "as asked"))
 
@@ -136,7 +142,7 @@ class Precision(Lever):
         islands = kept_layers(model, kept)
         exempt = {model, *(module for island in islands for module in island.modules())}
         networks = [] if LOSS_NETWORKS in kept else loss_networks(execution.loss_func)
-        execution.wrappers += [(island, partial(in_fp32, execution.device)) for island in islands]
+        execution.wrappers += [(island, partial(in_fp32, execution.device.type)) for island in islands]
         execution.wrappers += [(net, partial(_in_16_bits, execution)) for net in networks if net not in exempt]
         if execution.device.type == "cpu":
             execution.wrappers += narrow_input_wrappers(execution.modules)
@@ -175,4 +181,4 @@ class Rescue(Lever):
         state.restore()
         map_state(widen, execution.modules)
         with assigned(vars(execution), "in_forward", []):
-            return in_fp32(execution.device, execution.model, stock_forward(execution.model), *args, **kwargs)
+            return in_fp32(execution.device.type, execution.model, stock_forward(execution.model), *args, **kwargs)
