@@ -23,6 +23,7 @@ class Gradients:
         self.parameters = list(dict.fromkeys(parameters))
         self.earlier: dict[Tensor, Tensor] | None = None
         self.released: list[Tensor] = []
+        self.spent: list[Tensor] = []  # the gradients that the released parameters had, until they are shown as zeros
         self.zeroed: list[tuple[Tensor, Tensor, int]] = []  # with the gradient, and its version once it is zeros
 
     def include(self, others: Iterable[Tensor]) -> None:
@@ -64,16 +65,23 @@ class Gradients:
             if p.grad is not None:
                 p.grad = torch.zeros_like(p.grad)
 
-    def release(self, opt: Any, at_once: bool = True) -> None:
-        "After a step: drop the gradients that a fastai optimizer is about to zero, or else at the next backward pass"
+    def release(self, opt: Any) -> None:
+        "After a step: drop the gradients that a fastai optimizer is about to zero one by one"
         self.earlier = None
         if getattr(type(opt), "zero_grad", None) is Optimizer.zero_grad:
-            self.released = [p for ps in opt.param_lists for p in ps if p.grad is not None and not p.grad.is_sparse]
-            for p in self.released:
-                if at_once:
-                    p.grad = None
-                elif p.grad is not None:
-                    self.zeroed.append((p, p.grad, p.grad._version + 1))
+            held = {p: g for ps in opt.param_lists for p in ps if (g := p.grad) is not None and not g.is_sparse}
+            self.released, self.spent = list(held), list(held.values())
+            for p in held:
+                p.grad = None
+
+    def end_batch(self, show_zeros: bool) -> None:
+        "Let go of the released gradients; with `show_zeros`, their parameters hold them until the next backward pass"
+        spent, self.spent = self.spent, []
+        if spent and show_zeros:
+            torch._foreach_zero_(zeros := [g.detach() if g.requires_grad else g for g in spent])
+            self.zeroed = [(p, g, g._version) for p, g in zip(self.released, zeros, strict=True)]
+            for p, gradient, _ in self.zeroed:
+                p.grad = gradient
 
     def refill(self) -> None:
         "Give zeros to the released parameters that have no gradient"

@@ -56,7 +56,8 @@ def _may_hold_state(value: Any) -> bool:
 
 def _is_state(tensor: Tensor) -> bool:
     # Trained weights, and activations that are kept for a loss, are not state.
-    return not (is_lazy(tensor) or tensor.requires_grad or tensor.layout != torch.strided)
+    is_pending = type(tensor) is not Tensor and is_lazy(tensor)
+    return not (is_pending or tensor.requires_grad) and tensor.layout is torch.strided
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -88,7 +89,7 @@ class Snapshot:
             self.slots += [(space, name) for name in space.keys() - _SKIPPED if _may_hold_state(space[name])]
             table = space.get("_parameters", {})
             self.slots += [(table, name) for name, p in table.items() if p is not None and _is_state(p)]
-        self.identities: list[tuple] = []
+        self.identities: tuple = ()
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device
 
     def _walk(self, value: Any, tensors: list[Tensor], undo: list[Run] | None, seen: set[int], depth: int = 6) -> None:
@@ -130,18 +131,18 @@ class Snapshot:
                 found.append(value)
             elif value is not None:
                 self._walk(value, found, undo, seen)
-        return [tensor for tensor in found if _is_state(tensor)]
+        return list(filter(_is_state, found))
 
     def capture(self) -> "Snapshot":
         "Remember the present state"
-        self.attributes = [space.copy() for space in self.namespaces]
+        self.attributes = list(map(dict.copy, self.namespaces))
         self.undo: list[Run] = [partial(table.update, table.copy()) for table in self.buffers]
         held = self.tensors(self.slots, self.undo)
-        self.uncopied = [tensor for tensor in held if tensor.numel() > SMALL and id(tensor) not in self.written]
-        tensors = [*self.written.values(), *(tensor for tensor in held if tensor.numel() <= SMALL)]
-        if (identities := [(id(t), t.shape) for t in tensors]) != self.identities:
+        every = [*self.written.values(), *held]
+        if (identities := (list(map(id, every)), list(map(Tensor.size, every)))) != self.identities:
             self.identities, groups = identities, defaultdict(list)
-            for tensor in tensors:
+            self.uncopied = [tensor for tensor in held if tensor.numel() > SMALL and id(tensor) not in self.written]
+            for tensor in (*self.written.values(), *(tensor for tensor in held if tensor.numel() <= SMALL)):
                 groups[tensor.dtype, tensor.device].append(tensor)
             self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
         with torch.no_grad():

@@ -97,6 +97,11 @@ class NonFiniteGuard(Scoped):
             if recorder is not None and recorder.run != was_recording:
                 recorder.run = was_recording
 
+    def during_batch(self, run: Run) -> None:
+        run()
+        if attempt := self.attempt:
+            attempt.gradients.end_batch(show_zeros=attempt.tracked.has_users_callbacks)
+
     def during_backward(self, run: Run) -> None:
         if not (attempt := self.attempt):
             return run()
@@ -115,7 +120,7 @@ class NonFiniteGuard(Scoped):
     def around_step(self, run: Run) -> None:
         run()
         if attempt := self.attempt:
-            attempt.gradients.release(self.learn.opt, at_once=not attempt.tracked.has_users_callbacks)
+            attempt.gradients.release(self.learn.opt)
 
     def during_step(self, run: Run) -> None:
         if (attempt := self.attempt) and attempt.checked_at not in (None, attempt.calls):

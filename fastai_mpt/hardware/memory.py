@@ -16,12 +16,15 @@ from pathlib import Path
 import psutil
 import torch
 
-# %% ../../nbs/hardware/memory.ipynb #e9d2ea0b
-def _read(path: str, pattern: str = r"^(\d+)") -> int | None:
+# %% ../../nbs/hardware/memory.ipynb #f0bc78ae
+def _text(path: str) -> str:
     with suppress(OSError):
-        if match := re.search(pattern, Path(path).read_text(), re.MULTILINE):
-            return int(match[1])
-    return None
+        return Path(path).read_text()
+    return ""
+
+
+def _read(path: str, pattern: str = r"^(\d+)") -> int | None:
+    return int(match[1]) if (match := re.search(pattern, _text(path), re.MULTILINE)) else None
 
 
 def _resident() -> tuple[int, int]:
@@ -31,9 +34,8 @@ def _resident() -> tuple[int, int]:
 
         highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return highest, highest
-    present, highest, shared = (
-        _read("/proc/self/status", rf"^{key}:\s+(\d+)") or 0 for key in ("VmRSS", "VmHWM", "RssShmem")
-    )
+    sizes = dict(re.findall(r"\n(VmRSS|VmHWM|RssShmem):\s+(\d+)", _text("/proc/self/status")))
+    present, highest, shared = (int(sizes.get(key, 0)) for key in ("VmRSS", "VmHWM", "RssShmem"))
     return 1024 * (present - shared), 1024 * (highest - shared)  # the loader's cache is shared, and reported apart
 
 
@@ -75,9 +77,7 @@ class Peak:
 
 def free_host_bytes() -> int:
     "What this process may still take before the OOM killer comes, container limits included"
-    room, membership = [psutil.virtual_memory().available], ""
-    with suppress(OSError):
-        membership = Path("/proc/self/cgroup").read_text()
+    room, membership = [psutil.virtual_memory().available], _text("/proc/self/cgroup")
     for controller, group in re.findall(r"^\d+:(memory)?:(.*)$", membership, re.MULTILINE):
         limit_file, usage_file = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
         for level in (Path(group), *Path(group).parents):  # a limit on any ancestor applies

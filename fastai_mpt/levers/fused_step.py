@@ -8,7 +8,10 @@ __all__ = []
 # %% ../../nbs/levers/fused_step.ipynb #9241da4f
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -23,15 +26,40 @@ from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 
-# %% ../../nbs/levers/fused_step.ipynb #153da274
-def _adam(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, decoupled: bool) -> None:
-    step = states[0].get("step", 0) + 1
+# %% ../../nbs/levers/fused_step.ipynb #2f97d089
+_gradient = attrgetter("grad")
+
+
+@dataclass
+class _Bucket:
+    "Weights that take the same step, with their optimizer states"
+
+    weights: list[Tensor] = field(default_factory=list)
+    states: list[dict] = field(default_factory=list)
+    strides: list[tuple] = field(default_factory=list)
+
+    def gradients(self) -> list[Tensor]:
+        found = list(map(_gradient, self.weights))
+        return (
+            found if list(map(Tensor.stride, found)) == self.strides else list(map(laid_out_like, self.weights, found))
+        )
+
+    def moments(self, key: str) -> list[Tensor]:
+        found: list[Any] = [state.get(key) for state in self.states]
+        if [moment is not None and moment.stride() for moment in found] != self.strides:
+            for weight, state, moment in zip(self.weights, self.states, found, strict=True):
+                state[key] = torch.zeros_like(weight) if moment is None else laid_out_like(weight, moment)
+        return [state[key] for state in self.states]
+
+
+def _adam(bucket: _Bucket, hyper: dict, decay: float, decoupled: bool) -> None:
+    weights, step = bucket.weights, bucket.states[0].get("step", 0) + 1
     # The kernels themselves: torch.optim's functions sort the tensors again, and count steps once for each.
     (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
         weights,
-        _gradients(weights),
-        _moments(weights, states, "grad_avg"),
-        _moments(weights, states, "sqr_avg"),
+        bucket.gradients(),
+        bucket.moments("grad_avg"),
+        bucket.moments("sqr_avg"),
         [],
         [torch.full((), step, dtype=torch.float32, device=weights[0].device)] * len(weights),
         amsgrad=False,
@@ -42,35 +70,22 @@ def _adam(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, 
         eps=float(hyper["eps"]),
         maximize=False,
     )
-    for state in states:
+    for state in bucket.states:
         state["step"] = step
 
 
-def _sgd(weights: list[Tensor], states: list[dict], hyper: dict, decay: float, decoupled: bool, momentum: bool) -> None:
-    lr, directions = float(hyper["lr"]), _gradients(weights)
+def _sgd(bucket: _Bucket, hyper: dict, decay: float, decoupled: bool, momentum: bool) -> None:
+    lr, weights, directions = float(hyper["lr"]), bucket.weights, bucket.gradients()
     if decay and decoupled:
         torch._foreach_mul_(weights, 1 - lr * decay)
     elif decay:
         torch._foreach_add_(directions, weights, alpha=decay)
     if momentum:
-        averages = _moments(weights, states, "grad_avg")
+        averages = bucket.moments("grad_avg")
         torch._foreach_mul_(averages, float(hyper["mom"]))
         torch._foreach_add_(averages, directions)
         directions = averages
     torch._foreach_add_(weights, directions, alpha=-lr)
-
-
-def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [laid_out_like(weight, grad) for weight in weights if (grad := weight.grad) is not None]
-
-
-def _moments(weights: list[Tensor], states: list[dict], key: str) -> list[Tensor]:
-    for weight, state in zip(weights, states, strict=True):
-        if (moment := state.get(key)) is None:
-            state[key] = torch.zeros_like(weight)
-        elif moment.stride() != weight.stride():
-            state[key] = laid_out_like(weight, moment)
-    return [state[key] for state in states]
 
 
 def _update_rule(opt: Any) -> Callable | None:
@@ -103,31 +118,54 @@ def can_fuse(opt: Any) -> bool:
     return _update_rule(opt) is not None
 
 
-def fused_step(opt: Any) -> bool:
-    "Do what `opt.step()` does and return True, or do nothing and return False"
-    rule = _update_rule(opt)
-    if rule is None:
-        return False
-    buckets: dict[tuple, tuple[list[Tensor], list[dict]]] = defaultdict(lambda: ([], []))
+def _sorted_out(opt: Any) -> dict[tuple, _Bucket] | None:
+    "The weights that have gradients, by group and weight decay; None if one of them needs fastai's own step"
+    buckets: dict[tuple, _Bucket] = defaultdict(_Bucket)
     for group, listed in enumerate(opt.param_lists):
         for weight in listed:
             if (grad := weight.grad) is not None:
                 if not _is_safe(weight, grad, state := opt.state[weight]):
-                    return False
-                weights, states = buckets[
-                    group, state.get("do_wd", True), state.get("step"), weight.device, weight.dtype
-                ]
-                weights.append(weight)
-                states.append(state)
-    stepped = [weight.data_ptr() for weights, _ in buckets.values() for weight in weights]
-    if len(set(stepped)) < len(stepped):
-        return False  # fastai steps a weight once for each time that it is listed
-    hypers = list(opt.hypers)
-    with torch.no_grad():
-        for (group, do_wd, *_), (weights, states) in buckets.items():
-            hyper = hypers[group]
-            rule(weights, states, hyper, float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0)
-    return True
+                    return None
+                bucket = buckets[group, state.get("do_wd", True), state.get("step"), weight.device, weight.dtype]
+                bucket.weights.append(weight)
+                bucket.states.append(state)
+                bucket.strides.append(weight.stride())
+    stepped = [weight.data_ptr() for bucket in buckets.values() for weight in bucket.weights]
+    return buckets if len(set(stepped)) == len(stepped) else None  # fastai steps a weight each time that it is listed
+
+# %% ../../nbs/levers/fused_step.ipynb #9cacb8ec
+class FusedStepper:
+    "Takes the steps of one optimizer"
+
+    def __init__(self) -> None:
+        self.buckets: dict[tuple, _Bucket] | None = None
+        self.objects: list[Any] = []  # the weights, their states and all that those hold
+        self.forms: tuple = ()
+
+    def __call__(self, opt: Any) -> bool:
+        "Do what `opt.step()` does and return True, or do nothing and return False"
+        if (rule := _update_rule(opt)) is None:
+            return False
+        groups = [list(listed) for listed in opt.param_lists]
+        weights = list(chain.from_iterable(groups))
+        states = list(map(opt.state.__getitem__, weights))
+        layouts = [None if gradient is None else gradient.layout for gradient in map(_gradient, weights)]
+        dense = [weight for weight, layout in zip(weights, layouts, strict=True) if layout is torch.strided]
+        places = (list(map(look, dense)) for look in (Tensor.data_ptr, Tensor.size, Tensor.stride))
+        forms, objects = (list(map(len, groups)), layouts, *places), _held(weights, states)
+        if forms != self.forms or len(objects) != len(self.objects) or not all(map(is_, objects, self.objects)):
+            self.buckets, self.forms = _sorted_out(opt), forms
+        hypers = list(opt.hypers)
+        with torch.no_grad():
+            for (group, do_wd, *_), bucket in (self.buckets or {}).items():
+                hyper = hypers[group]
+                rule(bucket, hyper, float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0)
+        self.objects = [] if self.buckets is None else _held(weights, states)
+        return self.buckets is not None
+
+
+def _held(weights: list[Tensor], states: list[dict]) -> list[Any]:
+    return [*weights, *states, *chain.from_iterable(map(dict.values, states))]
 
 
 class FusedStep(Lever):
@@ -148,7 +186,7 @@ class FusedStep(Lever):
         return self.choose(plan, False, "forced", "only fastai's Adam and SGD have a fused step")
 
     def apply(self, execution: Execution, value: bool) -> None:
-        execution.step = fused_step
+        execution.step = FusedStepper()
 
     def pin(self, plan: Plan, options: Options) -> dict[str, Any]:
         return {} if self.is_free(options) else {self.name: options.fused}

@@ -25,10 +25,10 @@ LEAP = 6  # times the error that went in
 
 
 def sampled(tensor: Tensor, count: int = 2**12) -> Tensor:
-    "About `count` of the values of each sample in `tensor`, in fp32"
+    "About `count` of the values of each sample in `tensor`, in fp32 on the host, which is quicker at so few"
     tensor = plain(tensor).detach()
     rows = tensor.reshape(len(tensor), -1) if tensor.ndim > 1 and tensor.numel() else tensor.reshape(-1, 1)
-    return rows[:, :: rows.shape[1] // count | 1].to(torch.float32, copy=True)
+    return rows[:, :: rows.shape[1] // count | 1].to("cpu", torch.float32, copy=True)
 
 
 def _errors(output: Tensor, exact: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from fastai.optimizer import SGD, Adam, Optimizer, OptimWrapper
 from fastai.torch_core import params
 from torch import nn
 
-from support import assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, toy
+from support import At, assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, toy
 
 FUSABLE = {
     "Adam": Adam,
@@ -77,6 +77,35 @@ def test_torchs_fused_optimizer_survives_changes_of_layout(device):
         return flat_weights(learn)
 
     assert_same(run(True), run(False), 1e-3)
+
+
+def transpose_storage(tensor):
+    tensor.data = tensor.data.t().contiguous().t()
+
+
+MEDDLING = {
+    "clears the state": lambda learn, weight: learn.opt.clear_state(),
+    "stops the decay": lambda learn, weight: learn.opt.state[weight].update(do_wd=False),
+    "restarts a count": lambda learn, weight: learn.opt.state[weight].update(step=0),
+    "drops a gradient": lambda learn, weight: setattr(weight, "grad", None),
+    "moves a weight to another group": lambda learn, weight: learn.opt.param_lists[1].insert(
+        0, learn.opt.param_lists[0].pop()
+    ),
+    "lists a weight twice": lambda learn, weight: learn.opt.param_lists[0].append(weight),
+    "turns a weight's memory": lambda learn, weight: transpose_storage(weight),
+    "turns a gradient's memory": lambda learn, weight: transpose_storage(weight.grad),
+    "turns a moment's memory": lambda learn, weight: transpose_storage(learn.opt.state[weight]["grad_avg"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("meddle", MEDDLING.values(), ids=MEDDLING)
+def test_a_callback_that_changes_the_optimizer_between_two_steps(device, meddle):
+    learners = [toy(device, wd=0.5, splitter=lambda model: [params(model[0]), params(model[2])]) for _ in "ab"]
+    learners[1].to_mpt("fp32")
+    for learn in learners:
+        learn.fit(1, [0.01, 0.03], cbs=At("before_step", lambda learn: meddle(learn, learn.model[0].weight), 2))
+    assert_same(*learners, 1e-5)
 
 
 def test_asking_to_fuse_another_optimizer_warns():

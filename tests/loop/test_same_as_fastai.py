@@ -161,9 +161,12 @@ def test_a_large_buffer_is_copied_only_if_it_changes(monkeypatch):
     x[1, 0] = torch.nan
     learn, copied, real = toy(model=Stateful, data=(x, y)).to_mpt("fp32"), set(), Snapshot.capture
     learn.model.register_buffer("table", torch.zeros(2 * SMALL + 1))
-    monkeypatch.setattr(
-        Snapshot, "capture", lambda self: copied.update(shape for _, shape in real(self).identities) or self
-    )
+
+    def capture(snapshot):
+        copied.update(copy.shape for _, copies in real(snapshot).groups for copy in copies)
+        return snapshot
+
+    monkeypatch.setattr(Snapshot, "capture", capture)
     learn.fit(2)
     assert learn.model.queue.isfinite().all() and learn.mpt.n_skipped == 2
     assert learn.model.queue.shape in copied and learn.model.table.shape not in copied
