@@ -136,7 +136,15 @@ class _Watchers:
                         stack.enter_context(register(lambda *call: map_tensors(_plain_copy, call[-1]), prepend=True))
             yield
 
-# %% ../../nbs/levers/layout.ipynb #eb5a4cf9
+# %% ../../nbs/levers/layout.ipynb #ecf66fbc
+def _usually_pays(job: Job, plan: Plan) -> bool:
+    is_cpu = job.hardware.kind == "cpu"
+    if plan.precision != "fp32":
+        return is_cpu or job.hardware.tensor_cores
+    # In fp32, rearranging its weights for each call costs a dense convolution as much as it gains, or more.
+    return is_cpu and any(module.groups > 1 for module in job.modules if isinstance(module, CONVOLUTIONS))
+
+
 class Layout(Lever):
     "Channels-last activations"
 
@@ -147,8 +155,8 @@ class Layout(Lever):
             return plan
         if job.hardware.kind == "mps":
             return self.choose(plan, False, "forced", "BatchNorm's gradients can be wrong with it on Apple GPUs")
-        pays = job.hardware.kind == "cpu" or (job.hardware.tensor_cores and plan.precision != "fp32")
-        why = f"it {'usually' if pays else 'seldom'} pays in {plan.precision} on {job.hardware.name}"
+        pays = _usually_pays(job, plan)
+        why = f"it {'usually' if pays else 'seldom'} pays for such a model in {plan.precision} on {job.hardware.name}"
         return self.choose(plan, pays, "hardware", why)
 
     def mend(self, job: Job, agreement: Agreement, plan: Plan, flaw: Flaw) -> Plan | None:

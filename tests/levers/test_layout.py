@@ -4,7 +4,14 @@ from fastai.layers import Lambda
 from torch import nn
 
 from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.levers import layout
 from support import At, Spy, assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, on, rows, toy
+
+
+@pytest.fixture(autouse=True)
+def guessed_in_fp32_too(monkeypatch):
+    "So that results under the layout can be compared closely with those of stock fastai"
+    monkeypatch.setattr(layout, "_usually_pays", lambda job, plan: True)
 
 
 @pytest.mark.parametrize("conv, shape", [(nn.Conv2d, (3, 4, 4)), (nn.Conv2d, (1, 4, 4)), (nn.Conv3d, (3, 4, 4, 4))])
@@ -15,7 +22,7 @@ def test_activations_are_channels_last_and_weights_keep_their_memory(device, mod
     held, places = learn.model.state_dict(), set()
 
     def look(learn):
-        places.add(tuple((p.data_ptr(), p.stride(), p.grad.stride()) for p in learn.model.parameters()))
+        places.add(tuple((p.data_ptr(), p.stride(), p.grad.is_contiguous()) for p in learn.model.parameters()))
 
     Spy.samples()
     learn.to_mpt(**mode, channels_last=True).fit(
@@ -23,7 +30,7 @@ def test_activations_are_channels_last_and_weights_keep_their_memory(device, mod
     )
     dtype = learn.mpt.plan.dtype  # without oneDNN, a 3-d convolution returns the plain layout
     assert {seen[1:] for seen in Spy.seen if seen[0] == 8} <= {(dtype, False), (dtype, conv is nn.Conv3d)} and Spy.seen
-    assert places == {tuple((p.data_ptr(), p.stride(), p.stride()) for p in held.values())}
+    assert places == {tuple((p.data_ptr(), p.stride(), True) for p in held.values())}
 
 
 class Looks(nn.Module):
