@@ -44,7 +44,8 @@ class Decoder:
             return self.stock(fn, mode)
         if found := self.cache.get(name := (str(fn), mode), version):
             (kind, size, info), pixels = found
-            image = Image.frombytes(kind, size, pixels)  # type: ignore[arg-type]
+            image = Image.new(kind, size, None)  # not filled with black first
+            image.frombytes(pixels)  # type: ignore[arg-type]
             image.info = info
             return image
         expected, future = self.coming.pop(name, (None, None))
@@ -68,6 +69,5 @@ def pad_unless_empty(stock: Callable, image: Any, padding: Any, *args: Any, **kw
     "fastai pads after most crops, by nothing, and that takes as long as the resizing"
     if not (isinstance(image, Image.Image) and image.mode in ("RGB", "L") and padding == (0, 0, 0, 0)):
         return stock(image, padding, *args, **kwargs)
-    image = image.copy()
-    image.info = {}  # as after real padding
+    image.info = {}  # as after real padding; the crop has already made a new image
     return image

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/levers/loader/loader.ipynb #9d60b589
+import gc
 import multiprocessing
 import os
 import sys
@@ -51,10 +52,12 @@ class Waiting:
     batches: int = 0
     waited: float = 0.0
     seconds: float = 0.0
+    start_up: float = 0.0  # the wait for the first batch, spread over the pass's batches
 
     @property
     def share(self) -> float:
-        return self.waited / (self.seconds or 1)
+        start_up = self.start_up * max(0, self.batches - 1)
+        return (self.waited + start_up) / (self.seconds + start_up or 1)
 
 
 def _fastai_function(module: str, name: str, origin: str) -> Any:
@@ -133,6 +136,9 @@ class Loader(Lever):
         if items.are_fixed:  # as a bound method, which `dl.new` does not pass on
             undo.enter_context(assigned(vars(inner), "do_item", MethodType(items.do_item, inner)))
         if dl.fake_l.num_workers:
+            undo.enter_context(
+                assigned(vars(dl.fake_l), "worker_init_fn", partial(_start_worker, dl.fake_l.worker_init_fn))
+            )
             return None
         threads = ThreadPoolExecutor(min(4, max(1, defaults.cpus - 1)), "fastai_mpt")
         undo.callback(threads.shutdown, cancel_futures=True)
@@ -159,7 +165,9 @@ class Loader(Lever):
             yield batch
             del batch
             waiting.batches += 1
-            if waiting.batches > 1:  # the first also waits for the workers to start, and for the plan
+            if waiting.batches == 1:  # its step also waits for the plan
+                waiting.start_up = (ready - start) / max(1, learn.n_iter)
+            else:
                 waiting.waited += ready - start
                 waiting.seconds += time.perf_counter() - start
             # Workers have two batches each in hand by then, which say nothing about their speed.
@@ -214,6 +222,11 @@ class Loader(Lever):
 
 
 _END = object()
+
+
+def _start_worker(stock: Callable[[int], None], index: int) -> None:
+    gc.freeze()  # a collection would copy every page of the parent's objects
+    stock(index)
 
 
 def _ticket(dl: Any, number: int) -> int:
