@@ -72,8 +72,9 @@ class Duel:
         "The winner, with what was measured"
         old, new = self.to_beat, score(self.new)
         setup = sum(max(0, seconds - old) for seconds in self.warm_up) if self.trial.every_epoch else 0.0
-        is_steady = not self.old or median(self.new) < median(self.old)  # a lucky half is not enough
-        needed = Cost(new, setup).steps_to_beat(Cost(old), self.trial.margin) if is_steady else math.inf
+        if self.old and new < old and median(self.new) >= median(self.old):  # a lucky half is not enough
+            old, new = median(self.old), median(self.new)
+        needed = Cost(new, setup).steps_to_beat(Cost(old), self.trial.margin)
         winner, lever = self.challenger if needed <= batches else plan, LEVERS[self.lever]
         values = getattr(plan, self.lever), self.trial.value
         used, gain = (values[1], old / new) if values[0] == lever.off else (values[0], new / old)

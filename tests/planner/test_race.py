@@ -2,14 +2,19 @@
 
 import itertools
 import time
+from functools import partial
 
 import pytest
 import torch
 from fastai.torch_core import params, set_seed
+from fastcore.basics import defaults
 from torch import nn
 
 from fastai_mpt.hardware.device import describe_cpu, gpu_named
 from fastai_mpt.levers.kernels.depthwise import DepthwiseBackward
+from fastai_mpt.levers.lever import Trial
+from fastai_mpt.plan.plan import Plan
+from fastai_mpt.planner.race import Duel
 from support import (
     NATIVE,
     At,
@@ -278,3 +283,24 @@ def test_the_first_guess_of_the_layout_on_a_cpu(precision, groups, is_last):
     learn = toy(model=lambda: convnet().insert(3, nn.Conv2d(8, 8, 1, groups=groups)), data=images()).to_mpt(precision)
     learn.fit(1)
     assert (learn.mpt.plan.channels_last, learn.mpt.plan.source("channels_last")) == (is_last, "hardware")
+
+
+@pytest.mark.parametrize("workers, factor, is_used", [(2, 0.5, True), (2, 2, False), (0, 0.5, False)])
+def test_steps_leave_cores_to_the_workers_where_that_is_faster(clock, monkeypatch, request, workers, factor, is_used):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    monkeypatch.setattr(defaults, "cpus", 2)
+    clock.cost = lambda plan: (factor if plan.kernels else 1) * (1 + (plan.precision != "fp32"))
+    learn, threads = toy(data=rows(800)).to_mpt(), {}
+    learn.dls.train.fake_l.num_workers = workers
+    events = ("after_pred", "before_batch")
+    learn.fit(1, cbs=[At(e, lambda learn, e=e: threads.update({e: torch.get_num_threads()}), 99) for e in events])
+    assert learn.mpt.plan.kernels == ("half_threads",) * is_used
+    assert threads == {"after_pred": 1 if is_used else 2, "before_batch": 2} and torch.get_num_threads() == 2
+
+
+def test_a_trial_that_loses_on_its_typical_step_claims_no_gain():
+    duel = Duel("channels_last", Trial(True, 0.1, 1), Plan.of("fp32", channels_last=True), earlier=1.0)
+    duel.old, duel.new = [1.0] * 6, [0.1, 0.1, 1.25, 1.25, 1.25, 1.25]
+    plan = duel.outcome(Plan.of("fp32"), batches=100)
+    assert not plan.channels_last and "0.80x" in plan.reasons["channels_last"]
