@@ -37,6 +37,7 @@ CONTENDERS = {
     "to_fp16": lambda learn: learn.to_fp16(),
     "to_mpt fp16": lambda learn: learn.to_mpt("fp16"),
     "plain bf16": plain_bf16,
+    "no loader": lambda learn: learn.to_mpt(loader=False),
 }
 
 
@@ -51,7 +52,7 @@ def fit(name: str, contender: str, folder: Path) -> Outcome:
     if not hasattr(learn, "mpt"):
         return Outcome(seconds, peak.read() or 0, 0, "")
     cache = learn.mpt.planner.levers["loader"].cache
-    highest = max(peak.read() or 0, learn.memory_meter.peak)  # on a card, the meter resets torch's own peak
+    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a card, the meter resets torch's own peak
     return Outcome(seconds, highest, cache.nbytes if cache else 0, learn.mpt.plan.pin(learn.mpt.options))
 
 
@@ -67,14 +68,15 @@ def row_of(name: str, runs: dict[str, list[Outcome]]) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", nargs="*", default=["models", "loader"], help=f"any of {[*GROUPS, *TASKS]}")
+    parser.add_argument("which", nargs="*", default=["models", "loader", "serving"], help=f"any of {[*GROUPS, *TASKS]}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rivals", nargs="*", choices=list(CONTENDERS)[2:], help="by default the device's 16-bit ones")
     args = parser.parse_args()
     if unknown := [name for name in args.which if name not in {*GROUPS, *TASKS}]:
         parser.error(f"{unknown[0]!r} is not a fit. Use any of {[*GROUPS, *TASKS]}.")
     names, hardware = [name for chosen in args.which for name in GROUPS.get(chosen, [chosen])], describe(DEVICE)
-    contenders = ["fp32", "to_mpt", *["to_fp16", "to_mpt fp16"] * (DEVICE.type == "cuda")]
-    contenders += ["plain bf16"] * ("bf16" in hardware.native)
+    usual = ["to_fp16", "to_mpt fp16"] * (DEVICE.type == "cuda") + ["plain bf16"] * ("bf16" in hardware.native)
+    contenders = ["fp32", "to_mpt", *(usual if args.rivals is None else args.rivals)]
     print(f"{hardware.name}, torch {torch.__version__}. Over stock fp32: medians of {args.rounds} rounds.\n")
     plans = []
     with tempfile.TemporaryDirectory() as folder:

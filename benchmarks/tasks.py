@@ -104,10 +104,15 @@ def fine_tune(count: int) -> Callable[[Learner], object]:
     return lambda learn: learn.fine_tune(count, freeze_epochs=count)
 
 
+def predict_singly(learn: Learner) -> object:
+    return [learn.predict(path) for path in learn.dls.valid.items]
+
+
+RESNET18 = partial(classifier, vision.resnet18, 64, 32, 0)
 RESNET50 = partial(classifier, vision.resnet50, *((224, 64, 8) if ON_GPU else ((88, 160), 16, 0)))
 GROUPS = {
     "models": {
-        "resnet18": Task(partial(classifier, vision.resnet18, 64, 32, 0), fine_tune(1), 320),
+        "resnet18": Task(RESNET18, fine_tune(1), 320),
         "resnet50": Task(RESNET50, fine_tune(2), 3200 if ON_GPU else 160),
         "unet": Task(unet, epochs(2), 60),
         "text": Task(language_model, epochs(1)),
@@ -119,6 +124,10 @@ GROUPS = {
         "resize-workers": Task(partial(small_cnn, vision.Resize, 2), epochs(8), 640),
         "random-crop": Task(partial(small_cnn, vision.RandomResizedCrop, 0), epochs(8), 640),
         "masks": Task(partial(small_cnn, vision.Resize, 0, masks=True), epochs(8), 640),
+    },
+    "serving": {
+        "predict": Task(RESNET18, predict_singly, 320),
+        "get_preds": Task(RESNET18, Learner.get_preds, 1280),
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
 }
