@@ -69,7 +69,11 @@ class Text:
         return paragraph + ("\n" + textwrap.indent(self.code, "    ") if self.code else "")
 
     def html(self) -> str:
-        code = f'<pre style="white-space:pre-wrap;margin-left:2em">{html.escape(self.code)}</pre>' if self.code else ""
+        code = (
+            f'<pre style="white-space:pre-wrap;margin:-0.5em 0 1.2em 2em">{html.escape(self.code)}</pre>'
+            if self.code
+            else ""
+        )
         return f"<p>{html.escape(self.words)}</p>{code}"
 
 
