@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of, wrapped
-from fastai_mpt.core.tensors import map_tensors, storages_in
+from fastai_mpt.core.tensors import elements, map_tensors, storages_in
 from fastai_mpt.levers.lever import SEARCH_STEPS, Lever, Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
@@ -141,8 +141,10 @@ def _usually_pays(job: Job, plan: Plan) -> bool:
     is_cpu = job.hardware.kind == "cpu"
     if plan.precision != "fp32":
         return is_cpu or job.hardware.tensor_cores
-    # In fp32, rearranging its weights for each call costs a dense convolution as much as it gains, or more.
-    return is_cpu and any(module.groups > 1 for module in job.modules if isinstance(module, CONVOLUTIONS))
+    # In fp32, rearranging large weights for each call costs dense convolutions as much as they gain, or more.
+    convolutions = [module for module in job.modules if isinstance(module, CONVOLUTIONS)]
+    is_light = sum(p.numel() for conv in convolutions for p in weights_of(conv)) <= elements(job.xb)
+    return is_cpu and (is_light or any(conv.groups > 1 for conv in convolutions))
 
 
 class Layout(Lever):

@@ -278,9 +278,15 @@ def test_a_slower_compiled_model_is_dropped_unless_nothing_may_be_timed(clock, p
     assert bool(calls) == used and ("runs without it" in learn.mpt_report().compile_note) != used
 
 
-@pytest.mark.parametrize("precision, groups, is_last", [("bf16", 1, True), ("fp32", 1, False), ("fp32", 8, True)])
-def test_the_first_guess_of_the_layout_on_a_cpu(precision, groups, is_last):
-    learn = toy(model=lambda: convnet().insert(3, nn.Conv2d(8, 8, 1, groups=groups)), data=images()).to_mpt(precision)
+@pytest.mark.parametrize(
+    "precision, groups, bs, is_last",
+    [("bf16", 1, 8, True), ("fp32", 1, 8, False), ("fp32", 8, 8, True), ("fp32", 1, 32, True)],
+)
+def test_the_first_guess_of_the_layout_on_a_cpu(precision, groups, bs, is_last):
+    def model():
+        return convnet().insert(3, nn.Conv2d(8, 8, 5, padding=2, groups=groups))
+
+    learn = toy(model=model, data=images(), bs=bs).to_mpt(precision)
     learn.fit(1)
     assert (learn.mpt.plan.channels_last, learn.mpt.plan.source("channels_last")) == (is_last, "hardware")
 
