@@ -33,5 +33,6 @@ class PointwiseMatmul(Kernel):
         is_last = input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last)
         if not is_last or input.numel() > 2 * channels * conv.in_channels * rows * columns:
             return forward(input)
-        pixels = input if conv.stride == (1, 1) else input[:, :, ::rows, ::columns]
-        return F.linear(pixels.permute(0, 2, 3, 1), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+        pixels = (input if conv.stride == (1, 1) else input[:, :, ::rows, ::columns]).permute(0, 2, 3, 1)
+        # Given strided pixels and a weight that needs no gradient, torch would copy the weight for every row.
+        return F.linear(pixels.contiguous(), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)

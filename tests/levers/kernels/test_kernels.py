@@ -21,6 +21,16 @@ def test_pointwise_matmul_takes_another_route_to_the_same_values_and_gradients(c
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_pointwise_matmul_makes_one_product_for_a_frozen_layer_too(stride):
+    conv = nn.Conv2d(64, 64, 1, stride, bias=False).requires_grad_(False)
+    x = torch.randn(2, 64, 5, 5).contiguous(memory_format=torch.channels_last)
+    with wrapped(kernel_wrappers(conv, ("pointwise_matmul",))), torch.profiler.profile() as profile:
+        y = conv(x)
+    assert {event.key for event in profile.key_averages()} & {"aten::mm", "aten::bmm"} == {"aten::mm"}
+    torch.testing.assert_close(y, conv(x))
+
+
 class Attends(nn.Module):
     def __init__(self):
         super().__init__()
