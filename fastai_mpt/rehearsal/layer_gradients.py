@@ -33,18 +33,21 @@ def is_worth_checking(name: str, module: nn.Module, inputs: Any) -> bool:
     return next(module.children(), None) is None or (has_weights and bool(name))
 
 
+def _direction(output: Tensor, period: int = 8191) -> Tensor:
+    "A gradient for `output` that is the same in every type and layout. A prime period lines up with no usual size"
+    wave = torch.arange(period, device=output.device).sin().repeat(output.numel() // period + 1)
+    return torch.empty_like(output).copy_(wave[: output.numel()].view(output.shape))
+
+
 def _gradients(run: Callable, inputs: tuple, weights: list, backward: Callable) -> list[list[Tensor]]:
-    "Of the inputs and of the weights, from a direction that is the same in every type and layout"
+    "Of the inputs and of the weights"
     leaves = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), inputs)
     args, kwargs = map_tensors(torch.clone, leaves)  # for layers that work in place
     outputs = [output for output in floats_in(run(*args, **kwargs)) if output.requires_grad]
     sources = [floats_in(leaves), weights]
     if not (outputs and any(sources)):
         return []
-    directions = [
-        torch.empty_like(y).copy_(torch.arange(y.numel(), device=y.device).view(y.shape).sin()) for y in outputs
-    ]
-    wanted = [*sources[0], *weights]
+    wanted, directions = [*sources[0], *weights], [_direction(y) for y in outputs]
     found = iter(backward(partial(torch.autograd.grad, outputs, wanted, directions, materialize_grads=True)))
     return [[next(found).to_dense() for _ in group] for group in sources]
 
