@@ -75,7 +75,7 @@ def _magnified(agreement: Agreement, plan: Plan, error: float) -> dict[str, str]
     parts = [shares[name] for name in chosen]
     if agreement.stage.training and not (max(parts, default=0) >= 0.5 or sum(parts) >= 0.85):
         return {}
-    return {name: f"caused {shares[name]:.0%} of an error of {error:.1%} against fp32" for name in chosen}
+    return dict.fromkeys(chosen, f"caused much of an error of {error:.1%} against fp32")
 
 
 def _leaping(agreement: Agreement, plan: Plan, error: float) -> dict[str, str]:
