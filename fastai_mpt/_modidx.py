@@ -1674,6 +1674,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_mpt/planner/planner.py'),
                                             'fastai_mpt.planner.planner.Planner.review': ( 'planner/planner.html#planner.review',
                                                                                            'fastai_mpt/planner/planner.py'),
+                                            'fastai_mpt.planner.planner._are_few': ( 'planner/planner.html#_are_few',
+                                                                                     'fastai_mpt/planner/planner.py'),
                                             'fastai_mpt.planner.planner._sizes': ( 'planner/planner.html#_sizes',
                                                                                    'fastai_mpt/planner/planner.py')},
             'fastai_mpt.planner.race': { 'fastai_mpt.planner.race.Duel': ('planner/race.html#duel', 'fastai_mpt/planner/race.py'),

@@ -34,6 +34,13 @@ def _sizes(model: nn.Module) -> Tensor:
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
 
 
+def _are_few(predictions: Job) -> bool:
+    "Whether to spare them a comparison with fp32, which takes as long as 16 bits save on a dozen batches"
+    if predictions.options.precision == "auto":
+        return predictions.batches < 16
+    return predictions.batches < 2 and batch_size(predictions.xb) < 8
+
+
 class Planner:
     "The plan of one Learner"
 
@@ -103,7 +110,7 @@ class Planner:
         layers, self.layers = self.layers, tuple(map(type, job.modules))
         if kept.workload is None or needs_check(plan, kept) or layers not in ((), self.layers):
             self.amendment, self.compared = Plan(), (self.compared[0], None)
-            if not job.training and job.batches < 2 and batch_size(job.xb) < 8:
+            if not job.training and _are_few(job):
                 return self._unchecked(job, plan, "so few predictions would not repay a comparison with fp32")
             if (vetted := self._vetted(job, plan)) is None:
                 return decide(

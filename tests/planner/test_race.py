@@ -206,7 +206,7 @@ def test_another_learners_plan_is_followed_and_checked_but_not_timed(clock):
             toy().to_mpt(**wrong)
 
 
-def test_inference_alone_is_not_timed_and_one_prediction_is_stock(clock):
+def test_inference_alone_is_not_timed_and_a_few_predictions_are_stock(clock):
     learn = spied(rows())
     learn.fit(3)
     exact, one = learn.get_preds()[0], [tuple(part[:1] for part in rows())]
@@ -215,7 +215,10 @@ def test_inference_alone_is_not_timed_and_one_prediction_is_stock(clock):
     learn.get_preds(dl=one)
     assert seen == {torch.float32} and Spy.samples() == 1
     seen.clear()
-    assert_same(learn.get_preds()[0], exact, 0.02)
+    assert torch.equal(learn.get_preds()[0], exact)
+    assert seen == {torch.float32} and Spy.samples() == len(exact)  # too few batches to repay a check
+    seen.clear()
+    assert_same(learn.get_preds(dl=list(learn.dls.valid) * 16)[0], torch.cat([exact] * 16), 0.02)
     assert seen == {torch.bfloat16} and not learn.mpt.plan.workload.training and not clock.plans
     learn.fit(1)
     assert learn.mpt.plan.workload.training
