@@ -34,13 +34,13 @@ from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import plan_of, rehearse
 
 # %% ../nbs/demo.ipynb #fa0b0b62
-def digits(size: int = 32, bs: int = 64, classes: tuple[int, ...] = tuple(range(10))) -> DataLoaders:
-    "scikit-learn's digits as three-channel images of `size` pixels, with every fifth for validation"
+def digits(size: int = 32, bs: int = 64, classes: tuple[int, ...] = tuple(range(10)), repeats: int = 1) -> DataLoaders:
+    "scikit-learn's digits as three-channel images of `size` pixels: a fifth to validate, the rest `repeats` times"
     data = load_digits()
     images = F.interpolate(torch.tensor(data.images, dtype=torch.float32)[:, None] / 8 - 1, size, mode="bilinear")
     pairs = zip(images.expand(-1, 3, -1, -1), data.target.tolist(), strict=True)
     samples = [(image, torch.tensor(classes.index(label))) for image, label in pairs if label in classes]
-    train = [sample for index, sample in enumerate(samples) if index % 5]
+    train = [sample for index, sample in enumerate(samples) if index % 5] * repeats
     loaders = DataLoader(train, bs, shuffle=True, drop_last=True), DataLoader(samples[::5], bs)
     dls = DataLoaders(*loaders, device=default_device())
     dls.c = len(classes)
@@ -68,10 +68,10 @@ def image_folders(path: Path, size: int) -> DataLoaders:
 
 def run_demo(data: Path | None = None, epochs: int = 3) -> str:
     "Train a ResNet-18 twice, and return the table that compares the two fits"
-    size, columns = 64 if default_device().type == "cpu" else 128, []
+    (size, repeats), columns = (64, 1) if default_device().type == "cpu" else (128, 8), []  # a card needs more work
     for name in ("fp32", "to_mpt()"):
         set_seed(0)
-        dls = digits(size) if data is None else image_folders(data, size)
+        dls = digits(size, repeats=repeats) if data is None else image_folders(data, size)
         model = create_vision_model(resnet18, dls.c, pretrained=False)
         learn = Learner(dls, model, CrossEntropyLossFlat(), metrics=accuracy)
         if name != "fp32":

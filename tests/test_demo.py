@@ -26,3 +26,4 @@ def test_a_wrong_folder(folder, words, capsys):
 
 def test_the_digits_are_all_there():
     assert sum(len(loader.dataset) for loader in digits().loaders) == 1797
+    assert [len(loader.dataset) for loader in digits(repeats=2).loaders] == [2 * 1437, 360]
