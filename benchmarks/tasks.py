@@ -128,7 +128,7 @@ GROUPS = {
     "serving": {
         "predict": Task(RESNET18, predict_singly, 320),
         "get_preds": Task(RESNET18, Learner.get_preds, 1280),
-        "get_preds-640": Task(RESNET18, Learner.get_preds, 3200),
+        "get_preds-long": Task(RESNET18, Learner.get_preds, 6400),
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
 }

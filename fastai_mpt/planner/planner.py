@@ -35,9 +35,9 @@ def _sizes(model: nn.Module) -> Tensor:
 
 
 def _are_few(predictions: Job) -> bool:
-    "Whether to spare them a comparison with fp32, which takes as long as 16 bits save on a dozen batches"
+    "Whether to spare them a comparison with fp32, which takes as long as 16 bits save on 20 batches or so"
     if predictions.options.precision == "auto":
-        return predictions.batches < 16
+        return predictions.batches < 32
     return predictions.batches < 2 and batch_size(predictions.xb) < 8
 
 

@@ -218,7 +218,7 @@ def test_inference_alone_is_not_timed_and_a_few_predictions_are_stock(clock):
     assert torch.equal(learn.get_preds()[0], exact)
     assert seen == {torch.float32} and Spy.samples() == len(exact)  # too few batches to repay a check
     seen.clear()
-    assert_same(learn.get_preds(dl=list(learn.dls.valid) * 16)[0], torch.cat([exact] * 16), 0.02)
+    assert_same(learn.get_preds(dl=list(learn.dls.valid) * 32)[0], torch.cat([exact] * 32), 0.02)
     assert seen == {torch.bfloat16} and not learn.mpt.plan.workload.training and not clock.plans
     learn.fit(1)
     assert learn.mpt.plan.workload.training
