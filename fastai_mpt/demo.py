@@ -68,7 +68,8 @@ def image_folders(path: Path, size: int) -> DataLoaders:
 
 def run_demo(data: Path | None = None, epochs: int = 3) -> str:
     "Train a ResNet-18 twice, and return the table that compares the two fits"
-    (size, repeats), columns = (64, 1) if default_device().type == "cpu" else (128, 8), []  # a card needs more work
+    size, repeats = (64, 1) if default_device().type == "cpu" else (128, 8)  # a card needs more work
+    columns = []
     for name in ("fp32", "to_mpt()"):
         set_seed(0)
         dls = digits(size, repeats=repeats) if data is None else image_folders(data, size)
