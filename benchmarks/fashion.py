@@ -29,8 +29,10 @@ from torchvision.models import resnet18
 from benchmarks.common import ProductsThroughFp32, print_row
 from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE
-from fastai_mpt.hardware.device import describe, now
+from fastai_mpt.hardware.device import describe
+from fastai_mpt.hardware.runtime import now
 from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.planner.planner import amended
 
 
 def read(folder: Path, part: str, count: int, size: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -86,7 +88,7 @@ def agreement(args: argparse.Namespace) -> None:
         learn.dls = augmented(args, 64) if augment else learn.dls
         with nullcontext() if precision in describe(DEVICE).native else ProductsThroughFp32():
             learn.fine_tune(1)
-            ours, plan = learn.get_preds()[0].argmax(1), learn.mpt.planner.for_predictions()
+            ours, plan = learn.get_preds()[0].argmax(1), amended(learn.mpt.plan, learn.mpt.amendment)
             exact = learn.to_fp32().get_preds()[0].argmax(1)
             plain = learn.add_cb(PlainAutocast(DTYPES[precision])).get_preds()[0].argmax(1)
         shares = [f"{(predictions != exact).float().mean():.1%}" for predictions in (plain, ours)]

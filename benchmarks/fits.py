@@ -16,8 +16,10 @@ from benchmarks.common import in_new_process, print_row, ratios, spread, turns
 from benchmarks.contenders import PlainAutocast
 from benchmarks.tasks import GROUPS, TASKS, write_pictures
 from benchmarks.workloads import DEVICE
-from fastai_mpt.hardware.device import describe, now
+from fastai_mpt.hardware.device import describe
 from fastai_mpt.hardware.memory import Peak
+from fastai_mpt.hardware.runtime import now
+from fastai_mpt.levers.loader.cache import CACHE
 
 
 class Outcome(NamedTuple):
@@ -51,9 +53,8 @@ def fit(name: str, contender: str, folder: Path) -> Outcome:
         seconds = now(DEVICE) - start
     if not hasattr(learn, "mpt"):
         return Outcome(seconds, peak.read() or 0, 0, "")
-    cache = learn.mpt.planner.levers["loader"].cache
     highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a card, the meter resets torch's own peak
-    return Outcome(seconds, highest, cache.nbytes if cache else 0, learn.mpt.plan.pin(learn.mpt.options))
+    return Outcome(seconds, highest, CACHE.nbytes, learn.mpt.plan.pin(learn.mpt.options))
 
 
 def row_of(name: str, runs: dict[str, list[Outcome]]) -> dict[str, str]:

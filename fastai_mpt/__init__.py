@@ -12,12 +12,13 @@ import pkgutil
 from fastai_mpt import levers
 from fastai_mpt.api import batch_size, compare, learner, numerics, report  # noqa: F401  (they add the methods)
 from fastai_mpt.api.doctor import doctor
-from fastai_mpt.api.shapes import TensorCoreCheck
+from fastai_mpt.callbacks.loss_scaling import LossScaling
+from fastai_mpt.callbacks.master_weights import MasterWeights
+from fastai_mpt.callbacks.memory_meter import MemoryMeter
+from fastai_mpt.callbacks.tensor_core_check import TensorCoreCheck
+from fastai_mpt.callbacks.throughput_meter import ThroughputMeter
 from fastai_mpt.core.messages import NonFiniteError
-from fastai_mpt.levers.loss_scaling import LossScaling
-from fastai_mpt.levers.master_weights import MasterWeights
 from fastai_mpt.loop import seam
-from fastai_mpt.measure.meters import MemoryMeter, ThroughputMeter
 
 # %% ../nbs/package.ipynb #b4bcfdb3
 __version__ = "0.1.0"

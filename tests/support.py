@@ -1,6 +1,7 @@
 "Small Learners, faults to inject, and checks that several test files share"
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from fastai.callback.core import Callback
@@ -11,7 +12,9 @@ from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from torch import nn
 
+from fastai_mpt.core.layers import wrapped
 from fastai_mpt.hardware.device import describe_cpu
+from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.options import DTYPES, LEVERS
 
 NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
@@ -77,6 +80,14 @@ def on(hardware, learn, *args, **kwargs):
     return learn
 
 
+@contextmanager
+def following(plan, model, device):
+    "A context in which calls of `model` follow `plan`"
+    with Execution(plan, model, None, device) as execution:
+        with wrapped([(model, lambda model, *call: execution.forward(*call))]):
+            yield
+
+
 def kernel_wrappers(model, names):
     return [
         (module, LEVERS[name]().route) for name in names for module in model.modules() if LEVERS[name]().takes(module)
@@ -84,7 +95,7 @@ def kernel_wrappers(model, names):
 
 
 def replays(learn):
-    return learn.mpt.planner.levers["cuda_graph"].last
+    return learn.mpt.levers["cuda_graph"].last
 
 
 def pinned(text, learn):

@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.rehearsal.ops import Op
 
@@ -77,10 +79,9 @@ def _judge(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str]
     return None
 
 
-def find_faults(
-    ops: list[Op], card: Hardware, precision: str, batch: int, vocabularies: Collection[int]
-) -> list[Finding]:
+def find_faults(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[Finding]:
     "The findings for the forward operations `ops`, largest share of the work first"
+    vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     dense = [op for op in ops if op.flops and op.layer is not None]
     total, found = sum(op.flops for op in dense), dict[tuple, Finding]()
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastai_mpt.hardware.device import Hardware
+from fastai_mpt.levers.lever import offers
 from fastai_mpt.plan.options import Options, new_levers
 from fastai_mpt.plan.plan import Plan
 
@@ -101,7 +102,8 @@ def _call(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
     options = run.options or Options()
     kept = {"keep_fp32": list(options.keep_fp32)} if options.keep_fp32 else {}
-    arguments = options.asked | options.scaling | kept | options.changed() | arguments
+    named = {"precision": options.precision} if options.precision != "auto" else {}
+    arguments = named | options.asked | options.scaling | kept | options.changed() | arguments
     return f"learn.to_mpt({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
@@ -141,7 +143,7 @@ def _changes(run: Measured) -> Iterator[Change]:
     if run.options and not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
-    for saved, why, arguments in filter(None, (lever.advise(run) for lever in run.levers.values())):
+    for saved, why, arguments in filter(None, (advise(run) for advise in offers(run.levers, "advise").values())):
         yield Change(_gain(saved), why, _call(run, **arguments))
     if run.padding:
         code, work = run.padding

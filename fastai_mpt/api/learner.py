@@ -14,18 +14,18 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
-from fastai_mpt.api.shapes import TensorCoreCheck
+from fastai_mpt.callbacks.column import SkippedBatches
+from fastai_mpt.callbacks.loss_scaling import LossScaling
+from fastai_mpt.callbacks.master_weights import MasterWeights
+from fastai_mpt.callbacks.memory_meter import MemoryMeter
+from fastai_mpt.callbacks.tensor_core_check import TensorCoreCheck
+from fastai_mpt.callbacks.throughput_meter import ThroughputMeter
 from fastai_mpt.core.layers import select_layers, unwrap
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.scopes import Scoped, learner_device
-from fastai_mpt.guard.guard import NonFiniteGuard
 from fastai_mpt.hardware.device import describe
-from fastai_mpt.levers.loss_scaling import LossScaling
-from fastai_mpt.levers.master_weights import MasterWeights
-from fastai_mpt.levers.precision.half_weights import widen_trained
 from fastai_mpt.loop.callback import AutoMixedPrecision
-from fastai_mpt.loop.step import TakeStep
-from fastai_mpt.measure.meters import MemoryMeter, ThroughputMeter
+from fastai_mpt.plan.half_weights import widen_trained
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
 
@@ -75,7 +75,7 @@ def to_mpt(
     backoff_factor: float = 0.5,  # Applied when the backward pass overflows
     growth_interval: int = 2000,  # Good batches in a row before the scale grows
     keep_fp32: Any = (),  # Module names, globs, classes or instances, besides those that the plan finds
-    on_nonfinite: str = "fix",  # 'skip' bad batches, also 'fix' layers that keep overflowing, or 'raise'
+    on_nonfinite: str = "fix",  # 'fix' layers that overflow and skip what is bad in fp32 too; 'skip' both; 'raise'
     channels_last: str | bool = "auto",  # The memory layout of convolutions
     fused: str | bool = "auto",  # Step fastai's Adam or SGD a parameter group at a time
     kernels: str | list[str] | tuple[str, ...] = "auto",  # Other routes through some layers; [] for none
@@ -105,10 +105,10 @@ def to_mpt(
         raise RuntimeError(hardware.missing_kernels)
     if options.precision != "auto" and (drawback := hardware.drawback(options.precision)):
         warn(f"{drawback}. to_mpt() without a precision picks the fastest.")
-    companions: list[Scoped] = [NonFiniteGuard(), TakeStep(), TensorCoreCheck(only_on_tensor_cores=True)]
+    companions: list[Scoped] = [TensorCoreCheck(only_on_tensor_cores=True)]
     companions += [scaler] if options.precision in ("auto", "fp16") else []
     companions += [MasterWeights()] if master_weights or (plan and plan.master_weights) else []
-    companions += [ThroughputMeter(), MemoryMeter()] if meters else []
+    companions += [ThroughputMeter(), MemoryMeter(), SkippedBatches()] if meters else []
     self.add_cb(AutoMixedPrecision(options, companions))
     widen_trained(self.model, self.opt)
     return self

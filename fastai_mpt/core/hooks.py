@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/core/hooks.ipynb #9312c5ac
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from fastai.callback.hook import Hook, Hooks
@@ -18,8 +19,8 @@ from torch.nn.parameter import is_lazy
 from fastai_mpt.core.layers import HOOK_TABLES, references
 from fastai_mpt.core.tensors import SCALARS
 
-# %% ../../nbs/core/hooks.ipynb #06cbade7
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# %% ../../nbs/core/hooks.ipynb #31a9098d
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class ModelHooks:
@@ -29,7 +30,7 @@ class ModelHooks:
         modules = list(modules)
         tables = [getattr(module, name) for module in modules for name in HOOK_TABLES]
         weights = [p for m in modules for p in m._parameters.values() if p is not None and not is_lazy(p)]
-        tables += [getattr(p, name) for p in weights for name in _TENSOR_HOOKS]
+        tables += [getattr(p, name) for p in weights for name in TENSOR_HOOKS]
         self.tables = [(table, dict(table)) for table in tables if table]
         self.owners: list[Any] = []  # what the model's own hooks write to
         self.watchers: list[tuple[dict, int]] = []
@@ -58,6 +59,11 @@ class ModelHooks:
         for table, hooks in self.tables:
             table.clear()
             table.update(hooks)
+
+
+def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:
+    "The table and the key of each hook in the tables `names` of `owners`"
+    return [(table, key) for name in names for table in filter(None, map(attrgetter(name), owners)) for key in table]
 
 
 @contextmanager

@@ -144,6 +144,8 @@ class _Forward:
         self.__wrapped__ = self.inner  # for inspect.signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.closed:  # under another wrapper, which is still open
+            return self.inner(*args, **kwargs)
         return self.around(self.module, self.inner, *args, **kwargs)
 
     def __reduce__(self) -> tuple:

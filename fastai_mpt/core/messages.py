@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-import torch
 from fastprogress.fastprogress import progress_bar
 
 # %% ../../nbs/core/messages.ipynb #2aa7957d
@@ -67,12 +66,6 @@ def first_line(error: BaseException) -> str:
     "An exception's type and the start of its message"
     lines = str(error).strip().splitlines()
     return type(error).__name__ + (f": {lines[0][:200]}" if lines else "")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    "Whether `error` is a failed allocation, on any device"
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(text in str(error) for text in phrases)
 
 
 def add_advice(error: Exception, advice: str) -> None:

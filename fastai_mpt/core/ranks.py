@@ -33,12 +33,12 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def all_true(self, flags: Tensor) -> list[bool]:
-        "For each of `flags`, whether it is true on every rank; waits for the device"
+    def all_true(self, flags: Tensor) -> Tensor:
+        "For each of `flags`, whether it is true on every rank"
         if self.count > 1:
             flags = flags.int()
             dist.all_reduce(flags, dist.ReduceOp.MIN, group=self.group)
-        return [bool(flag) for flag in flags.tolist()]
+        return flags
 
 # %% ../../nbs/core/ranks.ipynb #4972fbe3
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "barrier", "broadcast")

@@ -10,7 +10,7 @@ import copy
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from enum import Enum
 from functools import cache, partial
 from operator import attrgetter
@@ -22,6 +22,7 @@ import torch
 from fastai.callback.core import Callback
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.layers import TORCH_OWN
 from fastai_mpt.core.scopes import Run
@@ -30,7 +31,7 @@ from fastai_mpt.core.tensors import SCALARS, is_lookup_table, map_in_place
 # %% ../../nbs/core/snapshot.ipynb #a29f80df
 SMALL = 2**15  # elements; a tensor up to this size is always copied
 # torch's books, the methods that we wrap for a while, and fastai's notes on how an object was made
-_SKIPPED = {*TORCH_OWN, "forward", "_contiguous", "__stored_args__", "__annotations__"}
+_SKIPPED = {*TORCH_OWN, "forward", "__stored_args__", "__annotations__"}
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
 _GENERATORS: dict[type, tuple[Callable, Callable]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
@@ -65,10 +66,15 @@ def _refill(container: Any, content: Any) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(content)
 
 
+def _update_all(tables: list[dict], contents: list[dict]) -> None:
+    for table, content in zip(tables, contents, strict=True):
+        table.update(content)
+
+
 def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
     # Through `.data`, so that a graph which has saved one of them stays usable.
     pairs = list(zip(originals, copies, strict=True))
-    if all(a.is_cuda and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
+    if all(not a.is_cpu and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
         return torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the card
     for original, saved in pairs:
         if not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
@@ -89,6 +95,7 @@ class Snapshot:
             self.slots += [(space, name) for name in space.keys() - _SKIPPED if _may_hold_state(space[name])]
             table = space.get("_parameters", {})
             self.slots += [(table, name) for name, p in table.items() if p is not None and _is_state(p)]
+        self.also_copied: Container[Tensor] = WeakIdKeyDictionary()  # large ones, for as long as they are held
         self.identities: tuple = ()
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device
 
@@ -127,22 +134,27 @@ class Snapshot:
         found: list[Tensor] = []
         seen = set(self.owners)
         for table, name in slots:
-            if type(value := table.get(name) if type(table) is dict else table[name]) is Tensor:
-                found.append(value)
+            if type(value := table[name] if name in table else None) is Tensor:
+                found += [value]
             elif value is not None:
                 self._walk(value, found, undo, seen)
-        return list(filter(_is_state, found))
+        return [
+            t
+            for t in found
+            if (not t.requires_grad and t.layout is torch.strided if type(t) is Tensor else _is_state(t))
+        ]
 
     def capture(self) -> "Snapshot":
         "Remember the present state"
         self.attributes = list(map(dict.copy, self.namespaces))
-        self.undo: list[Run] = [partial(table.update, table.copy()) for table in self.buffers]
+        self.undo: list[Run] = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
         held = self.tensors(self.slots, self.undo)
         every = [*self.written.values(), *held]
         if (identities := (list(map(id, every)), list(map(Tensor.size, every)))) != self.identities:
             self.identities, groups = identities, defaultdict(list)
-            self.uncopied = [tensor for tensor in held if tensor.numel() > SMALL and id(tensor) not in self.written]
-            for tensor in (*self.written.values(), *(tensor for tensor in held if tensor.numel() <= SMALL)):
+            copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
+            self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
+            for tensor in copied.values():
                 groups[tensor.dtype, tensor.device].append(tensor)
             self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
         with torch.no_grad():
@@ -196,7 +208,7 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self.accelerator = None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+        self.accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def host_has_drawn(self) -> bool:
         "Whether any stream but the device's own has moved on"
@@ -206,7 +218,7 @@ class RandomState:
     def _device_has_drawn(self) -> bool:
         if self.accelerator is None:
             return not torch.equal(torch.get_rng_state(), self.cpu)
-        return not torch.equal(getattr(torch, self.device.type).get_rng_state(self.device), self.accelerator)
+        return not torch.equal(torch.get_device_module(self.device).get_rng_state(self.device), self.accelerator)
 
     def has_drawn(self) -> bool:
         "Whether any has"
@@ -219,4 +231,4 @@ class RandomState:
         torch.set_rng_state(self.cpu)
         # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
         if self.accelerator is not None and self._device_has_drawn():
-            getattr(torch, self.device.type).set_rng_state(self.accelerator, self.device)
+            torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)

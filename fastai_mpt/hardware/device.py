@@ -9,7 +9,6 @@ __all__ = []
 import os
 import platform
 import re
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
@@ -32,7 +31,7 @@ def install_command(capability: tuple[int, int], driver: int = 580) -> str:
 class Hardware:
     "What a device can do"
 
-    kind: str  # 'cpu', 'cuda' or 'mps'
+    kind: str  # torch's type of device
     name: str
     native: tuple[str, ...] = ()  # 16-bit types with arithmetic of their own
     capability: tuple[int, int] = (0, 0)  # CUDA compute capability
@@ -46,13 +45,13 @@ class Hardware:
         if "bf16" in self.native:
             return "bf16"
         # Pascal has slow fp16 arithmetic but can gain from moving half the bytes, so it is given a trial.
-        return "fp16" if self.kind != "cpu" and not self.fp16_gives_nan else None
+        return "fp16" if self.kind in ("cuda", "mps") and not self.fp16_gives_nan else None
 
     def drawback(self, precision: str) -> str | None:
         "Why `precision` is a poor choice here, if it is one"
         if precision == "fp16" and self.fp16_gives_nan:
             return f"fp16 convolutions are known to give NaN on {self.name}, which has no tensor cores"
-        if precision == "fp32" or precision in self.native:
+        if precision == "fp32" or precision in self.native or self.kind not in ("cpu", "cuda", "mps"):
             return None
         if precision == self.candidate:
             return f"{self.name} has no fast fp16 arithmetic, so fp16 saves memory but little time"
@@ -82,7 +81,8 @@ _TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(16[356]0|T(400|5[05]0|600|1[02]00
 KNOWN_GPUS = {
     "P100": (6, 0), "GTX 10": (6, 1), "Titan X": (6, 1), "P40": (6, 1), "P4": (6, 1), "Pascal": (6, 1),
     "V100": (7, 0), "Titan V": (7, 0), "Volta": (7, 0),
-    "T4": (7, 5), "GTX 16": (7, 5), "RTX 20": (7, 5), "Titan RTX": (7, 5), "Turing": (7, 5),
+    "T4": (7, 5), "GTX 16": (7, 5), "RTX 20": (7, 5), "Titan RTX": (7, 5), "RTX Titan": (7, 5),
+    "Turing": (7, 5),
     "A100": (8, 0), "A30": (8, 0), "A10": (8, 6), "A40": (8, 6), "RTX A": (8, 6), "RTX 30": (8, 6), "Ampere": (8, 6),
     "L4": (8, 9), "RTX 40": (8, 9), "Ada": (8, 9),
     "H100": (9, 0), "H200": (9, 0), "Hopper": (9, 0),
@@ -141,17 +141,11 @@ def describe(device: torch.device) -> Hardware:
     if device.type == "mps":
         return Hardware("mps", "this Apple GPU", ("fp16",))
     if device.type != "cpu":
-        raise ValueError(f"fastai_mpt runs on 'cuda', 'mps' and 'cpu', not on {device.type!r}. Use learn.to_fp32().")
+        backend = torch.get_device_module(device)
+        return Hardware(
+            device.type, backend.get_device_name(device) if hasattr(backend, "get_device_name") else device.type
+        )
     name, flags = _cpu_name_and_flags()
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         flags = set()  # the instructions are of no use without oneDNN's kernels
     return describe_cpu(name, flags, os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", ""))
-
-
-def now(device: torch.device) -> float:
-    "The time in seconds, once `device` has finished its queued work"
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    elif device.type == "mps":
-        torch.mps.synchronize()
-    return time.perf_counter()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import pynvml
 import torch
 
 # %% ../../nbs/hardware/nvml.ipynb #e953c714
@@ -27,10 +28,6 @@ class Reading:
 
 
 def _ask(query: Callable[[Any], Any]) -> Any:
-    try:
-        import pynvml  # not at the top: importing this package must not need it
-    except ImportError:
-        return None
     try:
         return query(pynvml)
     except (pynvml.NVMLError, AttributeError):  # older bindings lack newer calls

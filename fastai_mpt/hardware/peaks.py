@@ -13,7 +13,8 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from fastai_mpt.hardware.device import now
+from fastai_mpt.hardware.memory import free_bytes
+from fastai_mpt.hardware.runtime import now
 
 # %% ../../nbs/hardware/peaks.ipynb #aad6d543
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
@@ -38,11 +39,13 @@ def _as_convolution(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 @cache
 def matrix_peak(device: torch.device, dtype: torch.dtype, for_convolutions: bool = False) -> float:
-    "FLOP/s of the best square matrix product, growing it until one takes 20 ms"
+    "FLOP/s of the best square matrix product, growing it until one takes 20 ms or a quarter of the free memory"
     # By default cuDNN runs fp32 convolutions in TF32, and cuBLAS does not do that for matrix products.
     product: Callable = _as_convolution if for_convolutions and device.type == "cuda" else F.linear
     best = 0.0
-    for size in (256, 512, 1024, 2048, 4096, 8192):
+    for size in (128, 256, 512, 1024, 2048, 4096, 8192):
+        if best and 4 * size**2 * dtype.itemsize > free_bytes(device) / 4:
+            break
         matrix = noise(size, size, device=device, dtype=dtype)
         seconds = best_seconds(partial(product, matrix, matrix), device)
         best = max(best, 2 * size**3 / seconds)
@@ -54,5 +57,5 @@ def matrix_peak(device: torch.device, dtype: torch.dtype, for_convolutions: bool
 @cache
 def bandwidth(device: torch.device) -> float:
     "Bytes read and written a second, on a tensor larger than most caches"
-    values = torch.zeros(2**25, device=device)
+    values = torch.zeros(int(min(2**25, free_bytes(device) / 16)), device=device)
     return 2 * values.nbytes / best_seconds(lambda: values.add_(1), device)

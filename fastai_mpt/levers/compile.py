@@ -38,7 +38,7 @@ def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 def _eager(plan: Plan) -> tuple:
     "What the compiled code depends on"
-    return plan.without([name for name in plan.choices if LEVERS[name].opaque]).key
+    return plan.without([name for name in plan.choices if name in LEVERS and LEVERS[name].opaque]).key
 
 
 class Compile(Lever):
@@ -52,7 +52,8 @@ class Compile(Lever):
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
         self.wrappers: dict[int, Any] = {}  # around the model's layers; new ones would mean compiling again
         self.failure: str | None = None
-        self.seconds = 0.0  # spent on compiling
+        self.is_new = False  # whether the next batch that is served has to compile
+        self.seconds = 0.0  # spent on compiling the forward pass
 
     @classmethod
     def parse(cls, value: Any) -> Any:
@@ -68,48 +69,39 @@ class Compile(Lever):
     def is_free(self, options: Options) -> bool:
         return True  # with 'auto', a compiled model that is slower is dropped
 
-    def excludes(self, other: Lever, plan: Plan) -> bool:
+    def excludes(self, other: str, plan: Plan) -> bool:
         given = plan.compile if isinstance(plan.compile, dict) else {}
         has_graphs = given.get("backend") == "cudagraphs" or given.get("mode") in ("reduce-overhead", "max-autotune")
-        return not other.opaque or has_graphs or bool((given.get("options") or {}).get("triton.cudagraphs"))
-
-    def ready(self, job: Job, plan: Plan) -> None:
-        "Compile in a rehearsal, where a failure of the backward pass too can still be survived"
-        is_main_job = plan.workload is not None and plan.workload.training == job.training
-        if self.name not in plan.on or self.failure or not is_main_job or (not job.training and job.batches < 2):
-            return
-        if self.made_for == (made_for := (_eager(plan), plan.workload)):
-            return
-        self.made_for, self.serves = made_for, (job.training, batch_size(job.xb))
-        job.learn.mpt.tell("to_mpt: compiling the model, which can take a minute or two.")
-        with job.rehearsal("compiling the model") as stage:
-            with stage.following(plan), torch.no_grad():
-                stage.loss(stage.with_any_hooks(stage.forward))  # the watch for writes cannot be compiled
-            start = time.perf_counter()
-            try:
-                with stage.following(plan, also=[self]) as execution:
-                    stage.passes(execution)
-            except Exception as error:
-                self._give_up(error)
-            self.seconds += time.perf_counter() - start
+        return other != "cuda_graph" or has_graphs or bool((given.get("options") or {}).get("triton.cudagraphs"))
 
     def apply(self, execution: Execution, value: Any) -> None:
-        if self.made_for and self.made_for[0] == _eager(execution.plan):
-            execution.routes.insert(0, partial(self._run, value if isinstance(value, dict) else {}))
+        job, plan = execution.job, execution.plan
+        is_main_job = job and plan.workload and plan.workload.training == job.training
+        if is_main_job and (job.training or job.batches > 2) and self.made_for != (_eager(plan), plan.workload):
+            self.made_for, self.serves = (_eager(plan), plan.workload), (job.training, batch_size(job.xb))
+            self.is_new = True
+        if self.made_for and self.made_for[0] == _eager(plan):
+            execution.routes.insert(0, partial(self._run, execution, value if isinstance(value, dict) else {}))
             execution.kept_wrappers = self.wrappers
 
-    def _run(self, arguments: dict, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
+    def _run(self, execution: Execution, arguments: dict, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        is_served = self.serves == (torch.is_grad_enabled(), batch_size((args, kwargs)))
+        execution.unsettled, start = self.is_new, time.perf_counter()
+        if self.failure or execution.writes is not None or not is_served:
             return forward(*args, **kwargs)
         if self.function is None:
             # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
             code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
             self.function = torch.compile(FunctionType(code, globals()), **arguments)
+        if self.is_new and execution.job:
+            execution.job.tell("to_mpt: compiling the model, which can take a minute or two.")
         try:
             return self.function(forward, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             self._give_up(error)
             return forward(*args, **kwargs)
+        finally:
+            self.seconds, self.is_new = self.seconds + self.is_new * (time.perf_counter() - start), False
 
     def _give_up(self, error: Exception) -> None:
         self.failure = first_line(getattr(error, "inner_exception", error))

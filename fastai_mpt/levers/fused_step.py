@@ -10,15 +10,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from fastai import optimizer as stock
 from torch import Tensor
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from fastai_mpt.core.messages import warn
+from fastai_mpt.core.scopes import is_fastais
 from fastai_mpt.core.tensors import laid_out_like
 from fastai_mpt.levers.lever import Lever
 from fastai_mpt.plan.execution import Execution
@@ -45,14 +47,14 @@ class _Bucket:
         )
 
     def moments(self, key: str) -> list[Tensor]:
-        found: list[Any] = [state.get(key) for state in self.states]
-        if [moment is not None and moment.stride() for moment in found] != self.strides:
+        found: list[Any] = list(map(dict.get, self.states, repeat(key)))
+        if any(map(is_, found, repeat(None))) or list(map(Tensor.stride, found)) != self.strides:
             for weight, state, moment in zip(self.weights, self.states, found, strict=True):
                 state[key] = torch.zeros_like(weight) if moment is None else laid_out_like(weight, moment)
         return [state[key] for state in self.states]
 
 
-def _adam(bucket: _Bucket, hyper: dict, decay: float, decoupled: bool) -> None:
+def _adam(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, decoupled: bool) -> None:
     weights, step = bucket.weights, bucket.states[0].get("step", 0) + 1
     # The kernels themselves: torch.optim's functions sort the tensors again, and count steps once for each.
     (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
@@ -69,30 +71,41 @@ def _adam(bucket: _Bucket, hyper: dict, decay: float, decoupled: bool) -> None:
         weight_decay=decay,
         eps=float(hyper["eps"]),
         maximize=False,
+        found_inf=unless,
     )
     for state in bucket.states:
         state["step"] = step
 
 
-def _sgd(bucket: _Bucket, hyper: dict, decay: float, decoupled: bool, momentum: bool) -> None:
-    lr, weights, directions = float(hyper["lr"]), bucket.weights, bucket.gradients()
-    if decay and decoupled:
+def _sgd(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, decoupled: bool, momentum: bool) -> None:
+    lr, weights, gradients = float(hyper["lr"]), bucket.weights, bucket.gradients()
+    if decay and decoupled and unless is None:
         torch._foreach_mul_(weights, 1 - lr * decay)
+    elif decay and decoupled and unless is not None:
+        torch._foreach_mul_(weights, 1 - lr * decay * (1 - unless.to(weights[0].dtype)))
     elif decay:
-        torch._foreach_add_(directions, weights, alpha=decay)
-    if momentum:
-        averages = bucket.moments("grad_avg")
-        torch._foreach_mul_(averages, float(hyper["mom"]))
-        torch._foreach_add_(averages, directions)
-        directions = averages
-    torch._foreach_add_(weights, directions, alpha=-lr)
+        torch._foreach_add_(gradients, weights, alpha=decay)
+    torch._fused_sgd_(
+        weights,
+        gradients,
+        bucket.moments("grad_avg") if momentum else [],
+        weight_decay=0.0,
+        momentum=(float(hyper["mom"]) or 1e-30) if momentum else 0.0,  # the kernel refuses averages with none
+        lr=lr,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+        found_inf=unless,
+    )
 
 
 def _update_rule(opt: Any) -> Callable | None:
-    if type(opt) is not stock.Optimizer or "step" in vars(opt):
+    if type(opt) is not stock.Optimizer or not is_fastais(stock.Optimizer.step):
         return None
     steppers = [(cb.func, cb.args, cb.keywords) if isinstance(cb, partial) else cb for cb in opt.cbs]
-    if not steppers or steppers[0] not in (stock.weight_decay, stock.l2_reg):
+    is_unpatched = all(is_fastais(cb[0] if isinstance(cb, tuple) else cb) for cb in steppers)
+    if not (steppers and is_unpatched) or steppers[0] not in (stock.weight_decay, stock.l2_reg):
         return None
     decoupled, rest = steppers[0] is stock.weight_decay, steppers[1:]
     damped_average = (stock.average_grad, (), {"dampening": True})
@@ -142,8 +155,8 @@ class FusedStepper:
         self.objects: list[Any] = []  # the weights, their states and all that those hold
         self.forms: tuple = ()
 
-    def __call__(self, opt: Any) -> bool:
-        "Do what `opt.step()` does and return True, or do nothing and return False"
+    def __call__(self, opt: Any, unless: Tensor | None = None) -> bool:
+        "Do what `opt.step()` does, `unless` that flag is 1, and return True; or do nothing and return False"
         if (rule := _update_rule(opt)) is None:
             return False
         groups = [list(listed) for listed in opt.param_lists]
@@ -155,13 +168,20 @@ class FusedStepper:
         forms, objects = (list(map(len, groups)), layouts, *places), _held(weights, states)
         if forms != self.forms or len(objects) != len(self.objects) or not all(map(is_, objects, self.objects)):
             self.buckets, self.forms = _sorted_out(opt), forms
+        if unless is not None and any(device != unless.device for *_, device, _ in self.buckets or {}):
+            return False
         hypers = list(opt.hypers)
         with torch.no_grad():
             for (group, do_wd, *_), bucket in (self.buckets or {}).items():
                 hyper = hypers[group]
-                rule(bucket, hyper, float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0)
+                rule(bucket, hyper, float(hyper["wd"]) if hyper.get("do_wd", do_wd) else 0.0, unless)
         self.objects = [] if self.buckets is None else _held(weights, states)
         return self.buckets is not None
+
+    def uncount(self) -> None:
+        "The flag of the last step was set: take back Adam's count of it"
+        for state in (state for bucket in (self.buckets or {}).values() for state in bucket.states if "step" in state):
+            state["step"] -= 1
 
 
 def _held(weights: list[Tensor], states: list[dict]) -> list[Any]:
@@ -178,6 +198,8 @@ class FusedStep(Lever):
             return self.choose(plan, False, "asked", "as asked")
         if not job.training or job.learn.opt is None:
             return plan
+        if job.device.type not in _get_fused_kernels_supported_devices():
+            return self.choose(plan, False, "forced", f"torch has no fused step for {job.hardware.name}")
         if can_fuse(job.learn.opt):
             return self.choose(plan, True, "hardware", "the optimizer is fastai's Adam or SGD")
         if job.options.fused is True and not self.has_warned:

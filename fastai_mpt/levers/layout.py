@@ -12,11 +12,12 @@ from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of, wrapped
@@ -24,13 +25,14 @@ from fastai_mpt.core.tensors import elements, map_tensors, storages_in
 from fastai_mpt.levers.lever import SEARCH_STEPS, Lever, Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.agreement import Agreement, Flaw
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Unsuitable
+from fastai_mpt.rehearsal.writes import written_by
 
 # %% ../../nbs/levers/layout.ipynb #c8d88783
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _SEE_MEMORY = {"as_strided", "as_strided_", "dropout", "alpha_dropout", "rand_like", "randn_like", "bernoulli", "rrelu"}
+_VIEW_OR_COPY = {"flatten", "reshape", "reshape_as", "contiguous"}
 _SEE_MEMORY |= {"bernoulli_", "uniform_", "normal_", "data_ptr", "stride"}
 
 
@@ -65,23 +67,50 @@ def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -
 
 
 class _Inspection(TorchFunctionMode):
-    "Follows the activations that the layout has changed"
+    "Follows the activations that the layout has changed, and puts back the order of any whose order would show"
 
     def __init__(self) -> None:
         super().__init__()
-        self.changed: WeakSet = WeakSet()
+        self.storages: WeakSet = WeakSet()
+        self.tensors: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.twins: WeakKeyDictionary = WeakKeyDictionary()  # memory that would be one in the plain layout
+        self.stale: WeakSet = WeakSet()  # whose twin has been written
+        self.objection: str | None = None
+
+    def _is_changed(self, x: Any) -> bool:
+        is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+        return is_dense and x.untyped_storage() in self.storages and not x.is_contiguous()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _SEE_MEMORY and args and isinstance(x := args[0], Tensor):
-            if x.layout == torch.strided and x.untyped_storage() in self.changed and not x.is_contiguous():
-                raise Unsuitable(f"the model's call of {name} would see another order")
+        if name in _SEE_MEMORY and args and self._is_changed(args[0]):
+            self.objection = f"the model's call of {name} would see another order"
+            args[0].data = args[0].data.contiguous()
+        with torch._C.DisableTorchFunction():
+            if self.stale and not self.stale.isdisjoint(storages_in((args, kwargs))):
+                raise Unsuitable("it writes through a view that would be a copy")
+            for written in storages_in(written_by(func, args, kwargs)):
+                self.stale.update(twin for other in self.twins.get(written, ()) if (twin := other()) is not None)
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and _is_last(result):
-            self.changed.update(set(storages_in(result)) - set(storages_in((args, kwargs))))
+        if isinstance(result, Tensor):
+            with torch._C.DisableTorchFunction():
+                if name in _VIEW_OR_COPY and self._is_changed(args[0]):
+                    pair = args[0].untyped_storage(), result.untyped_storage()
+                    for one, other in (pair, pair[::-1]) if pair[0] is not pair[1] else ():
+                        self.twins.setdefault(one, []).append(ref(other))
+                if _is_last(result):
+                    self.storages.update(set(storages_in(result)) - set(storages_in((args, kwargs))))
+                if self._is_changed(result):
+                    self.tensors[result] = None
         return result
 
+    def reorder_kept(self, own: set) -> None:
+        "After the forward pass: the same for those that are still held, unless by the model's `own` hooks"
+        for tensor in [t for t in self.tensors if self._is_changed(t) and t.untyped_storage() not in own]:
+            self.objection = "the model would keep an activation in that order"
+            tensor.data = tensor.data.contiguous()
 
+# %% ../../nbs/levers/layout.ipynb #a200c4a9
 def _plain_copy(tensor: Tensor) -> Tensor:
     if tensor.ndim not in _CHANNELS_LAST or (copy := _to_plain(tensor)) is tensor:
         return tensor
@@ -161,13 +190,6 @@ class Layout(Lever):
         why = f"it {'usually' if pays else 'seldom'} pays for such a model in {plan.precision} on {job.hardware.name}"
         return self.choose(plan, pays, "hardware", why)
 
-    def mend(self, job: Job, agreement: Agreement, plan: Plan, flaw: Flaw) -> Plan | None:
-        if plan.source(self.name) == "asked" and flaw.kind == "failure":
-            if agreement.flaw(self.choose(plan, False, "forced", "")) != flaw:
-                fix = "Use channels_last='auto', or change its `.view(...)` to `.reshape(...)`."
-                raise ValueError(f"With channels_last=True, {flaw.what}. {fix}")
-        return super().mend(job, agreement, plan, flaw)
-
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         if self.name not in plan.choices:
             return None
@@ -184,13 +206,14 @@ class Layout(Lever):
         def route(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
             if not (is_asked or watchers.allow_it()):
                 return forward(*args, **kwargs)
-            if is_asked or not execution.is_check:
-                with nullcontext() if is_asked else watchers.shown_plainly():
+            with nullcontext() if is_asked else watchers.shown_plainly():
+                if is_asked or execution.writes is None:
                     return converted(forward, args, kwargs)
-            with _Inspection() as inspection:
-                output = converted(forward, args, kwargs)
-            if set(inspection.changed) - set(storages_in([hook.stored for hook in own_hooks(execution.model)])):
-                raise Unsuitable("the model would keep an activation in that order")
+                with _Inspection() as inspection:
+                    output = converted(forward, args, kwargs)
+            with torch._C.DisableTorchFunction():
+                inspection.reorder_kept(set(storages_in([hook.stored for hook in own_hooks(execution.model)])))
+            execution.objections |= {self.name: inspection.objection} if inspection.objection else {}
             return output
 
         execution.wrappers += [(module, _with_stock_mask) for module in execution.modules if type(module) is nn.Dropout]

@@ -13,11 +13,9 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import AMPMode, MixedPrecision, ModelToHalf, NonNativeMixedPrecision
 from fastai.learner import Learner
 
+from fastai_mpt.callbacks.loss_scaling import LossScaling, Scaler
 from fastai_mpt.core.scopes import Scoped
-from fastai_mpt.guard.guard import NonFiniteGuard
-from fastai_mpt.levers.loss_scaling import LossScaling, Scaler
 from fastai_mpt.loop.callback import AutoMixedPrecision
-from fastai_mpt.loop.step import TakeStep
 from fastai_mpt.plan.options import Options, lever_arguments
 
 # %% ../../nbs/loop/assembly.ipynb #4b221650
@@ -37,7 +35,7 @@ class BareMixedPrecision(AutoMixedPrecision):
             name for name, lever in lever_arguments().items() if lever.default == "auto" and lever.plain is not None
         ]
         arguments = {name: lever_arguments()[name].plain for name in automatic} | {"precision": precision}
-        companions = [NonFiniteGuard(), TakeStep(), *([LossScaling(**scaling)] if precision == "fp16" else [])]
+        companions: list[Scoped] = [LossScaling(**scaling)] if precision == "fp16" else []
         super().__init__(Options.of(**arguments, meters=False, verbose=False), companions)
         self.replaced, self.scaled_types = replaced, ("fp16", "bf16")
 
@@ -58,8 +56,6 @@ def _take_out(learn: Learner, callbacks: Iterable[Callback]) -> None:
     for callback in list(callbacks):
         if isinstance(callback, AutoMixedPrecision):
             callback.rest()
-            for lever in callback.planner.levers.values():
-                lever.release()
             _take_out(learn, callback.companions)
             vars(learn).pop("scaler", None)
         if callback in learn.cbs:
@@ -72,6 +68,8 @@ def _take_out(learn: Learner, callbacks: Iterable[Callback]) -> None:
 def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     "Add `cb`, with what it needs and without what it replaces"
     cb, mpt = cb() if isinstance(cb, type) else cb, mpt_of(learn)
+    if isinstance(cb, Scoped) and cb in learn.cbs:  # it came with another one
+        return learn
     if isinstance(cb, _STOCK) and (mpt or isinstance(cb, AutoMixedPrecision)):
         if isinstance(mpt, BareMixedPrecision) and not isinstance(cb, AutoMixedPrecision):
             cb = BareMixedPrecision([*mpt.replaced, cb])
@@ -82,11 +80,11 @@ def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
         learn.add_cb(BareMixedPrecision([old for old in learn.cbs if isinstance(old, _STOCK)]))
     if isinstance(cb, AutoMixedPrecision):
         # A meter or a scale that the user added stays the user's.
-        theirs = [type(old) for old in learn.cbs]
+        theirs = [type(old) for old in learn.cbs if old not in cb.companions]
         cb.companions = [
             new for new in cb.companions if type(new) not in theirs or (isinstance(cb, BareMixedPrecision))
         ]
-        for companion in cb.companions:
+        for companion in (new for new in cb.companions if new not in learn.cbs):
             named = vars(learn).get(companion.name, companion)
             stock(learn, companion)
             setattr(learn, companion.name, named)

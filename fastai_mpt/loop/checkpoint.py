@@ -17,13 +17,13 @@ import torch
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
+from fastai_mpt.callbacks.loss_scaling import LossScaling
 from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.messages import first_line, warn
 from fastai_mpt.core.scopes import assigned, find_callback
 from fastai_mpt.core.tensors import SCALARS
-from fastai_mpt.levers.loss_scaling import LossScaling
 from fastai_mpt.plan.options import DTYPES, LEVERS, Options, lever_arguments
-from fastai_mpt.plan.plan import SOURCES, Choice, Plan, Workload
+from fastai_mpt.plan.plan import SOURCES, Choice, Plan, Workload, argument_of, fastais_way
 
 # %% ../../nbs/loop/checkpoint.ipynb #08bd7c73
 RECORD, VERSION = "fastai_mpt", 1
@@ -35,13 +35,17 @@ _PLAN_KEYS = (*_VALUE_KEYS, *"kernels fp32_layers reasons error speedup written 
 
 
 def _asked(options: Options) -> dict[str, str]:
-    return {name: repr(getattr(options, name)) for name in ("keep_fp32", *lever_arguments())}
+    return {name: repr(getattr(options, name)) for name in ("precision", "keep_fp32", *lever_arguments())}
 
 
 def _record(mpt: Any) -> dict[str, Any]:
     plan, scaling = mpt.plan, mpt.scaling
     plain = (
-        {name: c for name, c in plan.choices.items() if LEVERS[name].portable and type(c.value) in SCALARS}
+        {
+            name: c
+            for name, c in plan.choices.items()
+            if (name == "precision" or LEVERS[name].portable) and type(c.value) in SCALARS
+        }
         if plan
         else {}
     )
@@ -107,8 +111,9 @@ def _resume(learn: Learner, record: Any) -> None:
     differing = {name for name, value in _asked(mpt.options).items() if record["asked"].get(name, value) != value}
     # Loading during a fit, as lr_find and SaveModelCallback do, must not bring back a layer that overflowed.
     if plan and plan.workload and plan.workload.hardware == mpt.hardware.name and not mpt.fitting:
-        if not differing & {"keep_fp32", *(lever.argument for lever in LEVERS.values() if lever.checked)}:
-            mpt.adopt(plan.without([name for name in plan.choices if LEVERS[name].argument in differing]))
+        if not differing & {"precision", "keep_fp32", *(lever.argument for lever in LEVERS.values() if lever.checked)}:
+            mpt.schedule.seen.clear()
+            mpt.adopt(plan.without([name for name in plan.choices if argument_of(name) in differing]))
     if scale is not None and (scaling := mpt.scaling or find_callback(learn, LossScaling)):
         scaling.resume(scale, record["good_batches"])
 
@@ -121,7 +126,7 @@ def _typed(value: Any, *kinds: type | None) -> Any:
 
 def _read_choices(stored: dict[str, Any], details: dict[str, Any] | None) -> dict[str, Choice]:
     reasons = {_typed(name, str): _typed(why, str) for name, why in stored["reasons"].items()}
-    values = {name: stored[name] for name in _VALUE_KEYS if name in reasons or stored[name] != LEVERS[name].off}
+    values = {name: stored[name] for name in _VALUE_KEYS if name in reasons or stored[name] != fastais_way(name)}
     values |= dict.fromkeys(stored["kernels"], True)
     if details is None:  # the first release kept only the values and the reasons
         details = {}
@@ -138,14 +143,14 @@ def _read_choices(stored: dict[str, Any], details: dict[str, Any] | None) -> dic
             }
     return {
         name: Choice(
-            _typed(values.get(name, detail["value"]), type(LEVERS[name].off)),
+            _typed(values.get(name, detail["value"]), type(fastais_way(name))),
             check_choice("source", detail["source"], SOURCES),
             _typed(detail["why"], str),
             _typed(detail["gain"], float, None),
             _typed(detail["pays_from"], int, None),
         )
         for name, detail in details.items()
-        if name in LEVERS
+        if name == "precision" or name in LEVERS
     }
 
 

@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.tensors import storage_bytes, storages_in
+from fastai_mpt.hardware.runtime import allocator
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.stage import Rehearsal
 
@@ -44,20 +45,20 @@ class NewTensors(TorchDispatchMode):
 def step_peak(stage: Rehearsal, plan: Plan, limit: float = float("inf")) -> int:
     "The most that tensors take in a training step, with weights and optimizer state; stops at `limit` on a host"
     opt, at_rest = stage.spare_optimizer(), storage_bytes((stage.parameters, stage.xb, stage.yb))
-    on_cuda, counter = stage.device.type == "cuda", NewTensors(limit - at_rest)
-    with stage.following(plan) as execution, nullcontext() if on_cuda else counter:
-        before = torch.cuda.memory_allocated(stage.device) if on_cuda else 0
+    card, counter = allocator(stage.device), NewTensors(limit - at_rest)
+    with stage.following(plan) as execution, nullcontext() if card else counter:
+        before = card.memory_allocated(stage.device) if card else 0
         for _ in range(2):  # the second step has the optimizer's state, and none of cuDNN's trials
-            if on_cuda:
-                torch.cuda.reset_peak_memory_stats(stage.device)
+            if card:
+                card.reset_peak_memory_stats(stage.device)
             stage.passes(execution)
             stage.optimize(execution, opt)
             stage.model.zero_grad()
-        return at_rest + (torch.cuda.max_memory_allocated(stage.device) - before if on_cuda else counter.peak)
+        return at_rest + (card.max_memory_allocated(stage.device) - before if card else counter.peak)
 
 
 def held_for_backward(stage: Rehearsal, plan: Plan) -> int:
     "The bytes that the forward pass keeps for the backward pass, 16-bit copies of weights included"
-    with stage.following(plan) as execution, execution.in_batch(), NewTensors() as counter:
+    with stage.following(plan) as execution, execution.batch(), NewTensors() as counter:
         loss = stage.loss(stage.forward())
         return counter.live - loss.nbytes

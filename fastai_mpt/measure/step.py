@@ -9,7 +9,6 @@ __all__ = []
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -22,8 +21,8 @@ from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import python_layers, wrapped
 from fastai_mpt.core.scopes import attributes_kept, learner_device
 from fastai_mpt.core.tensors import storage_bytes
-from fastai_mpt.hardware.device import now
 from fastai_mpt.hardware.peaks import bandwidth, matrix_peak
+from fastai_mpt.hardware.runtime import now
 from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.plan.options import dtype_name
 from fastai_mpt.plan.plan import Plan
@@ -55,8 +54,10 @@ def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
     held: dict[str, str] = {}
 
     def note_weights(name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        with execution.in_precision(module) if module is stage.model else nullcontext():
+        def note() -> None:
             held[name] = dtype_name(next(module.parameters(recurse=False)).dtype)
+
+        execution.compute(module, note) if module is stage.model else note()
         return forward(*args, **kwargs)
 
     layers = {name: m for name, m in python_layers(stage.model).items() if list(m.parameters(recurse=False))}
@@ -87,7 +88,7 @@ def dissect(stage: Rehearsal, plan: Plan) -> Anatomy:
 
 def _split(ops: list[Op], stage: Rehearsal) -> tuple[float, float]:
     arithmetic = traffic = 0.0
-    launch = 5e-6 if stage.device.type == "cuda" else 20e-6
+    launch = 20e-6 if stage.device.type == "cpu" else 5e-6
     for op in ops:
         computing = op.flops / matrix_peak(stage.device, op.dtype, op.kind == "conv") if op.flops and op.dtype else 0.0
         moving = op.bytes / bandwidth(stage.device)
@@ -100,11 +101,11 @@ def _split(ops: list[Op], stage: Rehearsal) -> tuple[float, float]:
 # %% ../../nbs/measure/step.ipynb #93e48490
 def step_parts(stage: Rehearsal, plan: Plan, opt: Any) -> dict[str, float]:
     "The seconds of the forward pass, the backward pass and the step of the spare optimizer `opt`"
-    levers = stage.learn.mpt.planner.levers.values() if hasattr(stage.learn, "mpt") else ()
+    levers = stage.learn.mpt.levers.values() if hasattr(stage.learn, "mpt") else ()
     with stage.following(plan, also=[lever for lever in levers if lever.opaque]) as execution:
         stage.settle(execution)
         start = now(stage.device)
-        with execution.in_batch():
+        with execution.batch():
             loss = stage.loss(stage.forward())
         forward = now(stage.device)
         stage.backward(execution, loss)

@@ -42,13 +42,14 @@ def new_levers() -> dict[str, Any]:
 
 def lever_arguments() -> dict[str, Any]:
     "For each argument of `to_mpt` that belongs to levers, one of those"
-    return {kind.argument: kind for kind in LEVERS.values() if kind.argument}
+    return {kind.argument: kind for kind in LEVERS.values()}
 
 # %% ../../nbs/plan/options.ipynb #cf431162
 @dataclass(frozen=True)
 class Options:
     "What the user asked for; every argument of `to_mpt` is an attribute"
 
+    precision: str = "auto"
     asked: dict[str, Any] = field(default_factory=dict)  # the levers' arguments that differ from their defaults
     scaling: dict[str, Any] = field(default_factory=dict)  # the same for those of `LossScaling`
     keep_fp32: tuple[str, ...] = ()
@@ -58,7 +59,7 @@ class Options:
     plan: Any = None
 
     @classmethod
-    def of(cls, on_nonfinite: str = "fix", **arguments: Any) -> "Options":
+    def of(cls, precision: Any = "auto", on_nonfinite: str = "fix", **arguments: Any) -> "Options":
         "Check `arguments`, each by itself and then against each other"
         levers, asked = lever_arguments(), {}
         for name in [name for name in arguments if name not in cls.__dataclass_fields__]:
@@ -67,13 +68,24 @@ class Options:
             if (value := levers[name].parse(arguments.pop(name))) != levers[name].default:
                 asked[name] = value
         options = cls(
-            asked, on_nonfinite=check_choice("on_nonfinite", on_nonfinite, ("fix", "skip", "raise")), **arguments
+            parse_precision(precision),
+            asked,
+            on_nonfinite=check_choice("on_nonfinite", on_nonfinite, ("fix", "skip", "raise")),
+            **arguments,
         )
         for name in ("meters", "verbose"):
             check_choice(name, getattr(options, name), (True, False))
-        for lever in LEVERS.values():
-            lever.check(options)
+        options._refuse_contradictions()
         return options
+
+    def _refuse_contradictions(self) -> None:
+        given = [f"{name}={value!r}" for name, value in self.scaling.items()]
+        if given and self.precision in ("bf16", "fp32"):
+            raise ValueError(f"{given[0]} is for fp16: {self.precision} needs no loss scaling. Drop it, or use 'fp16'.")
+        if "loss_scale" in self.scaling and len(given) > 1:
+            raise ValueError(f"{given[0]} fixes the scale, so {given[1]} would do nothing. Drop one of them.")
+        if self.asked.get("master_weights") and self.precision == "fp32":
+            raise ValueError("master_weights=True needs 16-bit layers, but precision='fp32'. Use 'bf16' or 'fp16'.")
 
     def __getattr__(self, name: str) -> Any:
         if name not in (levers := lever_arguments()):

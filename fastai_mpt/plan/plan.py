@@ -9,7 +9,7 @@ __all__ = []
 import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -18,7 +18,22 @@ from fastai_mpt.plan.options import DTYPES, LEVERS, Options, new_levers
 
 # %% ../../nbs/plan/plan.ipynb #32848fd9
 Source = Literal["asked", "hardware", "measured", "forced"]
-SOURCES = {"asked": "asked", "hardware": "a guess", "measured": "measured", "forced": "needed"}
+SOURCES = get_args(Source)
+
+
+def fastais_way(name: str) -> Any:
+    "The value of the precision, or of the lever `name`, that changes nothing"
+    return "fp32" if name == "precision" else LEVERS[name].off
+
+
+def argument_of(name: str) -> str:
+    "The argument of `to_mpt` that sets it"
+    return name if name == "precision" else LEVERS[name].argument
+
+
+def is_checked(name: str) -> bool:
+    "Whether it changes the arithmetic"
+    return name == "precision" or LEVERS[name].checked
 
 
 @dataclass(frozen=True)
@@ -65,7 +80,7 @@ class Plan(Result):
 
     choices: dict[str, Choice] = field(default_factory=dict)
     fp32_layers: dict[str, str] = field(default_factory=dict)  # layer name: why it stays in fp32
-    error: float | None = None  # of the outputs against fp32, relative to their spread over the batch
+    error: float | None = field(default=None, compare=False)  # of the outputs, as the shadow last measured it
     written: tuple[str, ...] = ()  # the weights and large buffers that the forward pass itself changes
     workload: Workload | None = None
     tried: dict[str, float] = field(default_factory=dict)  # trial: the factor by which it was decided
@@ -76,14 +91,14 @@ class Plan(Result):
         return cls().choose("asked", "as asked", precision=precision, **values)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in LEVERS:
+        if name != "precision" and name not in LEVERS:
             raise AttributeError(name)
-        return self.choices[name].value if name in self.choices else LEVERS[name].off
+        return self.choices[name].value if name in self.choices else fastais_way(name)
 
     @property
     def on(self) -> dict[str, Any]:
         "The values that differ from fastai's way"
-        return {name: choice.value for name, choice in self.choices.items() if choice.value != LEVERS[name].off}
+        return {name: choice.value for name, choice in self.choices.items() if choice.value != fastais_way(name)}
 
     @property
     def key(self) -> tuple:
@@ -103,12 +118,12 @@ class Plan(Result):
     @property
     def kernels(self) -> tuple[str, ...]:
         "The names of the kernels in use"
-        return tuple(name for name in self.on if LEVERS[name].argument == "kernels")
+        return tuple(name for name in self.on if argument_of(name) == "kernels")
 
     @property
     def reasons(self) -> dict[str, str]:
         "Why each lever has its value"
-        kernels = [choice.why for name, choice in self.choices.items() if LEVERS[name].argument == "kernels"]
+        kernels = [choice.why for name, choice in self.choices.items() if argument_of(name) == "kernels"]
         together = {"kernels": "; ".join(dict.fromkeys(kernels))} if kernels else {}
         return {name: choice.why for name, choice in self.choices.items()} | together
 
@@ -142,7 +157,8 @@ class Plan(Result):
 
     def pin(self, options: Options) -> str:
         "The call that gives this plan without timing anything"
-        arguments = options.changed()
+        arguments = options.changed() | (options.scaling if self.precision == "fp16" else {})
+        arguments |= {"keep_fp32": list(self.fp32_layers)} if self.fp32_layers else {}
         for lever in new_levers().values():
             arguments |= lever.pin(self, options)
         return f"to_mpt({', '.join([repr(self.precision), *(f'{k}={v!r}' for k, v in arguments.items())])})"
@@ -156,8 +172,7 @@ class Plan(Result):
         "Each decision's subject, value and reason"
         rows = []
         for name, choice in self.choices.items():
-            prefix = f"{SOURCES[choice.source]}: " if choice.source in ("hardware", "measured") else ""
-            rows.append((name, LEVERS[name].show(choice.value), prefix + choice.why))
+            rows.append((name, str(choice.value), "measured: " * (choice.source == "measured") + choice.why))
         return rows + [(f"layer {name!r}", "fp32", reason) for name, reason in self.fp32_layers.items()]
 
     def blocks(self) -> list[Table | Text]:
@@ -165,9 +180,7 @@ class Plan(Result):
 
     def to_dict(self) -> dict[str, Any]:
         "The plan as plain values"
-        values = {
-            name: getattr(self, name) for name, lever in LEVERS.items() if lever.argument not in (None, "kernels")
-        }
+        values = {name: getattr(self, name) for name in ("precision", *LEVERS) if argument_of(name) != "kernels"}
         others = "kernels fp32_layers reasons error speedup written workload replay_from tried".split()
         sources = {name: choice.source for name, choice in self.choices.items()}
         return json_ready(values | {name: getattr(self, name) for name in others} | {"sources": sources})
@@ -179,4 +192,4 @@ class Plan(Result):
 
 def checked_part(plan: Plan) -> Plan:
     "`plan` without the levers that leave the arithmetic as it is"
-    return plan.without([name for name in plan.choices if not LEVERS[name].checked])
+    return plan.without([name for name in plan.choices if not is_checked(name)])

@@ -7,17 +7,17 @@ __all__ = []
 
 # %% ../../nbs/planner/race.ipynb #a37d01ef
 import math
-import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
-from fastai_mpt.levers.lever import Lever, Trial
+from fastai_mpt.levers.lever import Trial, offers
 from fastai_mpt.plan.cost import Cost
-from fastai_mpt.plan.options import DTYPES, LEVERS
-from fastai_mpt.plan.plan import Choice, Plan
-from fastai_mpt.planner.first_guess import decide, needs_check, vet
+from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.plan.plan import Choice, Plan, fastais_way, is_checked
+from fastai_mpt.planner.first_guess import decide
+from fastai_mpt.planner.precision import precision_trial
 from fastai_mpt.rehearsal.job import Job
 
 # %% ../../nbs/planner/race.ipynb #e37ec70f
@@ -75,10 +75,10 @@ class Duel:
         if self.old and new < old and median(self.new) >= median(self.old):  # a lucky half is not enough
             old, new = median(self.old), median(self.new)
         needed = Cost(new, setup).steps_to_beat(Cost(old), self.trial.margin)
-        winner, lever = self.challenger if needed <= batches else plan, LEVERS[self.lever]
+        winner, off = self.challenger if needed <= batches else plan, fastais_way(self.lever)
         values = getattr(plan, self.lever), self.trial.value
-        used, gain = (values[1], old / new) if values[0] == lever.off else (values[0], new / old)
-        why = f"{used} ran at {gain:.2f}x the speed of {lever.off}"
+        used, gain = (values[1], old / new) if values[0] == off else (values[0], new / old)
+        why = f"{used} ran at {gain:.2f}x the speed of {off}"
         why = why if isinstance(used, str) else f"with {self.lever}, steps ran at {gain:.2f}x the speed"
         pays_from = int(needed) if self.trial.every_epoch and needed < math.inf else None
         why += f", which repays its set-up in {pays_from} batches" if pays_from else ""
@@ -95,8 +95,8 @@ def trial_key(plan: Plan, lever: str, trial: Trial) -> str:
 class Race:
     "The trials of one fit of `steps` steps, which start from `plan`"
 
-    def __init__(self, plan: Plan, steps: int, check_seconds: float) -> None:
-        self.plan, self.steps, self.check_seconds = plan, steps, check_seconds
+    def __init__(self, plan: Plan, steps: int) -> None:
+        self.plan, self.steps = plan, steps
         self.credit = SHARE * steps  # in steps
         self.times: deque[float] = deque(maxlen=4)  # of the plan
         self.duel: Duel | None = None
@@ -110,9 +110,18 @@ class Race:
         return self.duel.challenger if self.duel and self.duel.is_challengers_turn else self.plan
 
     def start_from(self, plan: Plan) -> None:
-        "Forget the timings so far, since something else has changed the plan"
-        self.plan, self.duel, self.has_run = plan, None, False
-        self.times.clear()
+        "Go on from `plan`; if it computes in another way, forget the timings so far"
+        if plan.key != self.plan.key:
+            self.duel, self.has_run = None, False
+            self.times.clear()
+        self.plan = plan
+
+    def amend(self, challenger: Plan) -> None:
+        "The shadow has changed the plan that is on trial"
+        if (duel := self.duel) and getattr(challenger, duel.lever) == duel.trial.value:
+            duel.challenger = challenger
+        elif duel:
+            self.abandon(challenger.reasons[duel.lever])
 
     def add(self, seconds: float, settled: bool, batches: int) -> None:
         "Count a step that ran as `running` said, in an epoch of `batches`"
@@ -131,7 +140,7 @@ class Race:
                 self.plan, self.duel = duel.outcome(self.plan, batches), None
                 has_won = self.plan.key == duel.challenger.key
                 self.times = deque(duel.new if has_won else [*self.times, *duel.old], maxlen=4)
-        if self.duel and len(duel.warm_up) > 4:
+        if self.duel and len(duel.warm_up) > 6:
             self.abandon("its set-up did not last")
 
     def abandon(self, why: str) -> None:
@@ -144,38 +153,30 @@ class Race:
         plan = self.plan.choose("forced", f"not {what}, since {why}", **{lever: getattr(self.plan, lever)})
         self.plan, self.duel = replace(plan, tried=plan.tried | {trial_key(plan, lever, trial): 1.0}), None
 
-    def _next_trial(self, job: Job) -> tuple[Lever, Trial] | None:
-        plan, offers = self.plan, []
-        for lever in job.levers.values():
-            is_open = lever.is_free(job.options) and plan.source(lever.name) != "forced"
-            if is_open and not any(job.levers[name].excludes(lever, plan) for name in plan.on if name != lever.name):
-                if (key := (lever.name, plan.precision, lever.name in plan.on)) not in self.offers:
-                    self.offers[key] = lever.trial(job, plan)
-                if (trial := self.offers[key]) and trial_key(plan, lever.name, trial) not in plan.tried:
-                    checking = self.check_seconds / score(self.times) * (lever.checked and trial.value != lever.off)
-                    if trial.price + checking <= min(self.credit, 2 * SHARE * self.steps):
-                        offers.append((lever, trial))
-        return max(offers, key=lambda offer: offer[1].hope, default=None)
+    def _next_trial(self, job: Job) -> tuple[str, Trial] | None:
+        plan, found = self.plan, []
+        free = {name: lever.trial for name, lever in job.levers.items() if lever.is_free(job.options)}
+        rivals = {name: excludes for name, excludes in offers(job.levers, "excludes").items() if name in plan.on}
+        for name, offer in ({"precision": precision_trial} | free).items():
+            if plan.source(name) == "forced" or any(rivals[rival](name, plan) for rival in rivals.keys() - {name}):
+                continue
+            if (key := (name, plan.precision, name in plan.on)) not in self.offers:
+                self.offers[key] = offer(job, plan)
+            if (trial := self.offers[key]) and trial_key(plan, name, trial) not in plan.tried:
+                watched = is_checked(name) and trial.value != fastais_way(name)  # which takes about a step
+                if trial.price + watched <= min(self.credit, 2 * SHARE * self.steps):
+                    found.append((name, trial))
+        return max(found, key=lambda offer: offer[1].hope, default=None)
 
     def advance(self, job: Job) -> None:
         "Before a batch: begin a trial, if one is due and can be afforded"
         if self.duel or len(self.times) < 3:
             return
-        start, offer = (
-            time.perf_counter(),
-            self._next_trial(job) if self.steps >= MIN_STEPS and self.credit >= 1 else None,
-        )
-        if offer is None:
+        if not (offer := self._next_trial(job) if self.steps >= MIN_STEPS and self.credit >= 1 else None):
             self.is_over = True
             return
-        (lever, trial), plan = offer, self.plan
+        (name, trial), plan = offer, self.plan
         # Guesses that were made for one precision are made again for another.
-        guesses = [name for name in plan.choices if plan.source(name) == "hardware" and trial.value in DTYPES]
-        wanted = lever.choose(plan.without(guesses), trial.value, "measured", "on trial")
-        wanted = decide(job, decide(job, wanted, checked=True), checked=False)
-        challenger = vet(job, wanted) if needs_check(wanted, plan) else wanted
-        if challenger and getattr(challenger, lever.name) == trial.value:
-            self.duel = Duel(lever.name, trial, challenger, score(self.times))
-        else:
-            self._refuse(lever.name, trial, challenger.choices[lever.name].why if challenger else "its check failed")
-        self.credit -= (time.perf_counter() - start) / score(self.times)
+        guesses = [other for other in plan.choices if plan.source(other) == "hardware" and name == "precision"]
+        challenger = decide(job, plan.without(guesses).choose("measured", "on trial", **{name: trial.value}))
+        self.duel = Duel(name, trial, challenger, score(self.times))

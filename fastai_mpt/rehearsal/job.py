@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from fastai.learner import Learner
 from torch import nn
 
 from fastai_mpt.core.layers import unwrap, weights_of
-from fastai_mpt.core.messages import waiting
+from fastai_mpt.core.messages import say, waiting
+from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size, elements, is_batch_first
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.plan.options import Options
@@ -36,6 +38,17 @@ class Job:
     yb: tuple
     training: bool
     batches: int = 0  # in this epoch, or this validation
+    attention_keys: int = 0  # the most that the shadow has seen one query attend to
+
+    def tell(self, text: str) -> None:
+        "Print `text` once for all ranks, unless `verbose=False`"
+        if self.options.verbose and Ranks(self.learn.model).is_first:
+            say(text)
+
+    @cached_property
+    def device(self) -> torch.device:
+        "Where the model is"
+        return next(self.model.parameters()).device
 
     @property
     def model(self) -> nn.Module:

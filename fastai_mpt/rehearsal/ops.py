@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.layers import python_layers, wrapped
+from fastai_mpt.core.scopes import is_aside
 from fastai_mpt.core.tensors import stored_values, tensors_in
-from fastai_mpt.hardware.device import now
+from fastai_mpt.hardware.runtime import now
 
 # %% ../../nbs/rehearsal/ops.ipynb #f7dbbb0f
 @dataclass
@@ -92,6 +93,8 @@ class _Recorder(TorchDispatchMode):
         self.timed_on = timed_on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if is_aside():
+            return func(*args, **(kwargs or {}))
         start = now(self.timed_on) if self.timed_on else 0.0
         result = func(*args, **(kwargs or {}))
         seconds = now(self.timed_on) - start if self.timed_on else 0.0

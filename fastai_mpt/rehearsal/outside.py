@@ -7,8 +7,9 @@ __all__ = []
 
 # %% ../../nbs/rehearsal/outside.ipynb #77716d54
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,11 @@ from fastprogress.fastprogress import progress_bar
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fastai_mpt.core.messages import first_line, is_out_of_memory
-from fastai_mpt.core.scopes import attributes_kept, find_callback, learner_device
+from fastai_mpt.core.messages import first_line
+from fastai_mpt.core.scopes import attributes_kept, closing_all, find_callback, learner_device
 from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.hardware.device import Hardware, describe
+from fastai_mpt.hardware.runtime import is_out_of_memory
 from fastai_mpt.plan.options import Options, new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
@@ -53,7 +55,20 @@ def job_of(stage: Rehearsal) -> Job:
     "The job that the Learner of `stage` would have in a fit"
     learn = stage.learn
     options = learn.mpt.options if hasattr(learn, "mpt") else Options()
-    return Job(learn, options, hardware_of(learn), new_levers(), *stage.batch, training=True, batches=1000)
+    levers = new_levers() | {cb.name: cb for cb in learn.cbs if getattr(type(cb), "argument", None) and cb.run}
+    return Job(learn, options, hardware_of(learn), levers, *stage.batch, training=True, batches=1000)
+
+
+def analysis(method: Callable) -> Callable:
+    "Decorates a method that runs extra steps, so that Ctrl-C leaves nothing of them open"
+
+    @wraps(method)
+    def guarded(self: Learner, *args: Any, **kwargs: Any) -> Any:
+        with closing_all(learner_device(self).type):
+            return method(self, *args, **kwargs)
+
+    setattr(Learner, method.__name__, guarded)
+    return guarded
 
 
 def with_progress(items: Any, learn: Learner) -> Any:

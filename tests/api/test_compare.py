@@ -51,10 +51,10 @@ def test_emulated_types_are_skipped_with_the_reason():
     assert "bf16 is emulated on V100" in str(comparison)
 
 
-def test_an_overflow_spoils_only_its_own_rows(device):
+def test_a_layer_that_overflows_is_kept_in_fp32_as_in_a_fit(device):
     comparison = toy(device, overflowing).mpt_compare(1, emulated=True)
-    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True, False, False, True, True]
-    assert "overflow" in str(comparison)
+    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True] * 5
+    assert ["'1'" in setup.call for setup in comparison.setups] == [False, True, True, False, False]
 
 
 def test_a_stand_in_for_the_loss_is_mentioned():

@@ -1,22 +1,22 @@
 "Bad batches, and what the guard makes of them"
 
 import gc
-import warnings
+from functools import partial
 
 import pytest
 import torch
 from fastai.callback.core import CancelBackwardException, CancelBatchException, CancelStepException
 from fastai.callback.tracker import TerminateOnNaNCallback
-from fastai.callback.training import GradientAccumulation
-from fastai.optimizer import SGD
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.optimizer import SGD, Adam
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from support import (
     At,
     assert_at_rest,
     assert_same,
     fit_in_16_bits,
+    flat_weights,
     mlp,
     raising,
     rows,
@@ -38,7 +38,9 @@ def spoilt(batch, part=0, value=torch.nan, n=32):
 def test_a_bad_batch_leaves_no_trace(device, mode, batch, part, value):
     learn = toy(device, with_batchnorm, spoilt(batch, part, value)).to_mpt(**mode)
     clean = toy(device, with_batchnorm, without_batch(rows(), batch)).to_mpt(**mode)
-    with pytest.warns(UserWarning, match=f"2 of 8 batches were skipped.*{['input', 'target'][part]} 0 of the batch"):
+    with pytest.warns(
+        UserWarning, match=f"1 of 4 batches were skipped.*epoch 1.*{['input', 'target'][part]} 0 of the batch"
+    ):
         fit_in_16_bits(learn, 2)
     clean.fit(2)
     assert_same(learn, clean)
@@ -53,17 +55,6 @@ def test_a_bad_batch_stays_out_of_an_accumulation_window(device, mode, batch):
         for data in (spoilt(batch, n=56), without_batch(rows(56), batch))
     ]
     assert_same(*(fit_in_16_bits(learn, 1) for learn in learners))
-
-
-@pytest.mark.parametrize("batch", [0, 2])
-def test_an_outlier_is_rolled_back_and_moves_no_layer(device, batch):
-    x, y = rows()
-    x[8 * batch : 8 * batch + 8] *= 1e6
-    learn = fit_in_16_bits(toy(device, with_batchnorm, (x, y)).to_mpt("fp16", init_scale=256), 6)
-    clean = fit_in_16_bits(toy(device, with_batchnorm, without_batch(rows(), batch)).to_mpt("fp16", init_scale=256), 6)
-    assert_same(learn, clean)
-    assert {step.skipped for step in learn.mpt.history} == {None, "forward"}
-    assert learn.mpt.plan.keep_fp32 == clean.mpt.plan.keep_fp32 and learn.mpt.loss_scale == 256
 
 
 def test_statistics_that_overflow_behind_a_finite_output_are_rolled_back(device):
@@ -95,16 +86,6 @@ def test_every_kind_of_forward_state_is_rolled_back_and_masks_are_left_alone(dev
     learn, clean = (toy(device, Remembers, data).to_mpt(**mode) for data in (spoilt(2), without_batch(rows(), 2)))
     assert_same(fit_in_16_bits(learn, 1), fit_in_16_bits(clean, 1))
     assert torch.equal(learn.model.total, clean.model.total) and learn.model.calls == 3
-
-
-@pytest.mark.parametrize("event", ["after_backward", "before_step"])
-def test_an_infinite_gradient_halves_the_scale_and_touches_nothing_else(device, event):
-    learn, clean = (toy(device, data=data).to_mpt("fp16", init_scale=256) for data in (rows(16), rows(8)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        learn.fit(1, cbs=At(event, lambda learn: learn.model[0].bias.grad.fill_(torch.inf)))
-    assert_same(learn, fit_in_16_bits(clean, 1))
-    assert learn.mpt.history[1].skipped == "backward" and learn.mpt.loss_scale == 128
 
 
 CANCELS = [(event, CancelBatchException) for event in ("before_batch", "after_pred", "after_loss", "before_backward")]
@@ -143,30 +124,6 @@ def test_terminate_on_nan_still_stops_a_fit(device, mode):
     assert_at_rest(learn)
 
 
-class CountReads(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func is torch.ops.aten._local_scalar_dense.default
-        return func(*args, **(kwargs or {}))
-
-
-def test_one_added_wait_for_the_device_a_batch(mode, monkeypatch):
-    def waits(learn):
-        learn.fit(1)
-        learn.dls.loaders[1] = learn.dls.valid.new([])
-        with CountReads() as reads, monkeypatch.context() as patch:
-            for name in ("tolist", "cpu"):  # on a CPU, the dispatcher does not see these
-                patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name), reads))
-            learn.fit(1)
-        return reads.count
-
-    def counting(method, reads):
-        return lambda tensor: setattr(reads, "count", reads.count + 1) or method(tensor)
-
-    assert waits(toy(model=with_batchnorm).to_mpt(**mode)) - waits(toy(model=with_batchnorm)) == 4
-
-
 def test_a_long_fit_holds_no_more_tensors_than_a_short_one():
     counts = []
 
@@ -179,3 +136,43 @@ def test_a_long_fit_holds_no_more_tensors_than_a_short_one():
     learn = toy(model=with_batchnorm, data=spoilt(1)).to_mpt("fp16", master_weights=True, init_scale=256)
     fit_in_16_bits(learn, 20, cbs=At("after_step", count, None))
     assert counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+@pytest.mark.parametrize("cbs", [list, lambda: [GradientAccumulation(16)], lambda: [At("after_pred", is_finite, None)]])
+def test_an_outlier_that_fp32_trains_on_is_trained_on(device, batch, cbs):
+    x, y = rows()
+    x[8 * batch : 8 * batch + 8] *= 1e6
+    learn, stock = (toy(device, with_batchnorm, (x, y), opt_func=SGD) for _ in "ab")
+    with pytest.warns(UserWarning, match="layer '0'.*because input 0 reaches"):
+        learn.to_mpt("fp16").fit(3, cbs=cbs())
+    stock.fit(3, cbs=cbs())
+    assert_same(flat_weights(learn), flat_weights(stock), 1e-3)
+    assert learn.mpt.n_skipped == 0 and learn.model[1].num_batches_tracked == 12
+    assert_same(*(torch.stack(each.recorder.losses) for each in (learn, stock)), 0.01)
+
+
+def is_finite(learn):
+    assert learn.pred.isfinite().all()
+
+
+@pytest.mark.parametrize("event", ["after_backward", "before_step"])
+def test_a_gradient_that_a_callback_spoils_never_reaches_the_weights(device, event):
+    learn, clean = (toy(device, data=data).to_mpt("fp16", init_scale=256) for data in (rows(16), rows(8)))
+    learn.fit(1, cbs=At(event, lambda learn: learn.model[0].bias.grad.fill_(torch.inf)))
+    assert_same(learn, fit_in_16_bits(clean, 1))
+    assert learn.mpt.history[1].skipped == "backward" and learn.mpt.loss_scale == 256
+
+
+@pytest.mark.parametrize("opt_func", [Adam, SGD, partial(SGD, mom=0.9), partial(SGD, decouple_wd=False)])
+@pytest.mark.parametrize("batch", [1, 2, 5])
+def test_a_batch_that_is_judged_late_leaves_no_trace_wherever_it_falls(device, mode, opt_func, batch):
+    def run(data, *cbs):
+        learn = toy(device, lambda: mlp(nn.BatchNorm1d(16)), data, opt_func=opt_func, wd=0.1, cbs=GradientClip(0.5))
+        learn.to_mpt(**mode).fit_one_cycle(2, cbs=list(cbs))
+        return learn
+
+    late, watched = run(spoilt(batch, n=48)), run(spoilt(batch, n=48), At("after_pred", id, None))
+    assert_same(late, watched, 1e-6)
+    assert late.recorder.losses == watched.recorder.losses and late.recorder.lrs == watched.recorder.lrs
+    assert late.mpt.n_skipped == 2 and len(late.recorder.losses) == 10

@@ -11,13 +11,13 @@ from support import assert_at_rest, assert_same, fit_in_16_bits, flat_weights, m
 
 
 @pytest.mark.parametrize("masters", [False, True])
-def test_a_layer_that_keeps_overflowing_moves_to_fp32(device, masters):
+def test_a_layer_that_overflows_moves_to_fp32(device, masters):
     learn = toy(device, overflowing).to_mpt("fp16", master_weights=masters, init_scale=256)
     with pytest.warns(UserWarning) as caught:
         fit_in_16_bits(learn, 6)
     (message,) = (str(warning.message) for warning in caught)
     assert "layer '1' (Linear) passed fp16's limit of 65504" in message
-    assert learn.mpt.n_skipped == 3 and learn.mpt.loss_scale == 256
+    assert learn.mpt.n_skipped == 0 and learn.mpt.loss_scale == 256
     assert learn.recorder.losses[-1] < learn.recorder.losses[0]
     pinned = eval("learn." + message.partition("To start that way: ")[2], {"learn": toy(device, overflowing)})
     assert fit_in_16_bits(pinned, 1).mpt.n_skipped == 0
@@ -31,7 +31,7 @@ def test_an_overflow_that_moves_on_is_followed(device):
     learn = toy(device, model).to_mpt("fp16", init_scale=256)
     with pytest.warns(UserWarning, match="layer '1'.*as does layer '3'"):
         fit_in_16_bits(learn, 2)
-    assert learn.mpt.n_skipped == 3
+    assert learn.mpt.n_skipped == 0
 
 
 class Scores(nn.Module):
@@ -82,7 +82,9 @@ def test_without_fix_the_error_names_the_layer_and_the_cure(device, on_nonfinite
 
 
 def test_raise_lets_the_scale_settle(device):
-    assert fit_in_16_bits(toy(device).to_mpt("fp16", on_nonfinite="raise", init_scale=2.0**20), 3).mpt.n_skipped > 0
+    assert (
+        fit_in_16_bits(toy(device).to_mpt("fp16", on_nonfinite="raise", init_scale=2.0**20), 3).mpt.loss_scale < 2**20
+    )
 
 
 def test_a_loss_that_is_always_nan(device, mode):

@@ -43,7 +43,7 @@ def test_a_failing_compiler_falls_back_with_the_reason(device):
         learn.fit(2)
     eager.fit(2)
     assert_same(learn, eager)
-    assert "failed" in learn.mpt_report().compile_note
+    assert "failed" in learn.mpt_report().notes["compile"]
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
@@ -54,9 +54,9 @@ def test_the_real_compiler_with_the_guard_and_an_export(device):
     learners = [toy(device, lambda: mlp(nn.BatchNorm1d(16)), (x, y)).to_mpt("bf16", compile=c) for c in (True, False)]
     for learn in learners:
         learn.fit(2, 1e-3)
-    assert learners[0].mpt.n_skipped == 2 and learners[0].mpt.planner.levers["compile"].function is not None
+    assert learners[0].mpt.n_skipped == 2 and learners[0].mpt.levers["compile"].function is not None
     assert_same(*(learn.get_preds()[0] for learn in learners), 0.03)
-    assert learners[0].mpt_report().compile_note.startswith("took")
+    assert learners[0].mpt_report().notes["compile"].startswith("took")
     learners[0].dls.new_empty = lambda: None
     learners[0].export()
     assert_same(flat_weights(load_learner("export.pkl", cpu=False)), flat_weights(learners[0]))
@@ -70,7 +70,7 @@ def test_one_learners_shapes_do_not_make_anothers_dynamic():
         return graph
 
     for size in (6, 7):
-        toy("cpu", convnet, rows(8, (3, size, size))).to_mpt("bf16", compile={"backend": backend}).fit(1)
+        toy("cpu", convnet, rows(16, (3, size, size))).to_mpt("bf16", compile={"backend": backend}).fit(1)
     assert inputs and all(isinstance(value, torch.Tensor) for value in inputs)
 
 

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 from fastai import optimizer
-from fastai.optimizer import SGD, Adam, Optimizer, OptimWrapper
+from fastai.optimizer import SGD, Adam, OptimWrapper
 from fastai.torch_core import params
 from torch import nn
 
@@ -34,7 +34,7 @@ def test_the_fused_step_gives_fastais_results_and_state(device, opt_func, wd_bn_
         return learn
 
     stock = run(lambda learn: None)
-    monkeypatch.setattr(Optimizer, "step", None)
+    monkeypatch.setattr(optimizer, "_update", None)  # which only fastai's own step needs
     assert_same(run(lambda learn: learn.to_mpt("fp32", channels_last=True)), stock, 2e-3 if device == "cuda" else 2e-4)
 
 

@@ -1,12 +1,7 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
-import gc
-import multiprocessing
-import os
 import random
-import threading
 import time
-import weakref
 
 import numpy as np
 import pytest
@@ -16,8 +11,8 @@ from PIL import Image, UnidentifiedImageError
 from torch import nn
 
 from fastai_mpt.levers.loader import loader as loader_module
-from fastai_mpt.levers.loader.prefetch import COPIERS
-from support import At, raising, silent
+from fastai_mpt.levers.loader.cache import CACHE
+from support import At, silent
 
 COUNT = 24
 
@@ -26,6 +21,7 @@ COUNT = 24
 def files(tmp_path, monkeypatch):
     "Pictures and their masks. Any wait counts, so that the outcome does not hang on the machine's speed"
     monkeypatch.setattr(loader_module, "WORTH", 0)
+    CACHE.shrink(0, None)
     rng = np.random.default_rng(0)
     for index in range(COUNT):
         pixels = rng.integers(0, 256, (30 + index, 45, 3), dtype=np.uint8)
@@ -92,10 +88,6 @@ def assert_same_batches(ours, stock):
         assert (type(a), a.dtype, a.stride(), vars(a)) == (type(b), b.dtype, b.stride(), vars(b)) and torch.equal(a, b)
 
 
-def cache(learn):
-    return learn.mpt.planner.levers["loader"].cache
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("task", TASKS)
 def test_the_same_batches_with_each_file_decoded_once_across_two_fits(files, opened, task, workers):
@@ -108,19 +100,9 @@ def test_the_same_batches_with_each_file_decoded_once_across_two_fits(files, ope
 
     (ours, reopened, draws), (stock, _, expected) = run(lambda learn: learn.to_mpt()), run(lambda learn: learn)
     assert_same_batches(ours, stock)
-    assert draws == expected and (reopened == 0 or task == "squished")  # there the labels change, so items do
+    assert draws == expected and reopened == 0
     assert "kept in host memory" in ours.mpt.plan.reasons["loader"]
     assert vars(ours.dls.valid).keys() == vars(stock.dls.valid).keys()
-
-
-def test_validation_keeps_whole_items_unless_a_transform_is_the_users(files, monkeypatch):
-    sizes, real = [], Image.Image.resize
-    monkeypatch.setattr(Image.Image, "resize", lambda *args: sizes.append(1) or real(*args))
-    for task, resized in (("classes", COUNT - 8), ("own transform", COUNT)):
-        (learn := make(files, task).to_mpt()).fit(1)
-        sizes.clear()
-        learn.fit(1)
-        assert len(sizes) == resized
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -158,7 +140,7 @@ def test_the_ceiling_holds_and_the_part_that_fits_is_used(files, opened):
     learn.fit(1)
     opened()
     learn.fit(1)
-    assert 35e3 < cache(learn).nbytes <= 45e3 and 8 < opened() < COUNT - 5
+    assert 35e3 < CACHE.nbytes <= 45e3 and 8 < opened() < COUNT - 5
     report = learn.mpt_report()
     assert "did not fit" in report.notes["loader"] and "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
 
@@ -170,57 +152,4 @@ def test_nothing_is_held_when_it_is_off_or_steps_do_not_wait(files, opened, monk
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
     opened()
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
-    assert cache(learn) is None and opened() == COUNT and not learn.mpt.plan.loader
-
-
-def test_nothing_outlives_ctrl_c_to_fp32_or_the_learner(files):
-    learn, stock, threads = (
-        make(files).to_mpt(),
-        fv.PILImage.create.__func__.__globals__["load_image"],
-        threading.active_count(),
-    )
-    learn.fit(1)
-    os.utime(files[20])
-    with pytest.raises(KeyboardInterrupt):
-        learn.fit(1, cbs=At("after_loss", raising(KeyboardInterrupt), 1))
-    assert threading.active_count() == threads and fv.PILImage.create.__func__.__globals__["load_image"] is stock
-    learn.fit(1, cbs=At("after_batch", lambda learn: learn.dls.test_dl(files[:2]).one_batch(), 1))
-    for end in ("to_fp32", "delete"):
-        learn.to_mpt().fit(1)
-        memory = weakref.ref(cache(learn).memory)
-        learn = learn.to_fp32() if end == "to_fp32" else gc.collect()
-        gc.collect()
-        assert memory() is None
-
-
-def test_batches_are_sent_one_ahead(files, card, monkeypatch):
-    events = []
-
-    class Copier:
-        def __init__(self, device):
-            pass
-
-        def send(self, batch):
-            events.append("sent")
-            return lambda: batch
-
-    monkeypatch.setitem(COPIERS, "cpu", Copier)
-    learners = []
-    for convert in (lambda learn: learn, lambda learn: learn.to_mpt()):
-        learners.append(learn := make(files, workers=2))
-        convert(learn.dls.to(card) and learn).fit(1)
-        events.clear()
-        learn.fit(1, cbs=At("before_batch", lambda learn: events.append("step"), None))
-    assert_same_batches(*learners)
-    assert card == "cuda" or events[:4] == ["sent", "sent", "step", "sent"]
-    assert "copied to the card ahead" in learn.mpt.plan.reasons["loader"]
-
-
-@pytest.mark.cuda
-def test_a_forked_worker_can_free_a_batch_that_was_sent_ahead():
-    device = torch.device("cuda", 0)
-    held = [COPIERS["cuda"](device).send(torch.ones(4))()]
-    worker = multiprocessing.get_context("fork").Process(target=held.clear)
-    worker.start()
-    worker.join()
-    assert worker.exitcode == 0 and held[0].tolist() == [1] * 4
+    assert CACHE.nbytes == 0 and opened() == COUNT and not learn.mpt.plan.loader

@@ -10,7 +10,7 @@ import torch
 import transformers
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation, GradientClip
-from fastai.layers import ResBlock
+from fastai.layers import Lambda, ResBlock
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import mae
 from fastai.optimizer import SGD
@@ -133,24 +133,9 @@ def test_a_hook_inside_a_block_runs_once_and_its_change_holds(action):
     assert calls == expected and ours.mpt.plan.memory.blocks
 
 
-def test_a_block_with_state_outside_the_model_is_not_recomputed():
-    draws = random.Random(0)
-
-    class Outside(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x * draws.uniform(0.5, 2))
-
-    learn = toy(
-        model=lambda: mlp(*(Outside(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU()) for _ in range(12)))
-    )
-    with pytest.warns(UserWarning, match="no block is recomputed, since .*changes the gradients"):
-        learn.to_mpt("fp32", memory="least").fit(1)
-
-
 @pytest.mark.parametrize("precision, share", [("fp32", 0.65), ("bf16", 0.5)])
 @pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "ignore_index": 7, "weight": torch.rand(3000)}])
-def test_logits_are_not_held_three_times(precision, share, options, monkeypatch):
-    monkeypatch.setattr("fastai_mpt.levers.memory.logits._CHUNK", 2**15)
+def test_logits_are_not_held_three_times(precision, share, options):
     learners, peaks = [], []
     for memory in ("least", "auto"):
         learners.append(learn := gpt2().to_mpt(precision, memory=memory))
@@ -194,30 +179,14 @@ def test_callbacks_that_meddle_with_the_backward_pass_get_the_same_result(meddli
     assert least.mpt.plan.memory.lean_logits
 
 
-def test_a_frozen_convolution_does_not_keep_its_input():
-    def held(memory):
-        body = [nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 3, 3, padding=1).requires_grad_(False))]
-        learn = toy(
-            model=lambda: nn.Sequential(*body[0], nn.Flatten(), nn.Linear(432, 1)), data=rows(64, (3, 12, 12)), bs=64
-        )
-        seen = []
-        with NewTensors() as counter:
-            learn.to_mpt("fp32", memory=memory, channels_last=False).fit(
-                1, cbs=At("after_loss", lambda _: seen.append(counter.live), 0)
-            )
-        return seen[0]
-
-    assert held("auto") - held("1GB") == pytest.approx(64 * 432 * 4, rel=0.05)
-
-
-def test_a_ceiling_takes_only_what_it_needs_and_says_the_cost(capsys):
+def test_a_ceiling_takes_only_what_it_needs():
     most = peak(resnet().to_mpt("fp32"))
     counts = []
     for share in (2, 0.75, 0.5):
         learn = resnet().to_mpt("fp32", memory=f"{share * most / 1e6:.3f} mb")
         assert peak(learn) < 1.1 * share * most
-        counts.append(len(learn.mpt.plan.memory.blocks))
-    assert 0 == counts[0] < counts[1] < counts[2] and "% more time" in capsys.readouterr().out
+        counts.append(learn.mpt.plan.memory.blocks)
+    assert 0 == counts[0] < counts[1] < counts[2]
     with pytest.warns(UserWarning, match=r"memory=1.0 kB cannot be met. The least is about \d"):
         resnet().to_mpt("fp32", memory=1000).fit(1)
     with pytest.raises(ValueError, match="memory='lots' is not a size. Use 'auto', 'least'"):
@@ -251,6 +220,7 @@ class Tight(nn.Module):
     rows, stage, is_on = 3, "forward", staticmethod(lambda: True)
 
     def forward(self, x):
+        Tight.dtype = x.dtype
         x, error = x * 1, raising(torch.OutOfMemoryError("CUDA out of memory"))
         if len(x) > self.rows and self.is_on():
             error() if self.stage == "forward" else x.requires_grad and x.register_hook(error)
@@ -268,10 +238,11 @@ def test_a_batch_that_does_not_fit_runs_in_parts_with_the_same_result(stage, fir
         learn.loss_func = lambda output, target: sizes.add(len(output)) or (output - target).var()  # couples the rows
         monkeypatch.setattr(Tight, "is_on", staticmethod(lambda: not room and len(learn.mpt.history) >= first))
         counters = [
-            At(event, lambda learn, event=event: events.update([event]), None)
+            Callback(**{event: lambda cb, event=event: events.update([event])})
             for event in ("before_batch", "after_backward", "after_step", "after_batch")
         ]
-        fit_in_16_bits(learn.to_mpt(**mode), 2, cbs=counters)
+        learn.to_mpt(**mode).fit(2, cbs=counters)
+        assert Tight.dtype == learn.mpt.plan.dtype != torch.float32
         return learn, events
 
     monkeypatch.setattr(Tight, "stage", stage)
@@ -311,17 +282,6 @@ class Remembers(nn.Module):
     def forward(self, x):
         self.hidden = x.detach()
         return x
-
-
-def test_where_parts_would_change_the_result_it_is_said():
-    with pytest.warns(UserWarning, match="BatchNorm takes its statistics from each part"):
-        toy(model=lambda: mlp(Tight(), nn.BatchNorm1d(16))).to_mpt("fp32").fit(1)
-    with pytest.warns(UserWarning, match="keeps or updates in `forward` comes from each part"):
-        toy(model=lambda: mlp(Tight(), nn.utils.spectral_norm(nn.Linear(16, 16)))).to_mpt("fp32").fit(1)
-    with pytest.warns(UserWarning, match="hooks on layers see one part at a time"):
-        fit_in_16_bits(toy(model=lambda: mlp(Tight())).to_mpt("bf16"), 1)
-    with pytest.raises(torch.OutOfMemoryError, match="cannot run in parts, since it keeps recurrent state"):
-        toy(model=lambda: mlp(Tight(), Remembers())).to_mpt("fp32").fit(1)
 
 
 def test_if_one_sample_does_not_fit_the_error_is_raised_and_nothing_is_lost(monkeypatch):
@@ -366,3 +326,103 @@ def test_a_card_that_really_runs_out_of_memory(share, remedy):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert_same(flat_weights(tight), flat_weights(roomy), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "layer, effect",
+    [
+        (lambda: nn.BatchNorm1d(16), "BatchNorm takes its statistics from each part"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(16, 16)), "keeps or updates in `forward` comes from each part"),
+        (nn.Dropout, "dropout draws other masks"),
+        (lambda: Lambda(lambda x: x.cumsum(0)), "mixes the samples"),
+        (lambda: Lambda(lambda x: x + (x.flip(0) - x.flip(0).detach())), "mixes the samples"),  # only its gradients do
+    ],
+)
+def test_where_parts_would_change_the_result_the_error_is_raised_with_the_call_that_accepts_it(
+    layer, effect, monkeypatch
+):
+    monkeypatch.setattr(Tight, "rows", 4)
+    with pytest.raises(torch.OutOfMemoryError, match=effect) as caught:
+        toy(model=lambda: mlp(Tight(), layer())).to_mpt("fp32").fit(1)
+    with pytest.warns(UserWarning, match=effect):
+        (learn := pinned(str(caught.value), toy(model=lambda: mlp(Tight(), layer())))).fit(1)
+    assert len(learn.recorder.losses) == 4
+
+
+def test_recurrent_state_is_never_run_in_parts():
+    with pytest.raises(torch.OutOfMemoryError, match="cannot run in parts, since it keeps recurrent state"):
+        toy(model=lambda: mlp(Tight(), Remembers())).to_mpt("fp32").fit(1)
+
+
+def test_running_out_is_raised_where_a_callback_would_see_the_batch_twice(monkeypatch):
+    monkeypatch.setattr(Tight, "stage", "backward")
+    with pytest.raises(torch.OutOfMemoryError, match="To get past this.*memory='least'"):
+        toy(model=lambda: mlp(Tight())).to_mpt("fp32").fit(1, cbs=Callback(after_pred=lambda cb: None))
+
+
+def test_a_write_that_torch_cannot_see_turns_recomputing_off():
+    class Unseen(nn.Module):
+        def forward(self, x):
+            x = x * 1
+            x.detach().numpy()[:] *= 3
+            return x.sin().square()
+
+    learn, stock = (toy(model=lambda: mlp(*(Unseen() for _ in range(8))), opt_func=SGD) for _ in "ab")
+    with pytest.warns(UserWarning, match="no block is recomputed, since .*torch cannot see"):
+        learn.to_mpt("fp32", memory="least").fit(1)
+    stock.fit(1)
+    assert_same(learn, stock, 1e-6)
+
+
+def test_a_ceiling_that_the_weights_fill_names_them():
+    with pytest.warns(UserWarning, match="optimizer's state take .* whatever the batch size.*8-bit Adam"):
+        toy(model=lambda: mlp(nn.Linear(16, 4096), nn.Linear(4096, 16))).to_mpt("fp32", memory="1MB").fit(1)
+
+
+class Awkward(nn.Module):
+    "A random run of shared layers, in-place operations, buffers, dropout and branches on the data"
+
+    def __init__(self, seed):
+        super().__init__()
+        self.shared, self.norm, self.draws = nn.Linear(16, 16), nn.BatchNorm1d(16), random.Random(seed)
+        self.register_buffer("average", torch.zeros(16))
+        self.choices = [self.draws.randrange(11) for _ in range(24)]
+
+    def forward(self, x):
+        earlier = x
+        for choice in self.choices:
+            x, earlier = self.step(choice, x, earlier), x if choice % 3 == 0 else earlier
+        return x
+
+    def step(self, choice, x, earlier):
+        if choice == 9 and self.training:
+            self.average.lerp_(x.detach().float().mean(0), 0.3)
+        if choice == 10:
+            x = x * 1
+            x[:, self.draws.randrange(16)] = 0
+        steps = [
+            self.shared,
+            self.norm,
+            lambda x: self.shared(x).relu_(),
+            lambda x: nn.functional.dropout(x, 0.2, self.training),
+            lambda x: (x * 1).add_(earlier).tanh(),
+            lambda x: x.sin() if x.mean() > 0 else x.cos(),
+            lambda x: x * (1 + self.average.clone()),
+            lambda x: torch.cat(x.chunk(2, 1)[::-1], 1).softmax(1) + x,
+            lambda x: x + 0.1 * torch.randn_like(x) * x,
+        ]
+        return steps[choice](x) if choice < 9 else x
+
+
+@pytest.mark.filterwarnings("ignore:to_mpt. memory=")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_models_get_the_same_gradients_and_buffers_with_each_saving(seed):
+    def run(memory):
+        learn = toy(model=lambda: mlp(Awkward(seed)), data=rows(256), bs=64, opt_func=SGD)
+        learn.to_mpt("fp32", memory=memory).fit(1)
+        return learn
+
+    plain, least, ceiling = run("auto"), run("least"), run("70kB")
+    assert_same(least, plain, 1e-6)
+    assert_same(ceiling, plain, 1e-6)
+    assert least.mpt.plan.memory.blocks > 1

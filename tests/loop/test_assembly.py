@@ -15,9 +15,13 @@ MAKERS = [lambda: LossScaling(init_scale=64), MasterWeights, TensorCoreCheck, Th
 
 
 def observed(learn, *cbs):
-    "Fit; the types of the first layer's output and weight, and the gradients that arrive at the loss"
+    "Fit; the types of the first layer's output and weight, and the gradients that really arrive at the loss"
     types, scales = set(), set()
-    spy = At("after_loss", lambda learn: learn.loss_grad.register_hook(lambda g: scales.add(float(g))), None, -9)
+
+    def note(gradients):
+        scales.add(float(gradients[0]))
+
+    spy = At("after_loss", lambda learn: learn.loss_grad.grad_fn.register_prehook(note), None, -9)
     with learn.model[0].register_forward_hook(lambda layer, _, y: types.add((y.dtype, layer.weight.dtype))):
         learn.fit(1, cbs=[spy, *cbs])
     return types, scales

@@ -27,6 +27,8 @@ def test_two_real_processes_take_one_plan_and_skip_together(tmp_path):
             child.kill()
     first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in "01")
     for case, result in first.items():
+        for rank in (result, second[case]):  # each counts its own blocks and bytes
+            del rank["plan"]["memory"], rank["plan"]["reasons"]
         assert_same(result["weights"], second[case]["weights"])
         assert result["finite"] and second[case]["finite"]
         for key in ("plan", "history", "speed", "dtypes"):
@@ -36,12 +38,13 @@ def test_two_real_processes_take_one_plan_and_skip_together(tmp_path):
         "bf16": ["input"],
         "fp16": ["input"],
         "gradient": ["backward"],
-        "overflow": ["forward"] * 3,
+        "overflow": [],
         "auto": [],
         "memory": [],
+        "scale": [],
     }
     assert first["memory"]["plan"]["part_size"] == 4  # although only the other rank ran out
     assert (first["bf16"]["dtypes"], first["fp16"]["dtypes"]) == ({torch.bfloat16}, {torch.float16})
-    assert (first["fp16"]["history"][-1][0], first["gradient"]["history"][-1][0]) == (64, 32)
+    assert (first["fp16"]["history"][-1][0], first["gradient"]["history"][-1][0]) == (64, 64)
     assert "1" in first["overflow"]["plan"]["fp32_layers"]
     assert first["auto"]["speed"] == pytest.approx(2 * min(rank["auto"]["own speed"] for rank in (first, second)))

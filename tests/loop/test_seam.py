@@ -11,7 +11,7 @@ from fastai.torch_core import TensorBase
 from torch import nn
 
 from fastai_mpt import TensorCoreCheck, ThroughputMeter
-from support import assert_at_rest, assert_same, fit_in_16_bits, rows, toy, watch_dtypes, with_batchnorm
+from support import At, assert_at_rest, assert_same, fit_in_16_bits, rows, toy, watch_dtypes, with_batchnorm
 
 
 def names(learn):
@@ -85,7 +85,7 @@ def test_lazy_layers(device, cbs):
 def test_a_scripted_model():
     learn = toy(model=lambda: torch.jit.script(with_batchnorm())).to_mpt("bf16")
     learn.fit(8)
-    assert learn.recorder.losses[-1] < learn.recorder.losses[0] and learn.mpt.plan.error > 0
+    assert learn.recorder.losses[-1] < learn.recorder.losses[0] and learn.mpt.plan.error is None  # no twins
 
 
 def test_every_kind_of_callback_gets_its_events_in_fastais_order():
@@ -128,11 +128,12 @@ def test_only_fastais_own_losses_train_on_plain_tensors_and_give_the_same_number
     def model():
         return nn.Sequential(nn.Linear(8, 12), nn.Unflatten(1, (3, 4))) if classes else nn.Linear(8, 1)
 
+    kinds = set()
     stock, ours = (toy(model=model, data=data, valid=data, loss_func=loss()) for _ in range(2))
     stock.fit(1)
-    ours.to_mpt("fp32", fused=False).fit(1)
+    ours.to_mpt("fp32", fused=False).fit(1, cbs=At("after_loss", lambda learn: kinds.add(type(learn.loss)), None))
     assert_same(ours, stock)
-    assert (type(ours.recorder.losses[-1]), type(stock.recorder.losses[-1])) == (kind, TensorBase)
+    assert kinds == {kind}
     assert type(ours.get_preds(with_loss=True)[2]) is type(stock.get_preds(with_loss=True)[2])
     assert type(ours.loss_func(ours.model(x), data[1])) is TensorBase
 

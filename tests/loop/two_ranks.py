@@ -19,8 +19,8 @@ def broadcast_on_the_cpu(self, values, rank):
     return values.tolist()
 
 
-def run(learn, *callbacks):
-    seen = watch_dtypes(learn.model[0])
+def run(learn, *callbacks, watch=True):
+    seen = watch_dtypes(learn.model[0]) if watch else set()
     with learn.distrib_ctx(sync_bn=False, cpu=True):
         learn.fit(2, cbs=list(callbacks))
     meter, weights = learn.throughput_meter, {name: p.detach() for name, p in learn.model.named_parameters()}
@@ -46,7 +46,7 @@ class Tight(torch.nn.Module):
 
     def forward(self, x):
         Tight.calls += 1
-        if RANK == 1 and Tight.calls > 7 and len(x) > 4 and self.training:
+        if RANK == 1 and Tight.calls > 6 and len(x) > 4 and self.training:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return x
 
@@ -67,7 +67,8 @@ def main():
     learn.mpt.assumed_hardware = describe_cpu(f"CPU {RANK}", {"amx_bf16"} if RANK == 0 else ())
     results["auto"] = run(learn, At("after_batch", lambda learn: time.sleep(0.02), None))
     learn = toy("cpu", lambda: mlp(Tight()), rows(64)).to_mpt()
-    results["memory"] = run(learn)
+    results["memory"] = run(learn, watch=False)
+    results["scale"] = run(toy("cpu", convnet, images(64)).to_mpt("fp16", init_scale=2.0**24))
     torch.save(results, f"{sys.argv[1]}/{RANK}.pt")
     torch.distributed.destroy_process_group()
 

@@ -55,7 +55,7 @@ def test_a_short_fit_keeps_the_hardwares_guess_and_a_long_one_tries_the_other_ty
     assert learn.mpt.precision is None
     learn.fit(1)
     assert learn.mpt.precision == first and seen == {learn.mpt.plan.dtype}
-    assert learn.mpt.plan.speedup is None and "a guess" in str(learn.mpt.plan)
+    assert learn.mpt.plan.speedup is None and learn.mpt.plan.source("precision") == "hardware"
     learn.fit(100)
     assert learn.mpt.precision == last and {plan.precision for plan in clock.plans} == {last, "fp32"}
     assert learn.mpt.plan.speedup == (None if last == "fp32" else 2)
@@ -169,7 +169,7 @@ def test_what_was_learnt_lasts_until_the_batch_changes_much(clock):
 
     learn.save("m")
     assert extra_work(lambda: learn.lr_find(num_it=6, end_lr=1e-4, show_plot=False, suggest_funcs=None)) == (0, 0)
-    assert extra_work(learn.freeze) == (0, 8)  # the steps have doubled, so predictions are compared again
+    assert extra_work(learn.freeze) == (0, 0)
     assert extra_work(learn.unfreeze) == (0, 0)
     learn = on(NATIVE, spied()).load("m")
     assert extra_work(learn.get_preds) == (0, 0)
@@ -178,14 +178,14 @@ def test_what_was_learnt_lasts_until_the_batch_changes_much(clock):
 
 @pytest.mark.parametrize("bs", [4, 8, 32, 128])
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
-def test_a_short_fit_sends_at_most_three_more_batches_through_the_model_and_two_with_a_plan(bs, precision):
+def test_a_healthy_model_runs_once_for_each_batch(bs, precision):
     learn = on(NATIVE, spied(rows(4 * bs), bs=bs), precision)
     Spy.samples()
     learn.fit(2, 1e-4)
-    assert 0 < Spy.samples() - 2 * (4 * bs + 16) <= max(16, 3 * bs)
+    assert Spy.samples() == 2 * (4 * bs + 16) and learn.mpt.plan.error > 0
     fold = on(NATIVE, spied(rows(4 * bs), bs=bs), precision, plan=learn.mpt.plan)
     fold.fit(2, 1e-4)
-    assert 0 < Spy.samples() - 2 * (4 * bs + 16) <= max(12, 2 * bs)
+    assert Spy.samples() == 2 * (4 * bs + 16)
 
 
 def test_another_learners_plan_is_followed_and_checked_but_not_timed(clock):
@@ -262,7 +262,12 @@ def test_on_a_card_rnns_get_fp16_and_so_loss_scaling(device):
 def test_a_trial_of_fp32_inside_an_fp16_fit_is_not_scaled(clock):
     learn, scales = on(gpu_named("V100"), toy(data=LONG), init_scale=64), set()
     learn.fit(
-        1, cbs=At("after_backward", lambda learn: scales.add((learn.mpt.running.precision, learn.mpt.loss_scale)), None)
+        1,
+        cbs=At(
+            "after_backward",
+            lambda learn: scales.add((learn.mpt.current.execution.plan.precision, learn.mpt.loss_scale)),
+            None,
+        ),
     )
     assert scales == {("fp16", 64), ("fp32", 1)}
 
@@ -278,7 +283,7 @@ def test_a_slower_compiled_model_is_dropped_unless_nothing_may_be_timed(clock, p
     learn.fit(1)
     calls.clear()
     learn.fit(1)
-    assert bool(calls) == used and ("runs without it" in learn.mpt_report().compile_note) != used
+    assert bool(calls) == used and ("runs without it" in learn.mpt_report().notes["compile"]) != used
 
 
 @pytest.mark.parametrize(

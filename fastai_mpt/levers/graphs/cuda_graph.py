@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #6acf7752
+# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #e314b8a7
+from collections.abc import Callable
 from typing import Any
 
-from fastai.learner import Learner
 from torch import nn
 
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Run, attributes_kept
 from fastai_mpt.levers.graphs.recorder import RECORDERS
 from fastai_mpt.levers.graphs.replay import Replay, Tally
 from fastai_mpt.levers.kernels.kernel import Kernel
-from fastai_mpt.levers.lever import Trial
+from fastai_mpt.levers.lever import Trial, offers
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
@@ -32,10 +31,8 @@ class CudaGraph(Kernel):
     name, order, checked, opaque = "cuda_graph", 70, False, True
 
     def __init__(self) -> None:
-        self.tally: Tally | None = None  # of the pass that is running
-        self.last = Tally()  # of the last training pass
+        self.tally = self.last = Tally()  # of the last batches, and of the last that trained
         self.told: str | None = None
-        self.eager_obstacles: dict[tuple, str | None] = {}
 
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         pays_from = plan.choices[self.name].pays_from if self.name in plan.choices else None
@@ -45,37 +42,35 @@ class CudaGraph(Kernel):
         return Trial(True, hope=1, price=4, margin=1.1, every_epoch=True, occasion=str(pays_from or ""))
 
     def _obstacle(self, job: Job, plan: Plan) -> str | None:
-        others = [job.levers[name] for name in plan.on if name != self.name]
         if isinstance(job.learn.model, nn.parallel.DistributedDataParallel):
             return "DDP sends gradients while the backward pass runs"
-        if rival := next((lever for lever in others if lever.excludes(self, plan)), None):
-            return f"it does not go with this use of {rival.argument}"
+        for name, excludes in offers(job.levers, "excludes").items():
+            if name in plan.on and excludes(self.name, plan):
+                return f"it does not go with this use of {name}"
         needed = max(MIN_BATCHES, plan.choices[self.name].pays_from or 0)
         needed *= 1 if job.training or plan.source(self.name) == "asked" else 4
         if job.batches < needed:
             return f"there are fewer than {needed} batches"
-        if any(lever.opaque for lever in others) and plan.key not in self.eager_obstacles:  # they can hide an obstacle
-            with job.rehearsal("trying a CUDA graph") as stage, stage.following(plan, also=[CudaGraph()]) as execution:
-                stage.settle(execution)
-            self.eager_obstacles[plan.key] = execution.obstacle
-        return self.eager_obstacles.get(plan.key)
-
-    def ready(self, job: Job, plan: Plan) -> None:
-        if self.name in plan.on and self.tally:
-            self.tally.obstacle = self._obstacle(job, plan)
-
-    def during_pass(self, learn: Learner, run: Run) -> None:
-        with attributes_kept(self, "tally"):
-            self.tally = Tally()
-            self.last = self.tally if learn.training else self.last
-            run()
-        if learn.training and self.last.obstacle not in (None, self.told) and self.name in learn.mpt.plan.on:
-            self.told = self.last.obstacle
-            learn.mpt.tell(f"to_mpt: batches run without the CUDA graph, since\n{self.told}.")
+        return None
 
     def apply(self, execution: Execution, value: bool) -> None:
-        execution.routes.append(Replay(execution, self.tally or Tally(obstacle=self.last.obstacle)).route)
+        job = execution.job
+        tally = Tally(obstacle=self._obstacle(job, execution.plan) if job else self.last.obstacle)
+        self.tally = tally
+        if job and job.training:
+            self.last = tally
+            execution.undo.callback(self._tell, job.tell)
+        execution.routes.append(Replay(execution, tally).route)
         execution.unsettled = True
+
+    def _tell(self, tell: Callable[[str], None]) -> None:
+        if self.last.obstacle not in (None, self.told):
+            self.told = self.last.obstacle
+            tell(f"to_mpt: batches run without the CUDA graph, since\n{self.told}.")
+
+    def review(self, plan: Plan) -> Plan:
+        self.last = self.last if self.name in plan.on else Tally()  # of a trial that it lost
+        return plan
 
     def note(self, stage: Rehearsal, plan: Plan) -> str | None:
         return str(self.last) if self.last.calls else None

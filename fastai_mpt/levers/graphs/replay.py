@@ -46,6 +46,9 @@ class Replay:
 
     def route(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward(*args, **kwargs)` returns"
+        if self.execution.writes is not None:  # the shadow must see each operation
+            self.tally.calls, self.alike = self.tally.calls + 1, self.alike + 1
+            return forward(*args, **kwargs)
         was_recorded = self.recording is not None
         output = self(lambda args, kwargs: forward(*args, **kwargs), args, kwargs)
         self.execution.obstacle = self.tally.obstacle
@@ -75,7 +78,7 @@ class Replay:
             key = outline(inputs), modes, torch.is_autocast_enabled(self.execution.device.type)
             if self.recording and not (key == self.key and self.recording.is_current()):
                 self._drop()
-            self.key, self.alike = key, self.alike + 1 if key == self.key else 1
+            self.key, self.alike = key, self.alike + 1 if self.key in (key, ()) else 1
             if self.recording is None and self.alike >= self.patience:
                 # Its many short-lived objects would set off a full collection, which takes as long as several steps.
                 with uninterrupted(), collection_paused():

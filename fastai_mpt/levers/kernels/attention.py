@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/levers/kernels/attention.ipynb #876ca2c2
-from contextlib import suppress
+# %% ../../../nbs/levers/kernels/attention.ipynb #a271369f
+from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,7 +16,6 @@ from fastai_mpt.levers.lever import Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
-from fastai_mpt.rehearsal.ops import recording
 
 # %% ../../../nbs/levers/kernels/attention.ipynb #61fd4d20
 class MathAttention(Kernel):
@@ -27,16 +26,7 @@ class MathAttention(Kernel):
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         if job.hardware.kind != "cpu" or plan.precision == "fp32":
             return None
-        return Trial(self.name not in plan.on, hope=0.2, price=1) if 0 < self._most_keys(job) <= 512 else None
-
-    def _most_keys(self, job: Job) -> int:
-        if not any("attention" in type(module).__name__.lower() for module in job.modules):
-            return 0
-        with job.rehearsal("looking at the model's attention", rows=2) as stage, suppress(Exception):
-            with stage.following(Plan()), torch.no_grad(), recording(stage.model) as ops:
-                stage.forward()
-            return max((op.sizes["keys"] for op in ops if op.kind == "attention"), default=0)
-        return 0
+        return Trial(self.name not in plan.on, hope=0.2, price=1) if 0 < job.attention_keys <= 512 else None
 
     def apply(self, execution: Execution, value: bool) -> None:
-        execution.undo.enter_context(sdpa_kernel(SDPBackend.MATH))  # for recomputation in the backward pass too
+        execution.in_batch.append(partial(sdpa_kernel, SDPBackend.MATH))  # for recomputation in the backward pass too

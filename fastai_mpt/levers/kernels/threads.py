@@ -36,13 +36,9 @@ class HalfThreads(Kernel):
     "Leave half of the cores to the loader's workers"
 
     name, checked = "half_threads", False
-    applies = False  # to the batches at hand
 
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         return Trial(True, hope=0.2, price=1.5) if self.name not in plan.on and _is_crowded(job) else None
 
-    def ready(self, job: Job, plan: Plan) -> None:
-        self.applies = _is_crowded(job)
-
     def apply(self, execution: Execution, value: bool) -> None:
-        execution.batch_contexts += [_Halved()] if self.applies else []
+        execution.in_batch += [_Halved] if execution.job and _is_crowded(execution.job) else []

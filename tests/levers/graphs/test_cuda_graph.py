@@ -38,7 +38,7 @@ def test_the_plan_says_why_a_model_has_no_graph(clock, card):
 
 
 def replayed_in_validation(learn, batches):
-    tallies, lever = [], learn.mpt.planner.levers["cuda_graph"]
+    tallies, lever = [], learn.mpt.levers["cuda_graph"]
     with learn.model.register_forward_hook(lambda *_: tallies.append(lever.tally)):
         learn.get_preds(dl=learn.dls.valid.new(list(zip(*rows(8 * batches), strict=True))))
     return tallies[-1].replayed
@@ -70,7 +70,7 @@ def test_a_trial_changes_no_result(clock, card):
     tried, untried = (on(gpu_named("GTX 1660"), toy(card, data=rows(800)), kernels=k) for k in ("auto", []))
     tried.fit(1), untried.fit(1)
     assert_same(tried, untried, 1e-6)
-    assert replays(tried).replayed == 3 and not tried.mpt.plan.kernels
+    assert sum(bool(plan.kernels) for plan in clock.plans) == 4 and not tried.mpt.plan.kernels
 
 
 def test_analyses_do_not_time_a_graph_that_the_fit_could_not_use(card, monkeypatch):

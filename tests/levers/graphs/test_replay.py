@@ -62,7 +62,7 @@ def test_weights_statistics_and_dropout_are_those_of_python(card, mode, model, d
 def test_validation_is_replayed_and_its_predictions_are_kept(card):
     learn, kept, replayed = toy(card, valid=rows(ROWS)).to_mpt("bf16", kernels="cuda_graph"), [], []
     learn.model.register_forward_hook(lambda model, inputs, output: kept.append(output))
-    learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.planner.levers["cuda_graph"].tally.replayed))
+    learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.levers["cuda_graph"].tally.replayed))
     predictions = learn.get_preds()[0]
     assert replayed[-1] == BATCHES - 1
     assert_same(torch.cat(kept).cpu(), predictions)
@@ -144,7 +144,7 @@ def test_a_changed_argument_of_a_partial_takes_effect(card):
         change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
         return toy(card, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
 
-    assert both(make).mpt.planner.levers["cuda_graph"].last.replayed == 8
+    assert both(make).mpt.levers["cuda_graph"].last.replayed == 8
 
 
 def test_a_setting_that_keeps_changing_costs_few_recordings(card):
@@ -158,7 +158,7 @@ def test_a_bad_batch_leaves_no_trace_and_gradients_accumulate(card, mode):
     x[43, 0] = torch.nan
     with pytest.warns(UserWarning, match="1 of 16 batches were skipped"):
         learn = both(lambda: toy(card, noisy, (x, y), cbs=GradientAccumulation(16)), **mode)
-    assert replays(learn).replayed == BATCHES - 2
+    assert replays(learn).replayed == BATCHES - 1
 
 
 def test_fine_tuning_and_the_learning_rate_finder(card):
@@ -170,7 +170,7 @@ def test_fine_tuning_and_the_learning_rate_finder(card):
         return toy(card, convnet, images(ROWS), splitter=lambda model: [params(model[:3]), params(model[3:])])
 
     learn = both(make, train, precision="bf16", keep_fp32="3")
-    assert learn.mpt_report().replay_note == "15 of 16 batches"
+    assert learn.mpt_report().notes["cuda_graph"] == "15 of 16 batches"
     assert_same(pickle.loads(pickle.dumps(learn.model)).state_dict(), learn.model.state_dict())
 
 
@@ -213,7 +213,7 @@ def peek(learn):
         learn.model(*learn.xb)
 
 
-@pytest.mark.parametrize("extra, replayed", [(second_call, 15), (penalty, 5), (second_backward, 5), (peek, 8)])
+@pytest.mark.parametrize("extra, replayed", [(second_call, 15), (penalty, 5), (second_backward, 5), (peek, 5)])
 def test_passes_that_a_graph_cannot_give(card, extra, replayed):
     def model():  # whose output depends on a buffer that each call changes
         return mlp(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
@@ -312,14 +312,12 @@ def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(card, model, r
 
 
 def test_an_attribute_that_only_changes_later_is_not_missed(card):
-    assert (
-        "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.planner.levers["cuda_graph"].last.obstacle
-    )
+    assert "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():
-    assert "fewer than 16" in both(toy).mpt.planner.levers["cuda_graph"].last.obstacle
-    assert "no CUDA device" in both(lambda: toy(data=rows(ROWS))).mpt.planner.levers["cuda_graph"].last.obstacle
+    assert "fewer than 16" in both(toy).mpt.levers["cuda_graph"].last.obstacle
+    assert "no CUDA device" in both(lambda: toy(data=rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
@@ -345,16 +343,13 @@ def test_no_recording_outlives_its_pass(card, error):
 def test_a_compiled_model_is_replayed_too():
     with torch._dynamo.config.patch(error_on_recompile=True):
         learn = both(lambda: toy("cuda", convnet, images(ROWS)), lambda learn: learn.fit(2), 1e-2, "bf16", compile=True)
-    assert replays(learn).replayed == BATCHES - 1 and learn.mpt.planner.levers["compile"].function is not None
+    assert replays(learn).replayed == BATCHES - 1 and learn.mpt.levers["compile"].function is not None
 
 
 @pytest.mark.cuda
 def test_a_card_without_room_runs_in_python(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (-1, 0))
-    assert (
-        "free on the card"
-        in both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.planner.levers["cuda_graph"].last.obstacle
-    )
+    assert "free on the card" in both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
 
 
 class BreaksOff(nn.Sequential):
@@ -367,9 +362,7 @@ class BreaksOff(nn.Sequential):
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
     assert (
         "recording failed"
-        in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS)))
-        .mpt.planner.levers["cuda_graph"]
-        .last.obstacle
+        in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
     )
     torch.cuda.empty_cache()
-    assert both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.planner.levers["cuda_graph"].last.replayed == BATCHES - 1
+    assert both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.levers["cuda_graph"].last.replayed == BATCHES - 1

@@ -4,10 +4,19 @@ from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_mpt.levers.kernels.depthwise import depthwise_backward
-from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.ops import recording
-from support import assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, toy, watch_dtypes
+from support import (
+    assert_at_rest,
+    assert_same,
+    convnet,
+    fit_in_16_bits,
+    flat_weights,
+    following,
+    images,
+    toy,
+    watch_dtypes,
+)
 
 
 def depthwise(size, **arguments):
@@ -87,7 +96,7 @@ def test_bf16_gradients_are_right_on_inputs_narrower_than_the_stride(size, strid
     conv, x = nn.Conv2d(16, 16, size, stride, padding, groups=16), torch.randn(4, 16, *shape, requires_grad=True)
     exact, model = passes(conv, conv, x), nn.Sequential(conv)
     seen = watch_dtypes(conv)
-    with Execution(Plan.of("bf16", channels_last=True, **dict.fromkeys(kernels, True)), model, None, x.device):
+    with following(Plan.of("bf16", channels_last=True, **dict.fromkeys(kernels, True)), model, x.device):
         results = passes(model, conv, x)
     assert seen == {torch.bfloat16}
     for ours, expected in zip(results, exact, strict=True):

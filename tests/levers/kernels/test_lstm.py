@@ -111,9 +111,7 @@ def test_compiling_does_not_unroll_the_sequence():
     learn = toy("cpu", Reads, rows(32, (40, 4)))
     learn.to_mpt("bf16", kernels=["lstm_matmul"], compile={"backend": lambda graph, _: graphs.append(graph) or graph})
     learn.fit(2)
-    assert (
-        learn.mpt.planner.levers["compile"].failure is None and 0 < sum(len(graph.graph.nodes) for graph in graphs) < 40
-    )
+    assert learn.mpt.levers["compile"].failure is None and 0 < sum(len(graph.graph.nodes) for graph in graphs) < 40
 
 
 def test_the_state_may_be_overwritten_before_the_backward_pass():
