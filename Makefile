@@ -19,6 +19,7 @@ demo: $(VENV)/installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --stand-in
 
 test-oldest:
 	python3.10 -m venv .venv-oldest

@@ -1,4 +1,6 @@
+import importlib
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import matplotlib
@@ -16,16 +18,48 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 AVAILABLE = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in", action="store_true", help="run on the stand-in for a card, which takes a whole process"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        real = ["cpu", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in AVAILABLE)]
+        metafunc.parametrize("device", ["card"] if metafunc.config.getoption("stand_in") else real, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("stand_in"):
+        items[:] = [item for item in items if is_for_the_stand_in(item)]
+    else:
+        items[:] = [item for item in items if "stand_in" not in item.fixturenames]
     for item in items:
         for kind, available in AVAILABLE.items():
             if item.get_closest_marker(kind) and not available:
                 item.add_marker(pytest.mark.skip(reason=f"no {kind} device"))
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in AVAILABLE)])
+def is_for_the_stand_in(item):
+    "It is slow, so of the four 16-bit modes it gets two"
+    mode = getattr(item, "callspec", SimpleNamespace(params={})).params.get("mode")
+    takes_it = {"device", "stand_in"} & set(item.fixturenames) and not item.get_closest_marker("real_device")
+    return takes_it and mode not in ("fp16", "bf16+masters")
+
+
+@pytest.fixture
+def stand_in():
+    "The module of the stand-in"
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch has no Python backend")
+    return importlib.import_module("stand_in")
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    with request.getfixturevalue("stand_in").Card() if request.param == "card" else nullcontext():
+        yield request.param
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -9,7 +9,8 @@ import pytest
 from fastai.learner import Learner
 
 import fastai_mpt
-from fastai_mpt.api import batch_size, compare, doctor, numerics, report, shapes
+from fastai_mpt.api import batch_size, doctor, numerics, report, shapes
+from fastai_mpt.measure import comparison
 from support import toy
 
 SIGNATURES = {
@@ -29,13 +30,15 @@ SIGNATURES = {
     "MemoryMeter": "(self)",
 }
 ADDED = dict.fromkeys(["mpt_report", "mpt_compare", "check_shapes", "check_numerics", "bs_find"], ", data=None")
+ADDED["mpt_compare"] += ", steps=0, inference=False"
+ADDED["bs_find"] += ", inference=False"
 ADDED["to_mpt"] = ", memory='auto', loader='auto', plan=None, **others"
 RESULTS = {
     report.Report: "verdict limit limits changes precision_ceiling plan dtypes seconds time_is_estimated "
     "samples_per_second achieved_flops peak_flops memory skipped utilisation joules throttled_by",
     shapes.ShapeReport: "rules findings tensor_core_share",
     numerics.NumericsReport: "precision loss_scale layers exponents keep_fp32",
-    compare.Comparison: "hardware setups",
+    comparison.Comparison: "hardware setups",
     batch_size.BatchSizes: "largest fastest usable_bytes limited_by trials",
     doctor.Checkup: "versions device types findings",
 }

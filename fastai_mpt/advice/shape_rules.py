@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from fastai_mpt.core.layers import within
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.rehearsal.ops import Op
 
@@ -79,6 +80,46 @@ def _judge(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str]
     return None
 
 
+_ARGUMENTS = {"TabularModel": "layers= and emb_szs=", "AWD_LSTM": "emb_sz and n_hid in config=", "DynamicUnet": None}
+
+
+def _argument(model: nn.Module, layer: str) -> str | None:
+    "What sets the sizes of `layer` where fastai has built it, None if nothing does; blank for the user's own layers"
+    for name, module in model.named_modules():
+        if (
+            type(module).__name__ in _ARGUMENTS
+            and type(module).__module__.startswith("fastai.")
+            and within(layer, [name])
+        ):
+            return "" if layer.startswith("(") else _ARGUMENTS[type(module).__name__]
+    return ""
+
+
+def tensor_core_verdict(ops: list[Op], card: Hardware, precision: str, kept: Collection[str]) -> tuple[float, str]:
+    "By rule: the share of the arithmetic of `ops` that tensor cores would run, and a sentence that starts yes or no"
+    if not card.tensor_cores:
+        return 0.0, f"No: {card.name} has no tensor cores."
+    has_tf32, dense = card.capability >= (8, 0), [op for op in ops if op.flops and op.layer is not None]
+    if precision != "fp16" and not has_tf32:
+        return (
+            0.0,
+            f"No: the tensor cores of {card.name} serve fp16 alone, and this Learner computes in {precision}. "
+            "Use to_mpt('fp16').",
+        )
+
+    def is_served(op: Op) -> bool:
+        is_depthwise = op.kind == "conv" and op.sizes["groups"] == op.sizes["inputs"] > 1
+        in_tf32 = has_tf32 and op.kind in ("conv", "rnn")  # torch's default for cuDNN, and not for matrix products
+        return not is_depthwise and (in_tf32 or (precision != "fp32" and not within(str(op.layer), kept)))
+
+    share = sum(op.flops for op in dense if is_served(op)) / (sum(op.flops for op in dense) or 1)
+    how = "as TF32, at half the speed of 16 bits" if precision == "fp32" else f"in {precision}"
+    if share >= 0.5:
+        return share, f"Yes: the tensor cores of {card.name} run {share:.0%} of the arithmetic, {how}."
+    rest = "matrix products in fp32. Use to_mpt()" if precision == "fp32" else "in depthwise layers, or kept in fp32"
+    return share, f"No: the tensor cores of {card.name} run only {share:.0%} of the arithmetic. The rest is {rest}."
+
+
 def find_faults(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[Finding]:
     "The findings for the forward operations `ops`, largest share of the work first"
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -87,6 +128,9 @@ def find_faults(ops: list[Op], card: Hardware, precision: str, batch: int, model
 
     def add(op: Op, layer: str, dimension: str, size: int, key: str, factor: int, verdict: tuple[int, str]) -> None:
         padded = op.sizes | {key: verdict[0] * factor}
+        if (argument := _argument(model, layer)) is None:
+            return
+        verdict = verdict[0], verdict[1] + f"; set by {argument}" * bool(argument)
         new = Finding(layer, dimension, size, verdict[0], 0.0, verdict[1], None, op.kind, op.sizes, padded)
         found.setdefault((layer, dimension, size), new).share += op.flops / total
 

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.levers.lever import offers
 from fastai_mpt.plan.options import Options, new_levers
@@ -36,6 +38,7 @@ class Measured:
     most_workers: int = 0  # that this loader can use on this system
     has_warps: bool = False  # among the batch transforms, and they can be dropped
     loads_files: bool = False
+    could_search: bool = False  # whether the work is convolutions whose shapes stay the same
     levers: dict[str, Any] = field(default_factory=new_levers)
     activations: int = 0  # bytes
     free_bytes: float = math.inf  # on the device, at the peak of a step
@@ -59,7 +62,7 @@ class Measured:
 class Change:
     "Something to try"
 
-    gain: float  # the estimated speed-up; below 1 for a change that gives up time for memory
+    gain: float  # the estimated speed-up; 1 if unknown, and below 1 for a change that gives up time for memory
     why: str
     code: str
 
@@ -89,13 +92,12 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     if run.plan.precision != "fp32":
         return (
             bound,
-            f"Even if its {run.plan.precision} arithmetic cost nothing, the run would gain at most {bound:.2f}x.",
+            f"Even if its {run.plan.precision} arithmetic cost nothing, the run would gain at most about {bound:.2f}x.",
         )
     if run.hardware.candidate is None:
-        elsewhere = f"If 16-bit arithmetic cost nothing, it would gain at most {bound:.2f}x."
-        return 1.0, f"Precision alone gains nothing on {name}, which has no fast 16-bit type. {elsewhere}"
+        return 1.0, f"Precision alone gains nothing on {name}, which has no fast 16-bit type."
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
-    return gain, f"Precision alone could gain at most {gain:.2f}x on {name}."
+    return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
 
 def _call(run: Measured, **arguments: Any) -> str:
@@ -153,4 +155,13 @@ def _changes(run: Measured) -> Iterator[Change]:
 def changes(run: Measured) -> list[Change]:
     "At most five changes that should each gain a tenth or more, best first, or that make room where there is none"
     worthwhile = (change for change in _changes(run) if change.gain >= 1.1 or change.gain < 1)
-    return sorted(worthwhile, key=lambda change: -change.gain)[:5]
+    found = sorted(worthwhile, key=lambda change: -change.gain)
+    is_settled = torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic
+    if (
+        run.hardware.kind == "cuda"
+        and run.could_search
+        and not (is_settled or torch.are_deterministic_algorithms_enabled())
+    ):
+        why = "The batches keep their shape, so let cuDNN time its ways to convolve once, and keep the fastest."
+        found = [*found[:4], Change(1.0, why, "torch.backends.cudnn.benchmark = True")]
+    return found[:5]

@@ -17,8 +17,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 from fastai.learner import Learner
 
-from fastai_mpt.core.arguments import check_number, parse_size
-from fastai_mpt.core.display import Result, Table, Text, cell
+from fastai_mpt.core.arguments import check_choice, check_number, parse_size
+from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.scopes import learner_device
@@ -53,8 +53,9 @@ class BatchSizes(Result):
     limited_by: str
     trials: list[SizeTrial]
     frozen: bool = False  # whether some layers were frozen
+    largest_in_fp32: int | None = None  # in stock fastai, if the Learner computes in another way
 
-    def blocks(self) -> list[Table | Text]:
+    def blocks(self) -> list[Any]:
         rows = [
             [
                 str(t.size),
@@ -64,11 +65,15 @@ class BatchSizes(Result):
             ]
             for t in self.trials
         ]
-        words = f"The largest batch is {self.largest}, limited by {self.limited_by}. The fastest is {self.fastest}."
+        stock = "" if self.largest_in_fp32 is None else f"; in plain fp32 it is {self.largest_in_fp32}"
+        words = (
+            f"The largest batch is {self.largest}, limited by {self.limited_by}{stock}. The fastest is {self.fastest}."
+        )
         if self.frozen:
             words += " This is with frozen layers. For fine_tune, call learn.unfreeze() first: it needs more memory."
-        title = f"Within {format_bytes(self.usable_bytes)}"
-        return [Text(words, f"bs={self.fastest}"), Table(title, ["batch", "memory", "samples/s", "fits"], "rrrl", rows)]
+        title = f"The sizes that were tried, within {format_bytes(self.usable_bytes)}"
+        table = Table("", ["batch", "memory", "samples/s", "fits"], "rrrl", rows)
+        return [Text(words, f"bs={self.fastest}"), *[Details(title, [table])] * (len(rows) > 1)]
 
     def plot(self) -> Any:
         "Plot speed and memory against the batch size"
@@ -120,13 +125,13 @@ def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], 
     return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
 
 
-def _try(stage: Rehearsal, plan: Plan, size: int, usable: float, spreads: list[float]) -> SizeTrial:
+def _try(stage: Rehearsal, plan: Plan, size: int, usable: float, spreads: list[float] | None) -> SizeTrial:
     try:
         with within_the_card(stage.device):
             stage.use(*stage.batch, size)
             peak = step_peak(stage, plan, limit=usable)
-        if peak > usable:
-            return SizeTrial(size, False, peak)
+        if peak > usable or spreads is None:
+            return SizeTrial(size, peak <= usable, peak)
         speeds = _speeds(stage, plan, size)
         spreads.append(1 - min(speeds) / max(speeds))
         return SizeTrial(size, True, peak, median(speeds))
@@ -152,6 +157,15 @@ def _next_size(trials: list[SizeTrial], usable: float, limit: int) -> int | None
     size -= size % (8 if size >= 8 else 2)
     return size if size > last.size else None
 
+# %% ../../nbs/api/batch_size.ipynb #9e75a274
+def _search(stage: Rehearsal, plan: Plan, usable: float, limit: int, spreads: list[float] | None) -> list[SizeTrial]:
+    "The trials in order of size; without `spreads` to note their noise in, they are not timed"
+    trials: list[SizeTrial] = []
+    for _ in with_progress(range(2 * int(limit).bit_length() + 2), stage.learn):  # doubling, then halving the gap
+        if size := _next_size(trials, usable, limit):
+            trials.append(_try(stage, plan, size, usable, spreads))
+    return sorted(trials, key=lambda trial: trial.size)
+
 # %% ../../nbs/api/batch_size.ipynb #686a7c94
 @analysis
 def bs_find(
@@ -162,8 +176,10 @@ def bs_find(
     margin: float = 0.1,  # The share of the budget to leave unused
     max_bs: int | None = None,  # By default the size of the training set, or 65536 if that is smaller
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
+    inference: bool = False,  # Find the batch for predictions instead
 ) -> BatchSizes:
-    "Try whole training steps at growing batch sizes, in multiples of 8"
+    "Try whole steps at growing batch sizes, in multiples of 8"
+    check_choice("inference", inference, (True, False))
     if margin != 0:
         check_number("margin", margin, below=1)
     if max_bs is not None:
@@ -171,22 +187,27 @@ def bs_find(
     usable = min(math.inf if budget is None else parse_size("budget", budget), _device_budget(self)) * (1 - margin)
     loader = loader_of(self, data)
     samples = getattr(loader, "n", None) or len(loader.dataset)
-    limit, trials, spreads = max_bs or min(samples if data is None else 2**16, 2**16), list[SizeTrial](), list[float]()
-    with rehearse(self, rows=2, data=loader) as stage:
+    limit, spreads = max_bs or min(samples if data is None else 2**16, 2**16), list[float]()
+    with rehearse(self, rows=2, data=loader, training=not inference) as stage:
         _check_batch_first(loader, stage, samples)
         plan = plan_for_analysis(stage)
-        for _ in with_progress(range(2 * int(limit).bit_length() + 2), self):  # doubling, then halving the gap
-            if size := _next_size(trials, usable, limit):
-                trials.append(_try(stage, plan, size, usable, spreads))
-        trials.sort(key=lambda trial: trial.size)
+        trials = _search(stage, plan, usable, limit, spreads)
         if not (fitting := [trial for trial in trials if trial.fits]):
             raise MemoryError(
                 f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
         fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(stage, plan, size)))
+        is_other = plan.precision != "fp32" or plan.memory
+        stock = max([0, *(t.size for t in _search(stage, Plan(), usable, limit, None) if t.fits)]) if is_other else None
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory" if not at_limit else "max_bs" if limit != samples else "the size of the training set"
     return BatchSizes(
-        fitting[-1].size, fastest, int(usable), cause, trials, any(not p.requires_grad for p in stage.parameters)
+        fitting[-1].size,
+        fastest,
+        int(usable),
+        cause,
+        trials,
+        not inference and any(not p.requires_grad for p in weights_of(self.model)),
+        stock,
     )

@@ -23,7 +23,7 @@ from fastai_mpt.advice.verdict import Change, Measured, changes, precision_ceili
 from fastai_mpt.api.shapes import shape_findings
 from fastai_mpt.callbacks.memory_meter import MemoryMeter
 from fastai_mpt.callbacks.throughput_meter import ThroughputMeter
-from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
+from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_rate
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.scopes import find_callback
 from fastai_mpt.core.tensors import batch_size
@@ -34,8 +34,9 @@ from fastai_mpt.hardware.peaks import matrix_peak
 from fastai_mpt.hardware.runtime import is_out_of_memory
 from fastai_mpt.levers.fused_step import can_fuse
 from fastai_mpt.levers.lever import offers
+from fastai_mpt.measure.loading import Loading, time_loading
 from fastai_mpt.measure.memory import held_for_backward
-from fastai_mpt.measure.step import dissect, loader_parts, step_parts
+from fastai_mpt.measure.step import dissect, step_parts
 from fastai_mpt.plan.options import DTYPES, new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
@@ -78,29 +79,40 @@ class Report(Result):
         times: Any = {name: self.seconds} | ({"fp32": self.fp32_seconds} if self.fp32_seconds else {})
         sizes: Any = {name: held} | ({"fp32": self.fp32_memory} if self.fp32_memory else {})
         return Picture(
-            [Bars("Time of a step", times, lambda s: f"{1000 * s:,.1f} ms"), Bars("Memory", sizes, format_bytes)]
+            [
+                Bars(
+                    "Time of a step" + " (estimated)" * self.time_is_estimated, times, lambda s: f"{1000 * s:,.1f} ms"
+                ),
+                Bars("Memory", sizes, format_bytes),
+            ]
         )
 
-    def blocks(self) -> list[Picture | Table | Text]:
+    def blocks(self) -> list[Any]:
         if self.limit is None:
             return [Text(self.verdict, "learn.fit(1)\nlearn.mpt_report()")]
-        advice = [Text(f"{i}. {c.why} Estimated speed: {c.gain:.2f}x.", c.code) for i, c in enumerate(self.changes, 1)]
+        gains = [f" Estimated speed: {c.gain:.2f}x." * (c.gain != 1) for c in self.changes]
+        advice = [Text(f"{i + 1}. {c.why}{gains[i]}", c.code) for i, c in enumerate(self.changes)]
         total = sum(self.seconds.values())
         times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
         source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
         types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
-        memory = [[part, cell(size, format_bytes)] for part, size in self.memory.items()]
+        memory = [[part, cell(size, format_bytes)] for part, size in self.memory.items() if size is not None]
         decisions = self.plan.decisions() or [("precision", self.plan.precision, "to_mpt() is not in use")]
-        return [
-            self._picture(),
-            Text(self.verdict),
-            *(advice or [Text("No change is likely to gain a tenth or more.")]),
-            Text(f"{self.precision_note} (Estimated.)"),
+        details = [
             Table("Plan", ["decision", "value", "reason"], "lll", decisions),
             Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
+            Table("Run", ["figure", "value"], "ll", self._figures() + [row for row in memory if row[0] not in _HELD]),
+        ]
+        bars = [
             Table(f"Time of a step ({source})", ["part", "ms", "share"], "lrr", times),
-            Table("Memory", ["part", "size"], "lr", memory),
-            Table("Run", ["figure", "value"], "ll", self._figures()),
+            Table("Memory", ["part", "size"], "lr", [row for row in memory if row[0] in _HELD]),
+        ]
+        return [
+            Text(self.verdict),
+            self._picture(),
+            *(advice or [Text("No change is likely to gain a tenth or more.")]),
+            Text(self.precision_note),
+            Details("The plan, the layers' types and other figures", details, in_text_only=bars),
         ]
 
     def _figures(self) -> list[list[str]]:
@@ -123,14 +135,17 @@ def _best_parts(stage: Rehearsal, plan: Plan) -> dict[str, float]:
     return min((step_parts(stage, plan, opt) for _ in range(3)), key=lambda times: sum(times.values()))
 
 
-def _in_fp32(stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: dict[str, int]) -> dict[str, Any]:
-    "The step and its memory in plain fp32, with the loading and the callbacks as they were"
+def _in_fp32(
+    stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: dict[str, int], loading: Loading
+) -> dict[str, Any]:
+    "The step and its memory in stock fastai, whose loader has no cache"
     if not plan.on or 3 * memory["activations"] > free_bytes(stage.device):
         return {}
     try:
-        activations = held_for_backward(stage, Plan())
+        activations, parts = held_for_backward(stage, Plan()), _best_parts(stage, Plan())
+        parts |= {"loader": loading.wait(sum(parts.values()))} if plan.loader else {}
         return {
-            "fp32_seconds": seconds | _best_parts(stage, Plan()),
+            "fp32_seconds": seconds | parts,
             "fp32_memory": memory | {"activations": activations},
         }
     except Exception as error:
@@ -139,22 +154,15 @@ def _in_fp32(stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: di
         return {}
 
 
-def _step_seconds(stage: Rehearsal, loader: Any, plan: Plan, meter: ThroughputMeter | None) -> dict[str, float]:
-    loading, transforms = loader_parts(stage.learn, loader)
+def _step_seconds(stage: Rehearsal, loading: Loading, plan: Plan, meter: ThroughputMeter | None) -> dict[str, float]:
     parts = {part: seconds / meter.batches for part, seconds in meter.seconds.items()} if meter else {}
     if meter is None or stage.device.type == "mps":  # there the meter cannot tell when each part's work was done
         passes, total = _best_parts(stage, plan), sum(parts.values())
-        if workers := _workers(loader):  # they load while the model computes
-            loading = max(0.0, loading / workers - sum(passes.values()))
-        parts = passes | {"data": parts.get("data", loading + transforms)}
+        parts = passes | {"data": parts.get("data", loading.wait(sum(passes.values())) + loading.transforms)}
         parts["other"] = max(0.0, total - sum(parts.values()))
-    transforms = min(transforms, parts["data"])
+    transforms = min(loading.transforms, parts["data"])
     data = {"loader": parts["data"] - transforms, "batch transforms": transforms}
     return data | {part: parts.get(part, 0.0) for part in ("forward", "backward", "optimizer", "other")}
-
-
-def _workers(loader: Any) -> int:
-    return getattr(loader, "fake_l", loader).num_workers
 
 
 def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
@@ -167,7 +175,6 @@ def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
     warps = [t for t in getattr(vars(loader).get("after_batch"), "fs", ()) if hasattr(t, "coord_fs")]
     has_triton = find_spec("triton") is not None and hardware.capability >= (7, 0)
     return {
-        "workers": _workers(loader),
         "most_workers": cores if has_workers else 0,
         "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
         "loads_files": is_fastais and "PILBase.create" in repr(getattr(loader.dataset, "tfms", "")),
@@ -211,15 +218,15 @@ def mpt_report(
     hardware, loader, levers = hardware_of(self), loader_of(self, data), mpt.levers if mpt else {}
     best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
     with rehearse(self, data=loader) as stage:
-        plan = plan_for_analysis(stage)
+        plan, loading = plan_for_analysis(stage), time_loading(self, loader)
         measurements: list[Callable] = [
             lambda: dissect(stage, plan),
-            lambda: _step_seconds(stage, loader, plan, meter),
+            lambda: _step_seconds(stage, loading, plan, meter),
             lambda: shape_findings(stage, hardware, plan.precision) if plan.precision != "fp32" else [],
             lambda: {name: text for name, note in offers(levers, "note").items() if (text := note(stage, plan))},
         ]
         anatomy, seconds, findings, notes = (measure() for measure in with_progress(measurements, self))
-        fp32 = _in_fp32(stage, plan, seconds, anatomy.memory)
+        fp32 = _in_fp32(stage, plan, seconds, anatomy.memory, loading)
         size, fusable = batch_size(stage.xb), can_fuse(stage.spare_optimizer())
     peak, best_peak = (
         matrix_peak(stage.device, DTYPES[str(p)], anatomy.mostly_convolutions) for p in (plan.precision, best)
@@ -236,6 +243,8 @@ def mpt_report(
         batch_size=size,
         options=mpt and mpt.options,
         can_fuse=fusable,
+        workers=loading.workers,
+        could_search=anatomy.mostly_convolutions and loading.has_fixed_shapes,
         levers=levers or new_levers(),
         activations=anatomy.memory["activations"],
         free_bytes=free_bytes(stage.device) - anatomy.memory["activations"],

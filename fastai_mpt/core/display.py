@@ -77,6 +77,23 @@ class Text:
         return f"<p>{html.escape(self.words)}</p>{code}"
 
 
+@dataclass
+class Details:
+    "Blocks that fold away under `title` in a notebook"
+
+    title: str
+    blocks: Sequence[Any]
+    in_text_only: Sequence[Any] = ()  # what a notebook shows as a picture
+
+    def text(self) -> str:
+        return "\n\n".join(block.text() for block in (*self.in_text_only, *self.blocks))
+
+    def html(self) -> str:
+        return (
+            f"<details><summary>{html.escape(self.title)}</summary>{''.join(b.html() for b in self.blocks)}</details>"
+        )
+
+
 def json_ready(value: Any) -> Any:
     "`value` as plain values that `json.dumps` accepts; NaN and infinity become None"
     if isinstance(value, Result):

@@ -124,7 +124,14 @@ def is_transformed() -> bool:
 
 def all_finite(value: Any) -> bool:
     "Whether `value` is free of NaN and infinity; waits for the device"
-    return all(bool(stored_values(tensor).isfinite().all()) for tensor in floats_in(value))
+    with torch._C.DisableTorchFunctionSubclass():  # by the ends, since `isfinite` would make copies of it all
+        found = [values.detach() for tensor in floats_in(value) if (values := stored_values(tensor)).numel()]
+        ends = [
+            end.to(found[0].device, torch.float64 if found[0].is_cpu else torch.float32)
+            for t in found
+            for end in (t.amin(), t.amax())
+        ]
+        return not ends or bool(torch.stack(ends).isfinite().all())
 
 
 def stored_values(tensor: Tensor) -> Tensor:

@@ -234,6 +234,7 @@ class PlanOwner(Scoped):
         if self.plan and self.plan.reasons.get("precision") != ONE_PREDICTION:
             is_training = self.current is None or self.learn.training
             is_final = self.current is None or not self.race or self.race.is_over
+            is_final = is_final and not (self.current and self.schedule.is_due(is_training, self.current.plan, None))
             if is_final if is_training else not self.fitting and self.announcer.pin is None:
                 news.append(self.announcer.of_plan(self.plan, self.options))
             news.append(None if is_training else self.announcer.of_amendment(self.amendment))

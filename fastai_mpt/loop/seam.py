@@ -66,9 +66,18 @@ def _call(stock: Callable, learn: Learner, event_name: Any) -> None:
 
 def _add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     add_cb(stock, learn, cb)
+    if board := sys.modules.get("fastai.callback.tensorboard"):
+        _wrap(board.TensorBoardCallback, "before_fit", _trace_at_rest)
     if mpt_of(learn):
         _wrap_checkpoints(type(learn))  # `TextLearner` has a `load` of its own
     return learn
+
+
+def _trace_at_rest(stock: Callable, callback: Any) -> None:
+    with attributes_kept(callback.learn, "mixed_precision"):
+        if mpt_of(callback.learn):
+            del callback.learn.mixed_precision
+        stock(callback)
 
 
 def _validation_context(stock: Callable, learn: Learner, cbs: Any = None, inner: bool = False) -> Any:

@@ -6,20 +6,17 @@
 __all__ = []
 
 # %% ../../nbs/measure/step.ipynb #66236e93
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from fastai.learner import Learner
+import torch
 from torch import nn
 
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import python_layers, wrapped
-from fastai_mpt.core.scopes import attributes_kept, learner_device
 from fastai_mpt.core.tensors import storage_bytes
 from fastai_mpt.hardware.peaks import bandwidth, matrix_peak
 from fastai_mpt.hardware.runtime import now
@@ -27,7 +24,6 @@ from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.plan.options import dtype_name
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.ops import Op, recording
-from fastai_mpt.rehearsal.outside import loader_kept
 from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/measure/step.ipynb #0cab6776
@@ -106,31 +102,10 @@ def step_parts(stage: Rehearsal, plan: Plan, opt: Any) -> dict[str, float]:
         stage.settle(execution)
         start = now(stage.device)
         with execution.batch():
-            loss = stage.loss(stage.forward())
-        forward = now(stage.device)
-        stage.backward(execution, loss)
+            output = stage.forward()
+            loss, output = stage.loss(output) if stage.training else torch.zeros(()), None
+            forward = now(stage.device)
+            stage.backward(execution, loss)
         backward = now(stage.device)
         stage.optimize(execution, opt)
         return {"forward": forward - start, "backward": backward - forward, "optimizer": now(stage.device) - backward}
-
-
-def loader_parts(learn: Learner, loader: Any) -> tuple[float, float]:
-    "The seconds a batch takes to load in one process, and then to go through the batch transforms"
-    device, transforms = learner_device(learn), 0.0
-    with loader_kept(learn, loader):
-        transform = vars(loader).get("after_batch")
-
-        def timed(batch: Any) -> Any:
-            nonlocal transforms
-            start = now(device)
-            batch = transform(batch)  # type: ignore[misc]
-            transforms += now(device) - start
-            return batch
-
-        with attributes_kept(loader, "after_batch"):
-            if transform is not None:
-                loader.after_batch = timed
-            marks = [(time.perf_counter(), 0.0), *((time.perf_counter(), transforms) for _ in islice(loader, 4))]
-    marks = marks[1:] if len(marks) > 2 else marks  # the first batch also waits for the workers to start
-    total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
-    return total - transforms, transforms

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
+from fastai_mpt.hardware.device import describe
 from fastai_mpt.hardware.peaks import best_seconds, noise
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.stage import Rehearsal
@@ -54,12 +55,13 @@ _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|
 _PLAIN_CORES = re.compile(r"ffma|simt|sgemm|_sm[56]\d", re.I)
 
 
-def tensor_core_share(kernels: Iterable[tuple[str, float]]) -> float | None:
+def tensor_core_share(kernels: Iterable[tuple[str, float]], has_tf32: bool = True) -> float | None:
     "The share of the time of `kernels`, given as names and durations, that was spent on tensor cores"
     on_tensor_cores = total = 0.0
     for name, duration in kernels:
         total += duration
-        on_tensor_cores += duration * bool(_TENSOR_CORES.search(name) and not _PLAIN_CORES.search(name))
+        is_plain = _PLAIN_CORES.search(name) or (not has_tf32 and re.search(r"fmha.*_f32_", name))
+        on_tensor_cores += duration * bool(_TENSOR_CORES.search(name) and not is_plain)
     return on_tensor_cores / total if total else None
 
 
@@ -72,4 +74,5 @@ def profile_tensor_cores(stage: Rehearsal, plan: Plan) -> float | None:
         stage.passes(execution)
         torch.cuda.synchronize(stage.device)
     kernels = [e for e in profiler.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return tensor_core_share((kernel.key, kernel.self_device_time_total) for kernel in kernels)
+    times = [(kernel.key, kernel.self_device_time_total) for kernel in kernels]
+    return tensor_core_share(times, has_tf32=describe(stage.device).capability >= (8, 0))

@@ -10,6 +10,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def job_of(stage: Rehearsal) -> Job:
     learn = stage.learn
     options = learn.mpt.options if hasattr(learn, "mpt") else Options()
     levers = new_levers() | {cb.name: cb for cb in learn.cbs if getattr(type(cb), "argument", None) and cb.run}
-    return Job(learn, options, hardware_of(learn), levers, *stage.batch, training=True, batches=1000)
+    return Job(learn, options, hardware_of(learn), levers, *stage.batch, training=stage.training, batches=1000)
 
 
 def analysis(method: Callable) -> Callable:
@@ -110,6 +111,21 @@ def _arrangements(learn: Learner, batch: tuple) -> Iterator[tuple[tuple, tuple]]
     yield double.xb, double.yb
 
 
+def each_batch(stage: Rehearsal, loader: Any) -> Iterator[None]:
+    "Have `stage` use each batch of `loader` in turn, arranged as its first was"
+    for batch in loader:
+        ways = _arrangements(
+            stage.learn, to_device((batch,) if isinstance(batch, Tensor) else tuple(batch), stage.device)
+        )
+        stage.use(*next(islice(ways, stage.arrangement, None)))
+        yield
+
+
+def is_export(learn: Learner) -> bool:
+    "Whether `learn` has no data of its own"
+    return getattr(learn.dls.train, "n", None) == 0
+
+
 def loader_of(learn: Learner, data: Any = None) -> Any:
     "The training loader, or one for `data`: a loader, or items as `test_dl` takes them"
     if data is None or isinstance(data, (DataLoader, torch.utils.data.DataLoader)):
@@ -136,23 +152,23 @@ def _first_batch(learn: Learner, data: Any) -> tuple:
 
 
 @contextmanager
-def rehearse(learn: Learner, rows: int | None = None, data: Any = None) -> Iterator[Rehearsal]:
-    "A training-mode `Rehearsal` on one batch of `learn`, or of the items or loader `data`, cut or repeated to `rows`"
+def rehearse(learn: Learner, rows: int | None = None, data: Any = None, training: bool = True) -> Iterator[Rehearsal]:
+    "A `Rehearsal` on one batch of `learn`, or of the items or loader `data`, cut or repeated to `rows`"
     device, batch = learner_device(learn), _first_batch(learn, data)
     learn.model.to(device)  # as any fit would
     if isinstance(learn.loss_func, (torch.nn.Module, BaseLoss)):
         learn.loss_func.to(device)
     if "final_record" not in vars(learn) and any(map(is_lazy, learn.model.parameters())):
         raise ValueError("The model's lazy layers have no weights yet. Run one batch first: learn.validate().")
-    with Rehearsal(learn, (), (), training=True) as stage:
-        stage.start_training()
+    with Rehearsal(learn, (), (), training) as stage:
+        stage.start_afresh()
         failures = []
 
         def try_out() -> None:
             with stage.following(Plan()), torch.no_grad():
                 stage.forward()
 
-        for xb, yb in _arrangements(learn, to_device(batch, device)):
+        for stage.arrangement, (xb, yb) in enumerate(_arrangements(learn, to_device(batch, device))):
             stage.use(xb, yb, few_rows(xb))
             try:
                 stage.on_enough_rows(try_out)

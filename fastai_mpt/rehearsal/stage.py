@@ -38,6 +38,7 @@ from fastai_mpt.hardware.runtime import is_out_of_memory, now
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.options import new_levers
 from fastai_mpt.plan.plan import Plan
+from fastai_mpt.rehearsal.loss_makers import loss_makers, loss_with_callbacks
 from fastai_mpt.rehearsal.writes import CopyOnWrite
 
 # %% ../../nbs/rehearsal/stage.ipynb #1f6a03bc
@@ -72,6 +73,8 @@ class Rehearsal(Reversible):
         self.device = next(self.model.parameters()).device
         self.levers = [lever for lever in new_levers().values() if not lever.opaque]
         self.loss_route: int | None = None
+        self.arrangement = 0  # which of the ways to make inputs and targets of a batch fits the model
+        self.loss_makers = loss_makers(learn)
         self.watched: set[str] = set()  # of 'forward' and 'loss', those whose writes are known
 
     def change(self, undo: ExitStack) -> None:
@@ -81,13 +84,14 @@ class Rehearsal(Reversible):
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.autocast(self.device.type, enabled=False))
         loss = self.learn.loss_func
-        self.modules = list({m: None for root in (self.model, *modules_of(loss)) for m in root.modules()})
-        self.parameters = list({p: None for root in (self.model, *modules_of(loss)) for p in weights_of(root)})
+        roots = [self.model, *modules_of(loss), *(m for cb in self.loss_makers for m in modules_of(cb, depth=1))]
+        self.modules = list({m: None for root in roots for m in root.modules()})
+        self.parameters = list({p: None for root in roots for p in weights_of(root)})
         for p in self.parameters:
             if p.grad is not None:
                 undo.callback(setattr, p, "grad", p.grad)
         self.hooks = ModelHooks(self.modules)
-        self.owners = [*self.modules, loss, *self.hooks.owners]
+        self.owners = [*self.modules, loss, getattr(loss, "__self__", None), *self.hooks.owners, *self.loss_makers]
         self.state = Snapshot(self.owners, thorough=True).capture()
         self.writes = CopyOnWrite([*self.parameters, *self.state.uncopied])
         self.random = RandomState(self.device)
@@ -110,9 +114,9 @@ class Rehearsal(Reversible):
         self.batch: tuple[tuple, tuple] = plain((tuple(xb), tuple(yb)))
         self.xb, self.yb = map_tensors(resize, self.batch)
 
-    def start_training(self) -> None:
-        "Make every pass start as the first batch of a fit does"
-        self.model.train()
+    def start_afresh(self) -> None:
+        "Make every pass start as the first batch of a fit, or of predictions, does"
+        self.model.train(self.training)
         if callable(reset := getattr(self.model, "reset", None)):
             reset()
         self.undo.callback(setattr, self, "state", self.state)  # the last rewind goes back to the user's state
@@ -173,19 +177,24 @@ class Rehearsal(Reversible):
         return self._watching_writes("forward", partial(self.model, *inputs))
 
     def loss(self, output: Any) -> Tensor:
-        "The Learner's loss, or a stand-in where that depends on a callback"
+        "The Learner's loss, or a stand-in where that cannot be had"
         # Callbacks usually pick the prediction out of a larger output before the loss sees it.
-        routes = [lambda: output, lambda: output.logits, lambda: floats_in(output)[0]] if self.yb else []
+        picks = [lambda: output, lambda: output.logits, lambda: floats_in(output)[0]] if self.yb else []
+        routes = [partial(loss_with_callbacks, self.learn, self.loss_makers, self.xb, self.yb, output)] * bool(
+            self.loss_makers
+        )
+        routes += [partial(lambda pick: self.learn.loss_func(pick(), *self.yb), pick) for pick in picks]
         for index, route in enumerate(routes):
             if self.loss_route in (None, index):
                 try:
-                    loss = plain(self._watching_writes("loss", partial(self.learn.loss_func, route(), *self.yb))).mean()
+                    loss = plain(self._watching_writes("loss", route)).mean()
                 except Exception as error:
                     if self.loss_route == index or is_out_of_memory(error):
                         raise
                 else:
-                    self.loss_route = index
-                    return loss
+                    if loss.requires_grad or not any(tensor.requires_grad for tensor in floats_in(output)):
+                        self.loss_route = index
+                        return loss
         self.loss_route = -1
         return torch.stack([tensor.square().mean() for tensor in floats_in(output)]).sum()
 
@@ -248,7 +257,7 @@ class Rehearsal(Reversible):
 
     def optimize(self, execution: Execution, opt: Any) -> None:
         "One step of a spare optimizer, taken as the plan says"
-        if not execution.step(opt):
+        if self.training and not execution.step(opt):
             opt.step()
 
 # %% ../../nbs/rehearsal/stage.ipynb #82d47386

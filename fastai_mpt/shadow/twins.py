@@ -128,7 +128,7 @@ class Shadow(TorchFunctionMode):
         is_wide = self.is_frugal and made and made[0].ndim > 1 and made[0].shape[-1] >= 1024
         if is_wide and count > 8 * sum(tensor.numel() for tensor in given[:1]):
             self.too_many = min(self.too_many, count)
-        if count >= self.too_many:
+        if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
             self.is_partial = True
             return
         if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:

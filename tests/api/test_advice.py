@@ -71,17 +71,17 @@ def test_every_change_that_could_be_offered_runs_as_pasted(tmp_path, monkeypatch
 def test_memory_is_offered_where_it_is_the_limit_and_small_gains_are_not(monkeypatch):
     learn = toy().to_mpt()
     learn.fit(1)
-    assert all(change.gain >= 1.1 for change in learn.mpt_report().changes)
+    assert min(change.gain for change in learn.mpt_report().changes) >= 1.1
     monkeypatch.setattr("fastai_mpt.hardware.memory.free_host_bytes", lambda: 1000)
     codes = [change.code for change in learn.mpt_report().changes]
     assert "learn.to_mpt(memory='least')" in codes and not any("bs=" in code for code in codes)
 
 
-def test_the_report_opens_with_a_picture_beside_fp32_and_the_plan_is_a_table():
+def test_the_report_opens_with_its_verdict_and_a_picture_beside_fp32_and_the_plan_is_a_table():
     learn = fit_in_16_bits(toy(data=rows(512), bs=256).to_mpt("bf16"), 1)
     report = learn.mpt_report()
     assert (
-        report._repr_html_().startswith("<div><svg")
+        report._repr_html_().startswith(f"<div><p>{report.verdict}</p><svg")
         and report._repr_html_().partition("</svg>")[0].count(">fp32<") == 2
     )
     assert (
@@ -126,6 +126,8 @@ def test_an_exported_learner_takes_items_or_a_loader(tmp_path, as_loader):
     before = torch.nn.utils.parameters_to_vector(learn.model.parameters())
     assert learn.check_numerics(data=data).layers and learn.check_shapes(data=data).rules
     assert learn.mpt_compare(1, data=data).setups[0].speedup == 1 and learn.bs_find(max_bs=16, data=data).largest == 16
+    assert "inference=True" in learn.mpt_compare(1, data=data).note
+    assert learn.mpt_compare(1, data=data, inference=True).setups[0].differing == 0
     assert learn.mpt_report(data=data).limit and torch.equal(
         before, nn.utils.parameters_to_vector(learn.model.parameters())
     )

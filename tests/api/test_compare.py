@@ -31,7 +31,9 @@ def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monk
     comparison = toy().mpt_compare(3, emulated=True)
     bf16 = comparison.setups[3]
     assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
-    assert str(comparison).startswith("bf16 is fastest, at 2.00x") and comparison.call.startswith("to_mpt('bf16'")
+    assert str(comparison).startswith("Expect a fit to run 2.00x as fast in bf16") and comparison.call.startswith(
+        "to_mpt('bf16'"
+    )
 
 
 def test_before_a_fit_it_shows_what_to_mpt_would_run():

@@ -57,7 +57,7 @@ def arithmetic_bound(device):
         (data_bound, "data", "num_workers="),
         (overhead_bound, "overhead", "bs=32"),
         (traffic_bound, "memory traffic", "compile=True"),
-        (arithmetic_bound, "arithmetic", ""),
+        (arithmetic_bound, "arithmetic", None),
     ],
 )
 def test_each_verdict_on_a_run_built_to_have_it(device, build, limit, code, use_mpt):
@@ -65,7 +65,8 @@ def test_each_verdict_on_a_run_built_to_have_it(device, build, limit, code, use_
     learn.fit(2)
     report = learn.mpt_report()
     assert report.limit == limit and str(report).startswith(f"This run is limited by {limit}")
-    assert code in "".join(change.code for change in report.changes)
+    codes = "".join(change.code for change in report.changes)
+    assert "num_workers=" not in codes if code is None else code in codes
     assert report.time_is_estimated != use_mpt and ("estimated from extra steps" in str(report)) != use_mpt
 
 

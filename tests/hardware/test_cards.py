@@ -22,7 +22,7 @@ from fastai_mpt.hardware.memory import Peak, within_the_card
 from fastai_mpt.levers.graphs import recorder
 from fastai_mpt.measure.tensor_cores import tensor_core_share
 from fastai_mpt.rehearsal.ops import _arithmetic
-from support import mlp, rows, toy, watch_dtypes
+from support import mlp, replays, rows, toy, watch_dtypes
 
 CARD = torch.device("cuda", 0)
 
@@ -145,7 +145,7 @@ def test_the_peak_of_a_later_epoch_is_no_lower_with_a_graph():
         learn = toy("cuda", lambda: mlp(nn.Linear(16, 4096), nn.GELU(), nn.Linear(4096, 16)), rows(16 * 512), bs=512)
         learn.to_mpt("fp16", kernels=kernels).fit(2)
         peaks.append(learn.memory_meter.peak)
-    assert peaks[1] >= peaks[0]
+    assert replays(learn).replayed > 0 and peaks[1] >= peaks[0]
 
 
 def test_a_cards_generator_is_only_set_if_it_has_drawn(monkeypatch):

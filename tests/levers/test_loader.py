@@ -1,8 +1,14 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
+import gc
+import multiprocessing
 import random
+import shutil
 import time
+import weakref
+from types import SimpleNamespace
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -10,9 +16,10 @@ from fastai.vision import all as fv
 from PIL import Image, UnidentifiedImageError
 from torch import nn
 
+from fastai_mpt.core.arguments import parse_size
 from fastai_mpt.levers.loader import loader as loader_module
 from fastai_mpt.levers.loader.cache import CACHE
-from support import At, silent
+from support import At, raising, silent
 
 COUNT = 24
 
@@ -153,3 +160,98 @@ def test_nothing_is_held_when_it_is_off_or_steps_do_not_wait(files, opened, monk
     opened()
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
     assert CACHE.nbytes == 0 and opened() == COUNT and not learn.mpt.plan.loader
+
+
+def random_transforms(pick):
+    first = [fv.RatioResize(40), fv.FlipItem(), fv.DihedralItem(), fv.CropPad(34), fv.RandomCrop(28), scribble]
+    last = [
+        fv.Resize(16, pick.choice(["crop", "pad", "squish"])),
+        fv.RandomResizedCrop(16),
+        fv.RandomCrop(16),
+        fv.CropPad(16),
+    ]
+    return [*pick.sample(first, pick.randint(0, 3)), pick.choice(last)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_pipelines_give_stock_fastais_batches(files, opened, monkeypatch, seed):
+    target, get_y, _ = TASKS[["classes", "masks"][seed % 2]]
+    monkeypatch.setitem(TASKS, "random", (target, get_y, lambda: random_transforms(random.Random(seed))))
+    (stock := make(files, "random")).fit(2)
+    ours = make(files, "random", workers=0).to_mpt()
+    opened()
+    ours.fit(2)
+    assert_same_batches(ours, stock)
+    assert opened() == COUNT * (1 + seed % 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_folds_and_predictions_share_the_cache_and_no_learner_is_kept(files, opened, workers):
+    (first := make(files, workers=workers).to_mpt()).fit(1)
+    second, first = make(files[::-1], workers=workers).to_mpt(), weakref.ref(first)
+    test = second.dls.test_dl(files)
+    opened()
+    second.fit(1), second.get_preds(dl=test), second.tta(n=1)
+    gc.collect()
+    assert opened() == 0 and first() is None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_this_fit_has_not_read_gives_way(files, opened, tmp_path, workers):
+    others = [shutil.copy(file, tmp_path / f"{COUNT + index}.jpg") for index, file in enumerate(files)]
+    make(files, workers=workers).to_mpt(loader="200kB").fit(1)
+    (learn := make(others, workers=workers).to_mpt(loader="200kB")).fit(3)
+    opened()
+    learn.fit(1)
+    assert opened() == 0 and CACHE.nbytes <= 200e3
+
+
+def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
+    monkeypatch.setattr("fastai_mpt.levers.loader.cache.Block.__init__", raising(OSError("Cannot allocate memory")))
+    (stock := make(files, workers=2)).fit(1)
+    (ours := make(files, workers=2).to_mpt()).fit(1)
+    assert_same_batches(ours, stock)
+
+
+def test_the_size_that_is_advised_is_that_of_the_data(files):
+    (learn := make(files).to_mpt(loader="20kB")).fit(2)
+    run = SimpleNamespace(seconds={"loader": 1}, total=1, loads_files=True, options=learn.mpt.options)
+    advised = parse_size("loader", learn.mpt.levers["loader"].advise(run)[2]["loader"])
+    make(files).to_mpt().fit(1)
+    assert CACHE.nbytes <= advised < 1.2 * CACHE.nbytes
+
+
+def read_scan(path):
+    READ.append(path)
+    time.sleep(0.005)
+    return torch.as_tensor(np.load(path)["pixels"])
+
+
+READ = []
+
+
+def scans(folder, reader, workers=0):
+    paths = [folder / f"{index}.npz" for index in range(16)]
+    for path in paths:
+        np.savez(path, pixels=np.ones((3, 4, 4), "float32"))
+    block = fv.DataBlock((fv.TransformBlock(reader), fv.RegressionBlock), get_y=lambda path: 1.0)
+    dls = block.dataloaders(paths, bs=2, num_workers=workers, device="cpu")
+    return silent(fv.Learner(dls, nn.Conv2d(3, 1, 3), lambda output, target: output.mean()))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, workers):
+    with pytest.warns(UserWarning, match=r"slowest stage is read_scan, with about \d+% of the loading") as caught:
+        scans(tmp_path, read_scan, workers).to_mpt(loader="1GB").fit(1)
+    names = {"joblib": joblib, "read_scan": read_scan}
+    exec(str(caught[-1].message).splitlines()[-1], names)
+    (learn := scans(tmp_path, names["read_scan"]).to_mpt()).fit(2)
+    READ.clear()
+    learn.fit(1)
+    assert len(READ) <= 1  # the last batch of an epoch may have been dropped so far
+
+
+def test_workers_that_are_not_forked_are_named(files, monkeypatch):
+    monkeypatch.setattr(loader_module, "multiprocessing", multiprocessing.get_context("spawn"))
+    with pytest.warns(UserWarning, match="(?s)started by spawn cannot share it.*slowest stage is"):
+        make(files * 4, workers=1).to_mpt(loader="1GB").fit(1)

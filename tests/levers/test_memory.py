@@ -4,6 +4,7 @@ import gc
 import random
 import warnings
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.layers import Lambda, ResBlock
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import mae
-from fastai.optimizer import SGD
+from fastai.optimizer import SGD, Adam, OptimWrapper
 from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 
@@ -426,3 +427,17 @@ def test_random_models_get_the_same_gradients_and_buffers_with_each_saving(seed)
     assert_same(least, plain, 1e-6)
     assert_same(ceiling, plain, 1e-6)
     assert least.mpt.plan.memory.blocks > 1
+
+
+def test_8_bit_adam_trains_with_a_quarter_of_the_state():
+    from bitsandbytes.optim import AdamW8bit
+
+    def run(opt_func):
+        learn = toy(
+            model=lambda: mlp(nn.Linear(16, 512), nn.Linear(512, 512), nn.Linear(512, 16)), opt_func=opt_func, lr=1e-3
+        )
+        fit_in_16_bits(learn.to_mpt("bf16"), 5)
+        return learn.recorder.losses, learn.mpt_report().memory["optimizer state"]
+
+    (losses, state), (usual_losses, usual) = run(partial(OptimWrapper, opt=AdamW8bit)), run(Adam)
+    assert state < 0.3 * usual and float(losses[-1]) == pytest.approx(float(usual_losses[-1]), rel=0.1)

@@ -30,3 +30,8 @@ def test_the_profiler_sees_tensor_cores():
 
     share = toy("cuda", model, rows(4096), bs=4096).to_mpt("fp16").check_shapes().tensor_core_share
     assert (share > 0.2) == describe(torch.device("cuda")).tensor_cores
+
+
+def test_fp32_attention_needs_tf32_to_run_on_tensor_cores():
+    kernels = [("fmha_cutlassF_f32_aligned_64x64_rf_sm70", 1.0), ("fmha_cutlassF_f16_aligned_64x64_rf_sm70", 1.0)]
+    assert tensor_core_share(kernels, has_tf32=False) == 0.5
