@@ -11,7 +11,7 @@ QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
 endif
 
-.PHONY: demo test lint export outputs docs bench bench-fits bench-memory bench-speed gpu-check test-oldest
+.PHONY: demo test lint export outputs docs bench bench-fits bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python -m fastai_mpt demo
@@ -56,9 +56,9 @@ docs: export $(QUARTO)
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) --patience $(PATIENCE)
 
-bench: bench-fits bench-memory bench-speed
+bench: bench-fits bench-memory bench-speed bench-overhead bench-reading
 
-bench-fits bench-memory bench-speed: bench-%: $(VENV)/installed-dev
+bench-fits bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 $(VENV)/quarto:

@@ -21,20 +21,21 @@ LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; t
 GPU_PASS = 100  # batches; to_mpt() records no graph for a pass that is too short to repay it
 
 
-class Stopwatch(Callback):
-    "Times the steady steps of a pass, and what its first batches took beyond that"
+class Stopwatch:
+    "Times the steady steps of a pass from inside the loader, since a callback would change how the steps run"
 
-    order = 100
+    def __init__(self, batches: int) -> None:
+        self.batches, self.loaded, self.times = batches, 0, list[float]()
 
-    def before_epoch(self) -> None:
-        self.began = now(DEVICE)
+    def __call__(self, batch: Any) -> Any:
+        if self.loaded in (LEAD_IN, self.batches - 1):
+            self.times.append(now(DEVICE))
+        self.loaded += 1
+        return batch
 
-    def after_batch(self) -> None:
-        if self.iter == LEAD_IN - 1:
-            self.settled = now(DEVICE)
-        elif self.iter == self.n_iter - 1:
-            self.step_seconds = (now(DEVICE) - self.settled) / (self.n_iter - LEAD_IN)
-            self.start_seconds = self.settled - self.began - LEAD_IN * self.step_seconds
+    @property
+    def step_seconds(self) -> float:
+        return (self.times[1] - self.times[0]) / (self.batches - 1 - LEAD_IN)
 
 
 class PlainAutocast(Callback):
@@ -58,25 +59,31 @@ class Fastai:
     "A Learner's own loop, with its recorder and progress bar"
 
     def __init__(self, workload: Workload, convert: Callable[[Learner], object]) -> None:
-        self.learn, self.training = workload.learner().add_cb(Stopwatch()), workload.training
+        self.learn, self.training = workload.learner(), workload.training
         self.batch = self.learn.dls.train.dataset[0]
         convert(self.learn)
 
     def __call__(self, steps: int) -> float:
         "Seconds for one step, over `steps` of them or more"
-        batches = max(steps + LEAD_IN, GPU_PASS if ON_GPU and hasattr(self.learn, "mpt") else 0)
+        batches = max(steps + LEAD_IN + 1, GPU_PASS if ON_GPU and hasattr(self.learn, "mpt") else 0)
         loader = self.learn.dls.loaders[0] = self.learn.dls.train.new([self.batch] * batches)
+        loader.after_batch = stopwatch = Stopwatch(batches)
         with redirect_stdout(StringIO()), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your generator is empty")  # there is no validation set
             if self.training:
                 self.learn.fit(1)
             else:
                 self.learn.validate(dl=loader)
-        return self.learn.stopwatch.step_seconds
+        return stopwatch.step_seconds
+
+
+def searching() -> AbstractContextManager:
+    "A context in which cuDNN times its algorithms for each new shape"
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True)
 
 
 class Peer:
-    "The hand-tuned loop: bare PyTorch, channels-last, fused AdamW, and autocast if `precision` has 16 bits"
+    "The hand-tuned loop: bare PyTorch, channels-last, fused AdamW, cuDNN's search, and autocast"
 
     def __init__(self, workload: Workload, precision: str, way: str = "eager") -> None:
         self.model, self.x, self.y = workload.build()
@@ -97,10 +104,11 @@ class Peer:
         if way == "compiled":
             self.forward = torch.compile(self.model, mode="reduce-overhead")
         elif way == "graphs":
-            with self.autocast(cache_enabled=False):
+            with searching(), self.autocast(cache_enabled=False):
                 self.forward = torch.cuda.make_graphed_callables(self.model, (self.x,), allow_unused_input=True)
-        for _ in range(1 if way == "eager" else 3):
-            self.step()
+        with searching():
+            for _ in range(1 if way == "eager" else 3):
+                self.step()
 
     def autocast(self, **arguments: Any) -> AbstractContextManager:
         is_on = self.precision != "fp32"
@@ -121,8 +129,9 @@ class Peer:
 
     def __call__(self, steps: int) -> float:
         "Seconds for one step, over `steps` of them"
-        self.step()  # untimed, as in the Learners
-        start = now(DEVICE)
-        for _ in range(steps):
-            self.step()
-        return (now(DEVICE) - start) / steps
+        with searching():
+            self.step()  # untimed, as in the Learners
+            start = now(DEVICE)
+            for _ in range(steps):
+                self.step()
+            return (now(DEVICE) - start) / steps

@@ -41,6 +41,20 @@ class SmallGpt2(nn.Module):
         return self.inner(tokens).logits
 
 
+class PaddedGpt2(nn.Module):
+    "As people bring it: the default configuration, an attention mask, and the model's own loss"
+
+    def __init__(self) -> None:
+        super().__init__()
+        config = transformers.GPT2Config(vocab_size=500, n_embd=64, n_layer=6, n_head=4, n_positions=256)
+        self.inner = transformers.GPT2LMHeadModel(config)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        lengths = torch.linspace(tokens.shape[1], tokens.shape[1] // 2, len(tokens), device=tokens.device)
+        mask = torch.arange(tokens.shape[1], device=tokens.device) < lengths[:, None]
+        return self.inner(tokens, attention_mask=mask, labels=tokens.masked_fill(~mask, -100)).loss
+
+
 def unet() -> nn.Module:
     return DynamicUnet(create_body(resnet18(), pretrained=False), 10, (64, 64))
 
@@ -56,6 +70,7 @@ WORKLOADS = {
             (3, 160, 160),
         ),
         Workload("gpt2", SmallGpt2, (64,), vocabulary=50257, recurrent=False),
+        Workload("gpt2-padded", PaddedGpt2, (256,), vocabulary=500, recurrent=False),
         Workload("unet", unet, (3, 64, 64), per_pixel=True),
     )
 }
@@ -64,6 +79,8 @@ BLOCKS = (resnet.Bottleneck, resnet.BasicBlock, timm.models.vision_transformer.B
 
 def by_hand(learn: Any, precision: str, checkpointed: bool = False) -> None:
     learn.add_cb(PlainAutocast(DTYPES[precision]))
+    if checkpointed and isinstance(learn.model, PaddedGpt2):
+        return learn.model.inner.gradient_checkpointing_enable()
     for block in learn.model.modules():
         if checkpointed and isinstance(block, BLOCKS):
             vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
@@ -84,6 +101,8 @@ def peak_of_fit(name: str, batch: int, contender: str, precision: str, more: dic
     workload = WORKLOADS[name]
     learn = replace(workload, input_shape=(batch, *workload.input_shape)).learner(batches=(2, 1))
     learn.remove_cb(ProgressCallback).logger = lambda row: None
+    if isinstance(learn.model, PaddedGpt2):
+        learn.loss_func = lambda loss, tokens: loss
     CONTENDERS[contender](learn, precision, **more)
     if DEVICE.type != "cpu":
         peak = Peak(DEVICE)

@@ -5,7 +5,6 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import geometric_mean, median
-from typing import Any
 
 import torch
 
@@ -33,21 +32,12 @@ def peers(workload: Workload, args: argparse.Namespace) -> dict[str, Callable[[i
     return made
 
 
-def without_shortcuts(learn: Any) -> None:
-    "fastai's own dispatch and flat loss: a shortcut stands aside for a method or a class of the user's"
-    learn._call_one = learn._call_one
-    learn.loss_func.__class__ = type("Loss", (type(learn.loss_func),), {})
-    learn.to_mpt()
-
-
 def contenders(workload: Workload, args: argparse.Namespace) -> dict[str, Fastai]:
     # A named type is never timed, so it has to ask for the graph.
     asked = {"precision": args.precision, "kernels": ["cuda_graph"] * (DEVICE.type == "cuda")} if args.precision else {}
     conversions: dict[str, Callable] = {"fp32": lambda learn: learn, "to_mpt": lambda learn: learn.to_mpt(**asked)}
     if args.compile:
         conversions["compile"] = lambda learn: learn.to_mpt(**asked, compile=True)
-    if args.shortcuts:
-        conversions["no shortcuts"] = without_shortcuts
     if args.least:
         conversions["least"] = lambda learn: learn.to_mpt(**asked, memory="least")
     if DEVICE.type == "cuda":
@@ -80,7 +70,6 @@ def row_of(workload: Workload, times: Times) -> dict[str, str]:
         ("to_mpt", "peer"),
         ("compile", "peer"),
         ("least", "fp32"),
-        ("to_mpt", "no shortcuts"),
     ]
     row = {"workload": workload.name, "batch": str(workload.input_shape[0])}
     row["fp32 samples/s"] = f"{workload.input_shape[0] / median(times['fp32']):.0f}"
@@ -100,7 +89,6 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", default=["eager", "graphs", "compiled"], help="of the peer, on a card")
     parser.add_argument("--compile", action="store_true", help="also run to_mpt(compile=True)")
     parser.add_argument("--least", action="store_true", help="also run to_mpt(memory='least')")
-    parser.add_argument("--shortcuts", action="store_true", help="also run without the shortcuts through fastai")
     args = parser.parse_args()
     if unknown := [name for name in args.which if name not in everything]:
         parser.error(f"{unknown[0]!r} is not a workload. Use any of {list(everything)}.")

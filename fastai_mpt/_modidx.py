@@ -120,6 +120,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_mpt/api/numerics.py'),
                                          'fastai_mpt.api.numerics._highest_scale': ( 'api/numerics.html#_highest_scale',
                                                                                      'fastai_mpt/api/numerics.py'),
+                                         'fastai_mpt.api.numerics._in_16_bits': ( 'api/numerics.html#_in_16_bits',
+                                                                                  'fastai_mpt/api/numerics.py'),
                                          'fastai_mpt.api.numerics._judge_scale': ( 'api/numerics.html#_judge_scale',
                                                                                    'fastai_mpt/api/numerics.py'),
                                          'fastai_mpt.api.numerics._layer_numerics': ( 'api/numerics.html#_layer_numerics',

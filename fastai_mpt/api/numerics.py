@@ -143,6 +143,14 @@ class _Watch:
         self.exponents[name] = self.exponents.get(name, 0) + counts
 
 
+def _in_16_bits(stage: Rehearsal, bare: Plan, mended: Plan) -> _Watch:
+    "The `bare` plan shows what goes wrong without a remedy, unless a layer cannot run in 16 bits at all"
+    try:
+        return _Watch(stage, bare, False)
+    except RuntimeError:
+        return _Watch(stage, mended, False)
+
+
 def _highest_scale(stage: Rehearsal, plan: Plan) -> float:
     "The largest power of two at which a real backward pass under `plan` stays finite; 0 if there is none"
     with stage.following(plan) as execution:
@@ -212,7 +220,7 @@ def check_numerics(
         # A batch that was sized for 16 bits may not fit in fp32.
         passes = [
             partial(stage.on_enough_rows, partial(_Watch, stage, Plan(), True)),
-            partial(_Watch, stage, Plan.of(precision).keeping(kept), False),
+            partial(_in_16_bits, stage, Plan.of(precision).keeping(kept), plan),
             partial(_highest_scale, stage, plan) if plan.precision == "fp16" else lambda: None,
         ]
         exact, low, highest = (run() for run in with_progress(passes, self))

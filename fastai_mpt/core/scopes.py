@@ -88,7 +88,9 @@ def learner_device(learn: Learner) -> torch.device:
     device = learn.dls.device if hasattr(learn.dls, "device") else default_device()
     if device is None:
         device = next((p.device for p in learn.model.parameters()), "cpu")
-    return torch.device(device)
+    device = torch.device(device)
+    # Tensors on 'cuda' say that they are on 'cuda:0', and the two are not equal.
+    return device if device.type == "cpu" or device.index is not None else torch.empty(0, device=device).device
 
 
 def is_fastais(function: Any) -> bool:

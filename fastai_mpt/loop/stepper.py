@@ -101,9 +101,11 @@ class Stepper(Judge):
         reach, current.reach, training = current.reach, None, self.learn.training
         if current.plan.precision != "fp32":
             attempt.reach = reach = reach or Reach(attempt.batch[0], attempt.device)
-            # Otherwise this is the step's one wait, or somebody is looking.
-            may_be_late = Audience.STATEFUL if training else Audience.BLIND, Audience.STATEFUL
-            if attempt.tracked.audience in may_be_late and not reach.download.arrival.has_passed():
+            audience = attempt.tracked.audience
+            waits_now = audience is Audience.WATCHING or (
+                training and audience is Audience.BLIND and current.plan.fused
+            )
+            if not (waits_now or reach.download.arrival.has_passed()):  # it is read with the flags, or at the end
                 current.unread.append(reach)
                 reach = None
         is_due = self.schedule.is_due(training, current.plan, reach if attempt.reach else None)

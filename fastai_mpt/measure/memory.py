@@ -9,6 +9,7 @@ __all__ = []
 import math
 import weakref
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.tensors import storage_bytes, storages_in
 from fastai_mpt.hardware.runtime import allocator
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan.plan import Plan, checked_part
 from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.shadow.watch import Watch
 
 # %% ../../nbs/measure/memory.ipynb #cba9e46b
 class NewTensors(TorchDispatchMode):
@@ -43,15 +45,19 @@ class NewTensors(TorchDispatchMode):
 
 
 def step_peak(stage: Rehearsal, plan: Plan, limit: float = float("inf")) -> int:
-    "The most that tensors take in a training step, with weights and optimizer state; stops at `limit` on a host"
+    "The most that tensors take in a fit's first two steps, weights included; stops at `limit` on a host"
     opt, at_rest = stage.spare_optimizer(), storage_bytes((stage.parameters, stage.xb, stage.yb))
     card, counter = allocator(stage.device), NewTensors(limit - at_rest)
     with stage.following(plan) as execution, nullcontext() if card else counter:
         before = card.memory_allocated(stage.device) if card else 0
-        for _ in range(2):  # the second step has the optimizer's state, and none of cuDNN's trials
-            if card:
-                card.reset_peak_memory_stats(stage.device)
-            stage.passes(execution)
+        if card:
+            stage.passes(execution)  # cuDNN's trials are no part of a step
+            stage.model.zero_grad()
+            card.reset_peak_memory_stats(stage.device)
+        # The first step runs under the shadow, and the second has the optimizer's state.
+        for is_watched in (bool(checked_part(plan).on), False):
+            watched = partial(Watch(execution).run, lambda _: stage.forward()) if is_watched else None
+            stage.passes(execution, forward=watched)
             stage.optimize(execution, opt)
             stage.model.zero_grad()
         return at_rest + (card.max_memory_allocated(stage.device) - before if card else counter.peak)

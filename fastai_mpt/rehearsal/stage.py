@@ -215,10 +215,10 @@ class Rehearsal(Reversible):
         if loss.requires_grad:
             execution.backward((loss * scale).backward)
 
-    def passes(self, execution: Execution, scale: float = 1.0) -> None:
+    def passes(self, execution: Execution, scale: float = 1.0, forward: Callable[[], Any] | None = None) -> None:
         "Forward, loss and backward when training; forward alone otherwise"
         with execution.batch():
-            output = self.forward()
+            output = (forward or self.forward)()
             if self.training:
                 self.backward(execution, self.loss(output), scale)
 
@@ -249,7 +249,10 @@ class Rehearsal(Reversible):
             opt = learn.opt_func(list(learn.splitter(self.model)) or self.parameters, lr=0.0)
         else:
             shared = tensors_in((self.parameters, real.param_lists, real.state_dict()))  # not worth copying
-            opt = copy.deepcopy(real, {id(tensor): tensor for tensor in shared})
+            opt = copy.deepcopy(real, copies := {id(tensor): tensor for tensor in shared})
+            if isinstance(real, OptimWrapper):  # a copy of one of torch's optimizers lacks a subclass's attributes
+                own = {k: v for k, v in vars(real.opt).items() if k not in vars(opt.opt) and not callable(v)}
+                vars(opt.opt).update(copy.deepcopy(own, copies))
             opt.clear_state()
         opt.set_hyper("lr", 0.0)
         self.writes.keep(p for p in self.parameters if p.requires_grad)  # 0 times an infinite gradient is NaN

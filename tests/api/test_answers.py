@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.layers import ConvLayer
 from fastai.losses import CrossEntropyLossFlat
 from fastai.vision.models.unet import DynamicUnet
 from torch import nn
@@ -54,16 +55,20 @@ def test_a_real_fits_peak_is_within_a_tenth_of_bs_finds(seed):
         return toy("cpu", lambda: random_model(seed), images(256), bs=bs, **own).to_mpt(["fp32", "bf16"][seed // 2 % 2])
 
     found = make(8).bs_find(max_bs=64)
+    learn = make(found.largest)
     with NewTensors() as counter:
-        (learn := make(found.largest)).fit(1)
+        learn.fit(1)
     assert counter.peak + storage_bytes(list(learn.model.parameters())) == pytest.approx(
         found.trials[-1].peak_bytes, rel=0.1
     )
 
 
 def test_bs_find_gives_fp32s_largest_too_and_a_larger_batch_for_inference():
-    learn = toy("cpu", lambda: random_model(0), images()).to_mpt("bf16")
-    training, inference = (learn.bs_find("1MB", max_bs=9999, inference=flag) for flag in (False, True))
+    def deep():
+        return nn.Sequential(nn.Conv2d(3, 3, 1), *(ConvLayer(3, 3) for _ in range(24)), random_model(0))
+
+    learn = toy("cpu", deep, images()).to_mpt("bf16")
+    training, inference = (learn.bs_find("3MB", max_bs=9999, inference=flag) for flag in (False, True))
     assert 0 < training.largest_in_fp32 < training.largest < inference.largest
     assert f"in plain fp32 it is {training.largest_in_fp32}" in str(training).replace("\n", " ")
 

@@ -9,7 +9,12 @@ from support import mlp, overflowing, rows, toy
 
 
 def test_every_setup_really_runs(device):
-    comparison = toy(device, lambda: mlp(nn.Linear(16, 16), nn.GELU()), rows(512), bs=512).mpt_compare(2, emulated=True)
+    def deep():
+        return mlp(
+            *(layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.GELU()))
+        )
+
+    comparison = toy(device, deep, rows(512), bs=512).mpt_compare(2, emulated=True)
     setups = {setup.name: setup for setup in comparison.setups}
     assert list(setups) == ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
     for suffix in ("", " + masters"):

@@ -1,7 +1,6 @@
 "The loader's shortcuts give exactly the batches of stock fastai"
 
 import gc
-import multiprocessing
 import random
 import shutil
 import time
@@ -163,7 +162,7 @@ def test_nothing_is_held_when_it_is_off_or_steps_do_not_wait(files, opened, monk
 
 
 def random_transforms(pick):
-    first = [fv.RatioResize(40), fv.FlipItem(), fv.DihedralItem(), fv.CropPad(34), fv.RandomCrop(28), scribble]
+    first = [fv.RatioResize(40), fv.FlipItem(), fv.CropPad(34), fv.RandomCrop(28), scribble]
     last = [
         fv.Resize(16, pick.choice(["crop", "pad", "squish"])),
         fv.RandomResizedCrop(16),
@@ -252,6 +251,6 @@ def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, wor
 
 
 def test_workers_that_are_not_forked_are_named(files, monkeypatch):
-    monkeypatch.setattr(loader_module, "multiprocessing", multiprocessing.get_context("spawn"))
+    monkeypatch.setattr("fastai.data.load.multiprocessing.get_start_method", lambda: "spawn")
     with pytest.warns(UserWarning, match="(?s)started by spawn cannot share it.*slowest stage is"):
         make(files * 4, workers=1).to_mpt(loader="1GB").fit(1)

@@ -129,7 +129,9 @@ def build(application, device):
     return silent(application(device))
 
 
-@pytest.mark.parametrize("application", APPLICATIONS)
+@pytest.mark.parametrize(
+    "application", [pytest.param(each, marks=[pytest.mark.real_device] * (each is text)) for each in APPLICATIONS]
+)
 def test_training_agrees_with_fp32(device, mode, application):
     exact = build(application, device)
     exact.fit(2, 1e-3)
@@ -138,13 +140,14 @@ def test_training_agrees_with_fp32(device, mode, application):
         layer.register_forward_hook(lambda m, i, output: seen.add(getattr(output, "dtype", None)))
     learn.fit(2, 1e-3)
     assert DTYPES[mode["precision"]] in seen and learn.mpt.n_skipped == 0
-    assert learn.mpt.plan.error is not None  # it could be rehearsed
+    assert learn.mpt.plan.error is not None
     torch.testing.assert_close(*(torch.tensor(run.recorder.losses) for run in (learn, exact)), rtol=0.05, atol=0.03)
     assert_at_rest(learn)
     learn.to_fp32().fit(1, 1e-3)
 
 
 @pytest.mark.parametrize("application", APPLICATIONS)
+@pytest.mark.real_device
 def test_every_analysis_runs_before_and_after_a_fit(device, application):
     learn = build(application, device)
     assert learn.check_numerics().layers and learn.bs_find(max_bs=8).largest == 8
@@ -155,6 +158,7 @@ def test_every_analysis_runs_before_and_after_a_fit(device, application):
 
 
 @pytest.mark.filterwarnings("ignore:.*cnn_learner")
+@pytest.mark.real_device
 def test_the_vision_workflow(device, mode):
     def run(convert):
         learn = convert(build(partial(vision, factory=cnn_learner), device))

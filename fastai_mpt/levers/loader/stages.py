@@ -32,7 +32,7 @@ def _stage(frame: FrameType) -> str | None:
 
 # %% ../../../nbs/levers/loader/stages.ipynb #09ff303a
 class Stages:
-    "A profile function that adds up the seconds of each stage, and writes them to `file` after `patience` of them"
+    "A profile function that adds up the seconds of each stage in `file`, until it has seen `patience` of them"
 
     def __init__(self, file: Path, patience: float = 0.1) -> None:
         self.file, self.patience, self.seconds = file, patience, Counter[str]()
@@ -47,6 +47,8 @@ class Stages:
             self.open, self.calls = None, self.calls + 1
             if self.calls >= 24 and self.seconds.total() > self.patience or self.calls >= 400:
                 self.stop()
+            elif self.calls % 8 == 0:  # a worker may end at any time
+                self.file.write_text(json.dumps(self.seconds))
 
     def start(self) -> None:
         "Begin, unless somebody else is profiling"
