@@ -17,7 +17,7 @@ from fastai_mpt.core.layers import within
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.rehearsal.ops import Op
 
-# %% ../../nbs/advice/shape_rules.ipynb #19cd84c7
+# %% ../../nbs/advice/shape_rules.ipynb #2497dae0
 @dataclass
 class Finding:
     "One size of one layer that costs speed"
@@ -82,7 +82,7 @@ def _judge(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str]
 
 _ARGUMENTS = {"TabularModel": "layers= and emb_szs=", "AWD_LSTM": "emb_sz and n_hid in config=", "DynamicUnet": None}
 
-
+# %% ../../nbs/advice/shape_rules.ipynb #7f2baedc
 def _argument(model: nn.Module, layer: str) -> str | None:
     "What sets the sizes of `layer` where fastai has built it, None if nothing does; blank for the user's own layers"
     for name, module in model.named_modules():

@@ -18,7 +18,7 @@ from fastai_mpt.levers.lever import offers
 from fastai_mpt.plan.options import Options, new_levers
 from fastai_mpt.plan.plan import Plan
 
-# %% ../../nbs/advice/verdict.ipynb #f1e3a80c
+# %% ../../nbs/advice/verdict.ipynb #3d93d758
 @dataclass
 class Measured:
     "What the advice is based on; times are seconds for one step"
@@ -74,7 +74,7 @@ _LIMITS = {
     "arithmetic": "goes to matrix products and convolutions",
 }
 
-
+# %% ../../nbs/advice/verdict.ipynb #a6323502
 def verdict(run: Measured) -> tuple[str, str]:
     "The main limit, and one sentence about it"
     limit, share = max(run.limits().items(), key=lambda item: item[1])
@@ -99,7 +99,7 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
     return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
-
+# %% ../../nbs/advice/verdict.ipynb #dce29308
 def _call(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
     options = run.options or Options()

@@ -166,13 +166,11 @@ def _search(stage: Rehearsal, plan: Plan, usable: float, limit: int, spreads: li
             trials.append(_try(stage, plan, size, usable, spreads))
     return sorted(trials, key=lambda trial: trial.size)
 
-# %% ../../nbs/api/batch_size.ipynb #686a7c94
+# %% ../../nbs/api/batch_size.ipynb #3900d688
 @analysis
 def bs_find(
     self: Learner,
-    budget: float
-    | str
-    | None = None,  # Bytes, or text such as '8GB'; at most, and by default, what the device has free
+    budget: float | str | None = None,  # Bytes, or text such as '8GB'; at most, and by default, what is free
     margin: float = 0.1,  # The share of the budget to leave unused
     max_bs: int | None = None,  # By default the size of the training set, or 65536 if that is smaller
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_compare']
 
-# %% ../../nbs/api/compare.ipynb #8e1c9119
+# %% ../../nbs/api/compare.ipynb #43c26288
 import math
 import warnings
 from statistics import median
@@ -30,7 +30,7 @@ from fastai_mpt.rehearsal.outside import analysis, hardware_of, is_export, loade
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.shadow.watch import output_error
 
-
+# %% ../../nbs/api/compare.ipynb #b2861c9e
 def _outputs_and_gradients(stage: Rehearsal, plan: Plan) -> tuple[list[Tensor], list[Tensor]]:
     for scale in (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0) if plan.precision == "fp16" else (1.0,):
         with stage.following(plan, dropout=False) as execution:
@@ -88,7 +88,7 @@ def _plans(stage: Rehearsal, setups: list[Setup], emulated: bool) -> dict[str, P
             setup.skipped = f"it failed ({first_line(error)})"
     return plans
 
-
+# %% ../../nbs/api/compare.ipynb #8a6da6c3
 def _times(stage: Rehearsal, plans: dict[str, Plan], rounds: int) -> dict[str, list[float]]:
     opt, times = stage.spare_optimizer(), {name: list[float]() for name in plans}
     for _ in with_progress(range(rounds + 1), stage.learn):
@@ -106,7 +106,7 @@ def _add_inference(stage: Rehearsal, plans: dict[str, Plan], setups: list[Setup]
         setup.latency, own, exact = median(latencies[setup.name]), classes[setup.name], classes.get("fp32")
         setup.differing = None if own is None or exact is None else float((own != exact).float().mean())
 
-# %% ../../nbs/api/compare.ipynb #bead8c87
+# %% ../../nbs/api/compare.ipynb #ea08c66d
 @analysis
 def mpt_compare(
     self: Learner,
@@ -124,7 +124,7 @@ def mpt_compare(
     if steps and inference:
         raise ValueError(f"steps={steps} trains, and inference=True does not. Drop one of them.")
     names = ["fp32", "fp16", "bf16"] if inference else ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
-    has_validation = inference and data is None and getattr(self.dls.valid, "n", 0)
+    has_validation = inference and data is None and bool(getattr(self.dls.valid, "n", None))
     result = Comparison(hardware_of(self).name, [Setup(name) for name in names], inference=inference)
     loader = self.dls.valid if has_validation else loader_of(self, data)
     with rehearse(self, data=loader, training=not inference) as stage, warnings.catch_warnings():

@@ -26,7 +26,7 @@ from fastai_mpt.hardware.nvml import driver_version, first_card_capability
 from fastai_mpt.measure import probe
 from fastai_mpt.plan.options import DTYPES
 
-# %% ../../nbs/api/doctor.ipynb #78460ef9
+# %% ../../nbs/api/doctor.ipynb #f9280f23
 @dataclass(repr=False)
 class Checkup(Result):
     "The answer of `doctor`"
@@ -75,7 +75,7 @@ def _paragraph(finding: Trap) -> Text:
 
 _TESTS = ("matmul", "conv")
 
-
+# %% ../../nbs/api/doctor.ipynb #e2e835d0
 def _version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)

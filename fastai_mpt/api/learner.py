@@ -62,7 +62,7 @@ def _check_plan(options: Options) -> None:
             f"precision={options.precision!r}, but the plan is for {options.plan.precision}. Drop one of them."
         )
 
-# %% ../../nbs/api/learner.ipynb #0f269e85
+# %% ../../nbs/api/learner.ipynb #b609b5fc
 @patch
 def to_mpt(
     self: Learner,
@@ -83,9 +83,7 @@ def to_mpt(
     meters: bool = True,  # Throughput and memory in the epoch table
     verbose: bool = True,  # Print the plan
     memory: str | float = "auto",  # 'auto': as fast as fits; 'least'; or a ceiling for the fit's tensors: '6GB', bytes
-    loader: str
-    | float
-    | bool = "auto",  # Speed the loader up where steps wait for it; False; or a ceiling for its cache
+    loader: str | float | bool = "auto",  # Keep decoded files where steps wait for them; False; or a ceiling for that
     plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps: nothing is timed
     **others: Any,  # The arguments of further levers
 ) -> Learner:

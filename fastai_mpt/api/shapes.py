@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_shapes']
 
-# %% ../../nbs/api/shapes.ipynb #1b09b1cc
+# %% ../../nbs/api/shapes.ipynb #e2b9366a
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.learner import Learner
-from torch import nn
 
 from fastai_mpt.advice.shape_rules import Finding, find_faults, tensor_core_verdict
 from fastai_mpt.callbacks.tensor_core_check import rules_for

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['HiddenScale']
 
-# %% ../../nbs/callbacks/hidden_scale.ipynb #f36b6c2b
+# %% ../../nbs/callbacks/hidden_scale.ipynb #1e4c6c88
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Step', 'plot_history', 'LossScaling', 'Scaler']
 
-# %% ../../nbs/callbacks/loss_scaling.ipynb #ad1c39e4
+# %% ../../nbs/callbacks/loss_scaling.ipynb #ad5919ca
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import torch
 from fastai.learner import Learner
+from fastcore.basics import patch
 from torch import Tensor
 
 from .hidden_scale import HiddenScale
@@ -56,7 +57,7 @@ def largest_gradient(loss: Tensor, scale: float) -> float:
     peaks = [peak.to(loss.device, torch.float32) for peak in torch._foreach_norm(values, math.inf)] if values else []
     return float(torch.stack(peaks).nan_to_num(math.inf, math.inf).max()) if peaks else 0.0
 
-# %% ../../nbs/callbacks/loss_scaling.ipynb #53da9c60
+# %% ../../nbs/callbacks/loss_scaling.ipynb #d19e248d
 class LossScaling(Scoped):
     "Train in mixed precision with a scaled loss; of several, the last one scales"
 
@@ -99,65 +100,6 @@ class LossScaling(Scoped):
     def before_fit(self) -> None:
         self.is_settled = False  # other layers may train now, or on other data
 
-    def backward(self, run: Run, gradients: Gradients) -> None:
-        "Have `run`, which is fastai's backward pass, give unscaled `gradients`"
-        learn, self.is_innocent = self.learn, False
-        if self.dynamic and not self.is_settled and learn.loss_grad.requires_grad:
-            self._settle(learn.loss_grad, gradients.leaves)
-        self.hidden.can_fall = self.dynamic and self.scale > self.min_scale and not self.is_innocent
-        with attributes_kept(learn, "loss_grad"), self.hidden.from_leaves(gradients.leaves, self.scale):
-            learn.loss_grad = learn.loss_grad * self.scale
-            run()
-        gradients.divide(self.scale)
-
-    def _settle(self, loss: Tensor, leaves: list[Tensor]) -> None:
-        ranks, scale = Ranks(self.learn.model), self.scale
-        self.is_innocent = not all(ranks.gather(all_finite(loss)))
-        while not self.is_innocent:
-            try:
-                with self.hidden.from_leaves(leaves, scale=0):
-                    largest = max(ranks.gather(largest_gradient(loss, scale)))
-            except RuntimeError as error:  # a reentrant checkpoint cannot; the whole batch is then repeated instead
-                if is_out_of_memory(error):
-                    raise
-                return
-            if largest < math.inf:
-                room = 1 / HEADROOM if scale < self.scale else min(1, 65504 / HEADROOM / (largest or 1))
-                if scale < self.scale or not self.is_chosen:
-                    self.resume(scale * 2 ** math.floor(math.log2(room)), 0)
-                return
-            self.is_innocent, scale = scale <= self.min_scale, max(scale / 4, self.min_scale)
-
-    def succeeded(self) -> None:
-        "Count a good batch, and grow the scale when it is due"
-        self.good_batches, self.overflows_in_a_row, self.is_settled = self.good_batches + 1, 0, True
-        if self.good_batches >= self.growth_interval:
-            self.resume(self.scale * self.growth_factor, 0)
-
-    def back_off(self) -> bool:
-        "Lower the scale after the gradients were not finite; False if that cannot help"
-        before = self.scale
-        if not self.is_innocent:
-            self.resume(self.scale * (self.backoff_factor if self.is_settled else 1 / HEADROOM), 0)
-        self.overflows_in_a_row += 1
-        self.is_settled = self.is_settled and self.overflows_in_a_row < 2  # it is far off, so look for it again
-        return self.scale < before
-
-    def resume(self, scale: float, good_batches: int) -> None:
-        "Go on from `scale`, within the limits; a fixed scale stays as it is"
-        self.good_batches, self.is_chosen = good_batches, True
-        if self.dynamic:
-            self.scale = float(min(max(scale, self.min_scale), self.max_scale))
-
-    def note_unscaled_pass(self) -> None:
-        "Say, once, that a backward pass through the 16-bit model is not the Learner's own"
-        if not self.has_warned:
-            self.has_warned = True
-            warn(
-                "to_mpt: a callback or the loss runs a backward pass of its own, which the loss scale cannot cover.\n"
-                "Its small gradients may round to zero in fp16. bf16 needs no scale: to_mpt('bf16')"
-            )
-
     @property
     def history(self) -> list[Step]:
         "The scale and the fate of every training batch since `to_mpt()`"
@@ -166,6 +108,77 @@ class LossScaling(Scoped):
     def plot_scale(self, ax: Any = None) -> Any:
         "Plot `history`"
         return plot_history(self.history, ax)
+
+# %% ../../nbs/callbacks/loss_scaling.ipynb #07389687
+@patch
+def backward(self: LossScaling, run: Run, gradients: Gradients) -> None:
+    "Have `run`, which is fastai's backward pass, give unscaled `gradients`"
+    learn, self.is_innocent = self.learn, False
+    if self.dynamic and not self.is_settled and learn.loss_grad.requires_grad:
+        self._settle(learn.loss_grad, gradients.leaves)
+    self.hidden.can_fall = self.dynamic and self.scale > self.min_scale and not self.is_innocent
+    with attributes_kept(learn, "loss_grad"), self.hidden.from_leaves(gradients.leaves, self.scale):
+        learn.loss_grad = learn.loss_grad * self.scale
+        run()
+    gradients.divide(self.scale)
+
+
+@patch
+def _settle(self: LossScaling, loss: Tensor, leaves: list[Tensor]) -> None:
+    ranks, scale = Ranks(self.learn.model), self.scale
+    self.is_innocent = not all(ranks.gather(all_finite(loss)))
+    while not self.is_innocent:
+        try:
+            with self.hidden.from_leaves(leaves, scale=0):
+                largest = max(ranks.gather(largest_gradient(loss, scale)))
+        except RuntimeError as error:  # a reentrant checkpoint cannot; the whole batch is then repeated instead
+            if is_out_of_memory(error):
+                raise
+            return
+        if largest < math.inf:
+            room = 1 / HEADROOM if scale < self.scale else min(1, 65504 / HEADROOM / (largest or 1))
+            if scale < self.scale or not self.is_chosen:
+                self.resume(scale * 2 ** math.floor(math.log2(room)), 0)
+            return
+        self.is_innocent, scale = scale <= self.min_scale, max(scale / 4, self.min_scale)
+
+# %% ../../nbs/callbacks/loss_scaling.ipynb #abd20771
+@patch
+def succeeded(self: LossScaling) -> None:
+    "Count a good batch, and grow the scale when it is due"
+    self.good_batches, self.overflows_in_a_row, self.is_settled = self.good_batches + 1, 0, True
+    if self.good_batches >= self.growth_interval:
+        self.resume(self.scale * self.growth_factor, 0)
+
+
+@patch
+def back_off(self: LossScaling) -> bool:
+    "Lower the scale after the gradients were not finite; False if that cannot help"
+    before = self.scale
+    if not self.is_innocent:
+        self.resume(self.scale * (self.backoff_factor if self.is_settled else 1 / HEADROOM), 0)
+    self.overflows_in_a_row += 1
+    self.is_settled = self.is_settled and self.overflows_in_a_row < 2  # it is far off, so look for it again
+    return self.scale < before
+
+
+@patch
+def resume(self: LossScaling, scale: float, good_batches: int) -> None:
+    "Go on from `scale`, within the limits; a fixed scale stays as it is"
+    self.good_batches, self.is_chosen = good_batches, True
+    if self.dynamic:
+        self.scale = float(min(max(scale, self.min_scale), self.max_scale))
+
+
+@patch
+def note_unscaled_pass(self: LossScaling) -> None:
+    "Say, once, that a backward pass through the 16-bit model is not the Learner's own"
+    if not self.has_warned:
+        self.has_warned = True
+        warn(
+            "to_mpt: a callback or the loss runs a backward pass of its own, which the loss scale cannot cover.\n"
+            "Its small gradients may round to zero in fp16. bf16 needs no scale: to_mpt('bf16')"
+        )
 
 # %% ../../nbs/callbacks/loss_scaling.ipynb #2ea2cc00
 class Scaler:

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['rules_for', 'TensorCoreCheck']
 
-# %% ../../nbs/callbacks/tensor_core_check.ipynb #6a88679a
+# %% ../../nbs/callbacks/tensor_core_check.ipynb #d79bb2ea
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
-from torch import nn
 
 from ..advice.shape_rules import find_faults
 from ..core.arguments import check_choice

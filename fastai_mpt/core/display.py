@@ -18,7 +18,7 @@ from typing import Any
 # %% ../../nbs/core/display.ipynb #d80c2872
 WIDTH = 80
 
-# %% ../../nbs/core/display.ipynb #09c74dbc
+# %% ../../nbs/core/display.ipynb #a4db654a
 @dataclass
 class Table:
     "Rows of text under a title; `align` has an 'l' or an 'r' for each column"
@@ -93,7 +93,7 @@ class Details:
             f"<details><summary>{html.escape(self.title)}</summary>{''.join(b.html() for b in self.blocks)}</details>"
         )
 
-
+# %% ../../nbs/core/display.ipynb #302afe57
 def json_ready(value: Any) -> Any:
     "`value` as plain values that `json.dumps` accepts; NaN and infinity become None"
     if isinstance(value, Result):

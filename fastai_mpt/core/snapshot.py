@@ -80,7 +80,7 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
         if not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
             original.data = original.data.copy_(saved) if original.shape == saved.shape else saved.clone()
 
-# %% ../../nbs/core/snapshot.ipynb #e36c1a32
+# %% ../../nbs/core/snapshot.ipynb #fd4d2dab
 class Snapshot:
     "The state of `owners`, and of the tensors that are `written` although they are large or trained"
 
@@ -193,7 +193,7 @@ class Snapshot:
         pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
         return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
 
-
+# %% ../../nbs/core/snapshot.ipynb #bc7372fd
 def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
     "Apply `fn` to the tensors that the attributes and buffers of `owners` hold"
     for space in [vars(owner) for owner in owners if isinstance(getattr(owner, "__dict__", None), dict)]:

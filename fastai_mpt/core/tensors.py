@@ -23,7 +23,7 @@ from torch.nn import Parameter
 HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALARS = frozenset({type(None), bool, int, float, str})
 
-# %% ../../nbs/core/tensors.ipynb #896e8c85
+# %% ../../nbs/core/tensors.ipynb #592f8d3c
 def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> Any:
     "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
@@ -78,7 +78,7 @@ def map_in_place(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 4) -> 
                 table[key] = new
     return value
 
-
+# %% ../../nbs/core/tensors.ipynb #c5368765
 def tensors_in(value: Any) -> list[Tensor]:
     "Every tensor nested in `value`, in order"
     found: list[Tensor] = []
@@ -121,7 +121,7 @@ def is_transformed() -> bool:
     "Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work; they refuse plain autograd functions"
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
-
+# %% ../../nbs/core/tensors.ipynb #7aa512bd
 def all_finite(value: Any) -> bool:
     "Whether `value` is free of NaN and infinity; waits for the device"
     with torch._C.DisableTorchFunctionSubclass():  # by the ends, since `isfinite` would make copies of it all

@@ -28,7 +28,7 @@ from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal
 
-# %% ../../nbs/levers/compile.ipynb #42cc4105
+# %% ../../nbs/levers/compile.ipynb #017d03ec
 _NUMBERS = count()
 
 
@@ -40,7 +40,7 @@ def _eager(plan: Plan) -> tuple:
     "What the compiled code depends on"
     return plan.without([name for name in plan.choices if name in LEVERS and LEVERS[name].opaque]).key
 
-
+# %% ../../nbs/levers/compile.ipynb #03407d8d
 class Compile(Lever):
     "The compiled route through one Learner's model"
 

@@ -28,7 +28,7 @@ from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 
-# %% ../../nbs/levers/fused_step.ipynb #2f97d089
+# %% ../../nbs/levers/fused_step.ipynb #a29d3938
 _gradient = attrgetter("grad")
 
 
@@ -99,7 +99,7 @@ def _sgd(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, deco
         found_inf=unless,
     )
 
-
+# %% ../../nbs/levers/fused_step.ipynb #72445361
 def _update_rule(opt: Any) -> Callable | None:
     if type(opt) is not stock.Optimizer or not is_fastais(stock.Optimizer.step):
         return None

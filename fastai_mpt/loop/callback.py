@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNNING', 'AutoMixedPrecision']
 
-# %% ../../nbs/loop/callback.ipynb #896ff25f
+# %% ../../nbs/loop/callback.ipynb #6647bbb1
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.schedule import LRFinder
+from fastcore.basics import patch
 
 from ..callbacks.loss_scaling import LossScaling, plot_history
 from ..core.scopes import CANCELS, Run, Scoped, attributes_kept, find_callback, learner_device, uninterrupted
@@ -29,7 +30,7 @@ from ..planner.first_guess import decide
 from ..rehearsal.job import Job
 from ..shadow.schedule import Reach
 
-# %% ../../nbs/loop/callback.ipynb #d47c6445
+# %% ../../nbs/loop/callback.ipynb #f2b371d6
 RUNNING: ContextVar["AutoMixedPrecision | None"] = ContextVar("running", default=None)  # whose batches this thread runs
 
 
@@ -85,125 +86,6 @@ class AutoMixedPrecision(Stepper, MixedPrecision):
         "The likely plan, before there has been a batch to check it on"
         return decide(Job(self.learn, self.options, self.hardware, self.levers, (), (), True), Plan())
 
-    def around_fit(self, run: Run) -> None:
-        refuse_rivals(self.learn)
-        start, is_search = len(self.history), find_callback(self.learn, LRFinder)
-        self.schedule.forget(training=True)  # the data, the weights or the card may be others now
-        with recovering(self.learn, is_fit=True), attributes_kept(self, "fitting", "race", "own_response"):
-            self.fitting, self.race, self.own_response = True, None, None
-            try:
-                run()
-            except BaseException:
-                with uninterrupted():
-                    Tracked(self.learn).gradients.clear()
-                raise
-            finally:
-                if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
-                    del self.history[start:]
-            self.announce()
-
-    def during_train(self, run: Run) -> None:
-        start = len(self.history)
-        with self._batches():
-            try:
-                run()
-            except CANCELS:
-                self.settle()
-                raise
-            except BaseException:
-                with (
-                    uninterrupted(),
-                    suppress(Exception),
-                ):  # after a device-side assert, the first error is the one to see
-                    self.settle(may_repeat=False)
-                raise
-            self.settle()
-        if self.own_response:
-            self.response.report(self.job(), [step.skipped for step in self.history[start:]], self.loss_scale)
-
-    def around_validate(self, run: Run) -> None:
-        with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
-            run()
-
-    def during_validate(self, run: Run) -> None:
-        with self._batches() as current:
-            run()
-            if self._was_misjudged(current):
-                self.learn.recorder("before_validate") if "recorder" in vars(self.learn) else None
-                run()
-
-    def _was_misjudged(self, current: Batches) -> bool:
-        "Whether the shadow disagrees with the furthest batch of those whose range came too late to watch them"
-        due = [reach for reach in current.unread if self.schedule.is_due(False, current.plan, reach)]
-        if not (due and current.tracked):
-            return False
-        learn, before = self.learn, current.plan
-        with attributes_kept(learn, "xb"), attributes_kept(self, "attempt", "is_computing"):
-            learn.xb = (reach := max(due, key=lambda reach: max(reach.get()[1:], default=0))).xb
-            self.attempt = attempt = Attempt(learn, current.tracked, learner_device(learn))
-            attempt.reach, attempt.is_watched, self.is_computing = reach, True, True
-            learn.model(*learn.xb)
-            attempt.rewind()
-        return current.plan.key != before.key
-
-    @contextmanager
-    def _batches(self) -> Iterator[Batches]:
-        self.rest()
-        with ExitStack() as stack:
-            stack.enter_context(attributes_kept(self, "current", "attempt", "is_computing"))
-            stack.callback(RUNNING.reset, RUNNING.set(self))
-            self.current, self.attempt, self.is_computing = (current := Batches()), None, False
-            timings = offers(self.levers, "timing").values()
-            current.timers = [
-                timer for timing in timings if (timer := stack.enter_context(timing(self.learn, self.options)))
-            ]
-            try:
-                yield current
-            finally:
-                with uninterrupted():
-                    self.rest()
-                    if current.tracked:
-                        current.tracked.gradients.refill()
-                    for metric in current.on_device:
-                        metric.total = metric.total.cpu() if isinstance(metric.total, torch.Tensor) else metric.total
-        for review in offers(self.levers, "review").values() if self.plan else ():
-            self.plan = review(self.plan)
-
-    def around_batch(self, run: Run) -> None:
-        if (current := self.current) is None:  # `one_batch` outside a fit
-            with self._batches():
-                self.around_batch(run)
-                return self.settle()
-        for timer in current.timers:
-            timer.arrived()
-        if current.unsettled and current.plan.precision != "fp32":
-            current.reach = Reach(self.learn.xb, current.unsettled.device)
-        self.settle()
-        current.unread = [
-            r
-            for r in current.unread
-            if not r.download.arrival.has_passed() or self.schedule.is_due(False, current.plan, r)
-        ]
-        recorder = vars(self.learn).get("recorder")
-        was_recording = recorder is not None and recorder.run
-        try:
-            run()
-        except CANCELS:
-            raise
-        except BaseException:
-            with uninterrupted():
-                if attempt := self.attempt:
-                    attempt.roll_back(spare_callbacks=True)
-                    if attempt.retried:  # no plan got it through
-                        _, self.plan, self.amendment, _ = attempt.retried
-            raise
-        finally:
-            self.attempt = None
-            if recorder is not None and recorder.run != was_recording:
-                recorder.run = was_recording
-        for timer in current.timers:
-            timer.finished()
-
     def during_batch(self, run: Run) -> None:
         learn = self.learn
         if learn.training or self.fitting or self.options.precision != "auto" or vars(learn).get("n_iter") != 1:
@@ -212,3 +94,134 @@ class AutoMixedPrecision(Stepper, MixedPrecision):
             return super().during_batch(run)
         self.plan = self.plan or Plan().choose("forced", ONE_PREDICTION, precision="fp32")
         run()
+
+# %% ../../nbs/loop/callback.ipynb #133c564a
+@patch
+def around_fit(self: AutoMixedPrecision, run: Run) -> None:
+    refuse_rivals(self.learn)
+    start, is_search = len(self.history), find_callback(self.learn, LRFinder)
+    self.schedule.forget(training=True)  # the data, the weights or the card may be others now
+    with recovering(self.learn, is_fit=True), attributes_kept(self, "fitting", "race", "own_response"):
+        self.fitting, self.race, self.own_response = True, None, None
+        try:
+            run()
+        except BaseException:
+            with uninterrupted():
+                Tracked(self.learn).gradients.clear()
+            raise
+        finally:
+            if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
+                del self.history[start:]
+        self.announce()
+
+
+@patch
+def during_train(self: AutoMixedPrecision, run: Run) -> None:
+    start = len(self.history)
+    with self._batches():
+        try:
+            run()
+        except CANCELS:
+            self.settle()
+            raise
+        except BaseException:
+            with (
+                uninterrupted(),
+                suppress(Exception),
+            ):  # after a device-side assert, the first error is the one to see
+                self.settle(may_repeat=False)
+            raise
+        self.settle()
+    if self.own_response:
+        self.response.report(self.job(), [step.skipped for step in self.history[start:]], self.loss_scale)
+
+
+@patch
+@contextmanager
+def _batches(self: AutoMixedPrecision) -> Iterator[Batches]:
+    self.rest()
+    with ExitStack() as stack:
+        stack.enter_context(attributes_kept(self, "current", "attempt", "is_computing"))
+        stack.callback(RUNNING.reset, RUNNING.set(self))
+        self.current, self.attempt, self.is_computing = (current := Batches()), None, False
+        timings = offers(self.levers, "timing").values()
+        current.timers = [
+            timer for timing in timings if (timer := stack.enter_context(timing(self.learn, self.options)))
+        ]
+        try:
+            yield current
+        finally:
+            with uninterrupted():
+                self.rest()
+                if current.tracked:
+                    current.tracked.gradients.refill()
+                for metric in current.on_device:
+                    metric.total = metric.total.cpu() if isinstance(metric.total, torch.Tensor) else metric.total
+    for review in offers(self.levers, "review").values() if self.plan else ():
+        self.plan = review(self.plan)
+
+# %% ../../nbs/loop/callback.ipynb #36e02045
+@patch
+def around_validate(self: AutoMixedPrecision, run: Run) -> None:
+    with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
+        run()
+
+
+@patch
+def during_validate(self: AutoMixedPrecision, run: Run) -> None:
+    with self._batches() as current:
+        run()
+        if self._was_misjudged(current):
+            self.learn.recorder("before_validate") if "recorder" in vars(self.learn) else None
+            run()
+
+
+@patch
+def _was_misjudged(self: AutoMixedPrecision, current: Batches) -> bool:
+    "Whether the shadow disagrees with the furthest batch of those whose range came too late to watch them"
+    due = [reach for reach in current.unread if self.schedule.is_due(False, current.plan, reach)]
+    if not (due and current.tracked):
+        return False
+    learn, before = self.learn, current.plan
+    with attributes_kept(learn, "xb"), attributes_kept(self, "attempt", "is_computing"):
+        learn.xb = (reach := max(due, key=lambda reach: max(reach.get()[1:], default=0))).xb
+        self.attempt = attempt = Attempt(learn, current.tracked, learner_device(learn))
+        attempt.reach, attempt.is_watched, self.is_computing = reach, True, True
+        learn.model(*learn.xb)
+        attempt.rewind()
+    return current.plan.key != before.key
+
+# %% ../../nbs/loop/callback.ipynb #54ca11f5
+@patch
+def around_batch(self: AutoMixedPrecision, run: Run) -> None:
+    if (current := self.current) is None:  # `one_batch` outside a fit
+        with self._batches():
+            self.around_batch(run)
+            return self.settle()
+    for timer in current.timers:
+        timer.arrived()
+    if current.unsettled and current.plan.precision != "fp32":
+        current.reach = Reach(self.learn.xb, current.unsettled.device)
+    self.settle()
+    current.unread = [
+        r for r in current.unread if not r.download.arrival.has_passed() or self.schedule.is_due(False, current.plan, r)
+    ]
+    recorder = vars(self.learn).get("recorder")
+    was_recording = recorder is not None and recorder.run
+    try:
+        run()
+    except CANCELS:
+        raise
+    except BaseException:
+        with uninterrupted():
+            if attempt := self.attempt:
+                attempt.roll_back(spare_callbacks=True)
+                if attempt.retried:  # no plan got it through
+                    _, self.plan, self.amendment, _ = attempt.retried
+        raise
+    finally:
+        self.attempt = None
+        if recorder is not None and recorder.run != was_recording:
+            recorder.run = was_recording
+    for timer in current.timers:
+        timer.finished()

@@ -28,7 +28,7 @@ from fastai_mpt.plan.plan import SOURCES, Choice, Plan, Workload, argument_of, f
 # %% ../../nbs/loop/checkpoint.ipynb #08bd7c73
 RECORD, VERSION = "fastai_mpt", 1
 
-# %% ../../nbs/loop/checkpoint.ipynb #c0c70aea
+# %% ../../nbs/loop/checkpoint.ipynb #232a261d
 # What format 1 holds under 'plan'. Further levers are kept under 'choices'.
 _VALUE_KEYS = ("precision", "master_weights", "channels_last", "fused")
 _PLAN_KEYS = (*_VALUE_KEYS, *"kernels fp32_layers reasons error speedup written workload replay_from".split())
@@ -75,7 +75,7 @@ def writing_record(learn: Learner) -> Iterator[None]:
     with assigned(vars(model), "state_dict", partial(state_dict, model.state_dict)):
         yield
 
-
+# %% ../../nbs/loop/checkpoint.ipynb #8e693df2
 @contextmanager
 def reading_record(learn: Learner) -> Iterator[None]:
     "Resume from the record in the state dict that is loaded in the block, once the weights are in"
@@ -117,7 +117,7 @@ def _resume(learn: Learner, record: Any) -> None:
     if scale is not None and (scaling := mpt.scaling or find_callback(learn, LossScaling)):
         scaling.resume(scale, record["good_batches"])
 
-
+# %% ../../nbs/loop/checkpoint.ipynb #b9576fe3
 def _typed(value: Any, *kinds: type | None) -> Any:
     if not any(value is None if kind is None else type(value) is kind for kind in kinds):
         raise TypeError(f"{value!r} is not a {getattr(kinds[0], '__name__', None)}")

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['SupervisedModel']
 
-# %% ../../nbs/loop/forward.ipynb #a0164588
+# %% ../../nbs/loop/forward.ipynb #50de1fb7
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from fastcore.basics import patch
 from torch import nn
 
 from ..core.layers import layer_label
@@ -28,8 +29,9 @@ from ..plan.execution import Execution
 from ..plan.options import Options
 from ..plan.plan import checked_part
 from ..shadow.check import Check
+from ..shadow.verdict import without_scale
 
-# %% ../../nbs/loop/forward.ipynb #29347aa9
+# %% ../../nbs/loop/forward.ipynb #31f626d3
 class SupervisedModel(PlanOwner):
     "The calls of one Learner's model"
 
@@ -75,74 +77,87 @@ class SupervisedModel(PlanOwner):
                     node.register_prehook(self._note_backward)
         return output
 
-    def _predict(self, attempt: Attempt, call: Callable[[Execution], Any]) -> Any:
-        assert self.current
-        plan, training = attempt.own_plan or self.current.plan, self.learn.training
-        if not attempt.is_watched:
-            try:
-                output = call(self.follow(plan))
-            except Exception as error:
-                if (
-                    isinstance(error, (Again, *CANCELS))
-                    or is_out_of_memory(error)
-                    or not (checked_part(plan).on and attempt.can_repeat)
-                ):
-                    raise
-            else:
-                looks = attempt.tracked.audience is Audience.WATCHING if training else plan.precision == "fp16"
-                if not looks or self._is_sound(attempt, output):
-                    return output
-            output = None
-            attempt.rewind()
-            attempt.is_flagged = True
-        return self.watched(attempt, call)
-
-    def _is_sound(self, attempt: Attempt, output: Any) -> bool:
-        is_sound = self.outputs_may_be_infinite and self.learn.training or all_finite(output) or not attempt.can_repeat
-        ranks = Ranks(self.learn.model)
-        return (
-            is_sound
-            if ranks.count == 1 or not self.learn.training
-            else bool(ranks.all_true(torch.tensor(is_sound, device=attempt.device)))
-        )
-
-    def watched(self, attempt: Attempt, call: Callable[[Execution], Any]) -> Any:
-        "The output of `call`, checked by the shadow, with the plan changed as that shows to be needed"
-        assert self.current
-        job, plan = self.job(), attempt.own_plan or self.current.plan
-        if checked_part(plan).on:
-            attempt.keep_inputs()
-        attempt.check = check = Check(job, self.follow, attempt.rewind, self.may_fix)
-        is_late = attempt.is_flagged or not self.schedule.is_due(job.training, plan, None)
-        output, later = check.run(plan, call)
-        attempt.writes = check.writes if check.writes.written else None
-        attempt.is_watched, self.attention_keys = True, max(self.attention_keys, check.found.attention_keys)
-        self.overwrites_inputs |= attempt.has_overwritten_inputs
-        if attempt.own_plan is None:
-            self.schedule.note(job.training, check.passed, attempt.reach)
-            fault = overflow(job, plan, check.overflows) if check.overflows and check.may_fix else None
-            self.change_plan(later, fault, is_late)
-        if check.too_dear and not self.has_warned:
-            self.has_warned, kept = True, [*later.fp32_layers, *check.too_dear]
-            cure = "to_mpt('fp32')" if "" in kept else f"to_mpt({later.precision!r}, keep_fp32={kept!r})"
-            what = f"{later.precision} outputs are {later.error or 0:.0%} off those of fp32"
-            warn(f"to_mpt: {what}, because of {layer_label(job.model, check.too_dear[0])}.\nTo make them agree: {cure}")
-        return output
-
     def _note_backward(self, gradients: Any) -> None:
-        if (attempt := self.attempt) and attempt.stage != "backward" and attempt.scaling:
+        if not ((attempt := self.attempt) and self.current and attempt.stage != "backward" and attempt.scaling):
+            return
+        if self.options.precision != "auto":
             attempt.scaling.note_unscaled_pass()
+        elif self.current.plan.precision == "fp16":
+            why = "a callback or the loss runs a backward pass of its own, which fp16's loss scale cannot cover"
+            self.change_plan(without_scale(self.job(), self.current.plan, why))
 
-    def can_retry(self, attempt: Attempt, error: Exception, in_callback: bool = False) -> bool:
-        "Take the batch back and change the plan, if that may get it past `error`"
-        assert self.current
-        plan, race = self.current.plan, self.race
-        if not (better := plan_after(error, self.job(), attempt.own_plan or plan, attempt, in_callback, race)):
-            return False
-        if attempt.own_plan:
-            attempt.own_plan = better
-            return True
-        if not (hasattr(error, "is_planned") or (race and race.duel and plan is race.duel.challenger)):
-            attempt.retried = attempt.retried or (plan, self.plan, self.amendment, is_out_of_memory(error))
-        self.adopt(better)
+# %% ../../nbs/loop/forward.ipynb #c7ad3636
+@patch
+def _predict(self: SupervisedModel, attempt: Attempt, call: Callable[[Execution], Any]) -> Any:
+    assert self.current
+    plan, training = attempt.own_plan or self.current.plan, self.learn.training
+    if not attempt.is_watched:
+        try:
+            output = call(self.follow(plan))
+        except Exception as error:
+            if (
+                isinstance(error, (Again, *CANCELS))
+                or is_out_of_memory(error)
+                or not (checked_part(plan).on and attempt.can_repeat)
+            ):
+                raise
+        else:
+            looks = attempt.tracked.audience is Audience.WATCHING if training else plan.precision == "fp16"
+            if not looks or self._is_sound(attempt, output):
+                return output
+        output = None
+        attempt.rewind()
+        attempt.is_flagged = True
+    return self.watched(attempt, call)
+
+
+@patch
+def _is_sound(self: SupervisedModel, attempt: Attempt, output: Any) -> bool:
+    is_sound = self.outputs_may_be_infinite and self.learn.training or all_finite(output) or not attempt.can_repeat
+    ranks = Ranks(self.learn.model)
+    return (
+        is_sound
+        if ranks.count == 1 or not self.learn.training
+        else bool(ranks.all_true(torch.tensor(is_sound, device=attempt.device)))
+    )
+
+
+@patch
+def watched(self: SupervisedModel, attempt: Attempt, call: Callable[[Execution], Any]) -> Any:
+    "The output of `call`, checked by the shadow, with the plan changed as that shows to be needed"
+    assert self.current
+    job, plan = self.job(), attempt.own_plan or self.current.plan
+    if checked_part(plan).on:
+        attempt.keep_inputs()
+    attempt.check = check = Check(job, self.follow, attempt.rewind, self.may_fix)
+    is_late = attempt.is_flagged or not self.schedule.is_due(job.training, plan, None)
+    output, later = check.run(plan, call)
+    attempt.writes = check.writes if check.writes.written else None
+    attempt.is_watched, self.attention_keys = True, max(self.attention_keys, check.found.attention_keys)
+    self.overwrites_inputs |= attempt.has_overwritten_inputs
+    if attempt.own_plan is None:
+        self.schedule.note(job.training, check.passed, attempt.reach)
+        fault = overflow(job, plan, check.overflows) if check.overflows and check.may_fix else None
+        self.change_plan(later, fault, is_late)
+    if check.too_dear and not self.has_warned:
+        self.has_warned, kept = True, [*later.fp32_layers, *check.too_dear]
+        cure = "to_mpt('fp32')" if "" in kept else f"to_mpt({later.precision!r}, keep_fp32={kept!r})"
+        what = f"{later.precision} outputs are {later.error or 0:.0%} off those of fp32"
+        warn(f"to_mpt: {what}, because of {layer_label(job.model, check.too_dear[0])}.\nTo make them agree: {cure}")
+    return output
+
+# %% ../../nbs/loop/forward.ipynb #af0fb412
+@patch
+def can_retry(self: SupervisedModel, attempt: Attempt, error: Exception, in_callback: bool = False) -> bool:
+    "Take the batch back and change the plan, if that may get it past `error`"
+    assert self.current
+    plan, race = self.current.plan, self.race
+    if not (better := plan_after(error, self.job(), attempt.own_plan or plan, attempt, in_callback, race)):
+        return False
+    if attempt.own_plan:
+        attempt.own_plan = better
         return True
+    if not (hasattr(error, "is_planned") or (race and race.duel and plan is race.duel.challenger)):
+        attempt.retried = attempt.retried or (plan, self.plan, self.amendment, is_out_of_memory(error))
+    self.adopt(better)
+    return True

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONE_PREDICTION', 'Batches', 'refuse_rivals', 'PlanOwner']
 
-# %% ../../nbs/loop/owner.ipynb #c4617fc6
+# %% ../../nbs/loop/owner.ipynb #80614d34
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from typing import Any
 
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
+from fastcore.basics import patch
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
@@ -39,7 +40,10 @@ from ..planner.race import Race
 from ..rehearsal.job import Job
 from ..shadow.schedule import Reach, Schedule
 
-# %% ../../nbs/loop/owner.ipynb #9ad8a172
+# %% ../../nbs/loop/owner.ipynb #64d84f11
+ONE_PREDICTION = "one prediction gains nothing from 16 bits"
+
+
 @dataclass
 class Batches:
     "What lasts for the batches of one epoch or one validation"
@@ -68,7 +72,7 @@ def refuse_rivals(learn: Learner) -> None:
             "--mixed_precision=no`, `accelerate config`, or ACCELERATE_MIXED_PRECISION=no."
         )
 
-# %% ../../nbs/loop/owner.ipynb #3234d833
+# %% ../../nbs/loop/owner.ipynb #7fc2e016
 class PlanOwner(Scoped):
     "The plan of one Learner"
 
@@ -106,140 +110,146 @@ class PlanOwner(Scoped):
         batch = learn.xb, learn.yb, learn.training, batches
         return Job(learn, self.options, self.hardware, self.levers, *batch, self.attention_keys)
 
-    def adopt(self, plan: Plan) -> None:
-        "Follow `plan` from the next batch on: in a trial or in predictions, for those alone"
-        current, race, own = self.current, self.race, self.plan
-        if current and own and not self.learn.training and own.workload and own.workload.training:
-            self.amendment = amendment_to(own, plan)
-        elif current and race and race.duel and current.plan is race.duel.challenger:
-            race.amend(plan)
-            self.plan, plan = race.plan, race.running
-        else:
-            self.plan = plan
-            if race:
-                race.start_from(plan)
-        if current:
-            current.plan = plan
+# %% ../../nbs/loop/owner.ipynb #aa271f08
+@patch
+def adopt(self: PlanOwner, plan: Plan) -> None:
+    "Follow `plan` from the next batch on: in a trial or in predictions, for those alone"
+    current, race, own = self.current, self.race, self.plan
+    if current and own and not self.learn.training and own.workload and own.workload.training:
+        self.amendment = amendment_to(own, plan)
+    elif current and race and race.duel and current.plan is race.duel.challenger:
+        race.amend(plan)
+        self.plan, plan = race.plan, race.running
+    else:
+        self.plan = plan
+        if race:
+            race.start_from(plan)
+    if current:
+        current.plan = plan
 
-    def change_plan(self, plan: Plan, fault: Fault | None = None, is_late: bool = True, why: str = "") -> None:
-        "Adopt `plan`, which a batch has shown to be needed, and say so"
-        assert self.current
-        job, before, race = self.job(), self.current.plan, self.race
-        is_trial = bool(job.training and race and race.duel and before is race.duel.challenger)
-        refuse_if_asked(before, plan)
-        text = warning_for(job, before, plan, fault, is_late)
-        self.adopt(plan)
-        if (
-            text
-            and not is_trial
-            and (job.training or why or not (fault or is_late))
-            and Ranks(job.learn.model).is_first
-        ):
-            pin = (plan if job.training else plan.without(["part_size"])).pin(self.options)  # it would split training
-            self.announcer.pin = pin if self.announcer.pin and job.training else self.announcer.pin
-            warn(f"to_mpt: {why}{text}.\nTo start that way: {pin}")
 
-    def follow(self, plan: Plan) -> Execution:
-        "Put `plan` in force, unless it already is"
-        learn, current = self.learn, self.current
-        assert current
-        if (old := current.execution) and (
-            old.plan is plan or (old.plan.key, old.plan.written) == (plan.key, plan.written)
-        ):
-            old.plan = plan
-            return old
+@patch
+def change_plan(self: PlanOwner, plan: Plan, fault: Fault | None = None, is_late: bool = True, why: str = "") -> None:
+    "Adopt `plan`, which a batch has shown to be needed, and say so"
+    assert self.current
+    job, before, race = self.job(), self.current.plan, self.race
+    is_trial = bool(job.training and race and race.duel and before is race.duel.challenger)
+    refuse_if_asked(before, plan)
+    text = warning_for(job, before, plan, fault, is_late)
+    self.adopt(plan)
+    if text and not is_trial and (job.training or why or not (fault or is_late)) and Ranks(job.learn.model).is_first:
+        pin = (plan if job.training else plan.without(["part_size"])).pin(self.options)  # it would split training
+        self.announcer.pin = pin if self.announcer.pin and job.training else self.announcer.pin
+        warn(f"to_mpt: {why}{text}.\nTo start that way: {pin}")
+
+# %% ../../nbs/loop/owner.ipynb #ef66cd23
+@patch
+def follow(self: PlanOwner, plan: Plan) -> Execution:
+    "Put `plan` in force, unless it already is"
+    learn, current = self.learn, self.current
+    assert current
+    if (old := current.execution) and (
+        old.plan is plan or (old.plan.key, old.plan.written) == (plan.key, plan.written)
+    ):
+        old.plan = plan
+        return old
+    with uninterrupted():
+        model, current.execution = unwrap(learn.model), None
+        current.in_batch.close()
+        old.__exit__() if old else current.in_force.enter_context(wrapped([(model, self._call_model)]))
+        current.execution = new = Execution(plan, model, learn.loss_func, learner_device(learn), self.levers.values())
+        new.job, new.is_active = self.job(), lambda: self.is_computing
+        new.__enter__()
+        new.job.xb = new.job.yb = ()  # or the first batch would stay for the whole epoch
+        if self.attempt:
+            current.in_batch.enter_context(new.batch())
+    return new
+
+
+@patch
+def rest(self: PlanOwner) -> None:
+    "Make the Learner an ordinary fp32 one, until the next batch"
+    if current := self.current:
         with uninterrupted():
-            model, current.execution = unwrap(learn.model), None
+            execution, current.execution = current.execution, None
             current.in_batch.close()
-            old.__exit__() if old else current.in_force.enter_context(wrapped([(model, self._call_model)]))
-            current.execution = new = Execution(
-                plan, model, learn.loss_func, learner_device(learn), self.levers.values()
-            )
-            new.job, new.is_active = self.job(), lambda: self.is_computing
-            new.__enter__()
-            new.job.xb = new.job.yb = ()  # or the first batch would stay for the whole epoch
-            if self.attempt:
-                current.in_batch.enter_context(new.batch())
-        return new
+            if execution:
+                execution.__exit__()
+            current.in_force.close()
 
-    def rest(self) -> None:
-        "Make the Learner an ordinary fp32 one, until the next batch"
-        if current := self.current:
-            with uninterrupted():
-                execution, current.execution = current.execution, None
-                current.in_batch.close()
-                if execution:
-                    execution.__exit__()
-                current.in_force.close()
-
-    def prepare(self) -> Tracked:
-        "Before a batch: bring the plan, and the list of what a batch can change, up to date"
-        learn, current, race = self.learn, self.current, self.race
-        assert current
-        old = current.tracked
-        if is_stale := old is not None and not old.is_current(learn):
-            self.rest()
-            current.is_reviewed = current.is_reviewed and Ranks(learn.model).count > 1  # other ranks would not join in
-        # One plain batch gives lazy layers their weights.
-        if not current.is_reviewed and (old or self.plan or not any(map(is_lazy, learn.model.parameters()))):
-            self._review(current)
-        elif learn.training and race and not race.is_over:
-            self._next_in_race(race, current)
-        # The first batch may create state.
-        if (
-            old is None
-            or is_stale
-            or old.written != current.plan.written
-            or (learn.training and old.batches == learn.iter == 1)
-        ):
-            current.tracked = Tracked(learn, current.plan.written, self.seen_written)
-            if old:
-                current.tracked.batches, current.tracked.gradients.released = old.batches, old.gradients.released
-        return current.tracked  # type: ignore[return-value]
-
-    def _review(self, current: Batches) -> None:
+# %% ../../nbs/loop/owner.ipynb #9d13a63a
+@patch
+def prepare(self: PlanOwner) -> Tracked:
+    "Before a batch: bring the plan, and the list of what a batch can change, up to date"
+    learn, current, race = self.learn, self.current, self.race
+    assert current
+    old = current.tracked
+    if is_stale := old is not None and not old.is_current(learn):
         self.rest()
-        refuse_rivals(learn := self.learn)
-        widen_trained(learn.model, learn.opt)
-        job, before, current.is_reviewed = self.job(), self.plan, True
-        plan, layers, self.layers = reviewed(job, before), self.layers, tuple(map(type, job.modules))
-        if layers != self.layers or not before or not plan.workload or plan.workload != before.workload:
-            self.schedule.seen, self.amendment = {}, Plan()
-        self.plan = current.plan = plan
-        if job.training and self.race:
-            self.race.start_from(plan)
-            self._next_in_race(self.race, current)
-        elif job.training and self.fitting:
-            search = find_callback(learn, LRFinder)
-            steps = search.num_it if search else (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
-            self.race = Race(plan, steps if Ranks(learn.model).gather(self.options.may_time)[0] else 0)
-        elif not job.training:
-            is_final = not self.fitting or learn.epoch == learn.n_epoch - 1
-            may_be_stale = checked_part(plan).on and batch_size(job.xb) > 1
-            if may_be_stale and self.schedule.predictions_are_stale(job.model, len(self.history), is_final):
-                self.schedule.forget(training=False)
-                self.amendment = Plan(self.amendment.without(checked_part(self.amendment).choices).choices)  # memory's
-            current.plan = amended(plan, self.amendment)
-
-    def _next_in_race(self, race: Race, current: Batches) -> None:
-        ranks = Ranks(self.learn.model)
-        if ranks.is_first and not race.is_over:
-            race.advance(self.job())
-        current.plan, race.plan, race.is_over = ranks.gather((race.running, race.plan, race.is_over))[0]
-        self.plan = race.plan
-
-    def announce(self) -> None:
-        "Print what is news of the plan, once no trial may change it"
-        news = []
-        if self.plan and self.plan.reasons.get("precision") != ONE_PREDICTION:
-            is_training = self.current is None or self.learn.training
-            is_final = self.current is None or not self.race or self.race.is_over
-            is_final = is_final and not (self.current and self.schedule.is_due(is_training, self.current.plan, None))
-            if is_final if is_training else not self.fitting and self.announcer.pin is None:
-                news.append(self.announcer.of_plan(self.plan, self.options))
-            news.append(None if is_training else self.announcer.of_amendment(self.amendment))
-        for text in filter(None, news):
-            self.job().tell(text)
+        current.is_reviewed = current.is_reviewed and Ranks(learn.model).count > 1  # other ranks would not join in
+    # One plain batch gives lazy layers their weights.
+    if not current.is_reviewed and (old or self.plan or not any(map(is_lazy, learn.model.parameters()))):
+        self._review(current)
+    elif learn.training and race and not race.is_over:
+        self._next_in_race(race, current)
+    # The first batch may create state.
+    if (
+        old is None
+        or is_stale
+        or old.written != current.plan.written
+        or (learn.training and old.batches == learn.iter == 1)
+    ):
+        current.tracked = Tracked(learn, current.plan.written, self.seen_written)
+        if old:
+            current.tracked.batches, current.tracked.gradients.released = old.batches, old.gradients.released
+    return current.tracked  # type: ignore[return-value]
 
 
-ONE_PREDICTION = "one prediction gains nothing from 16 bits"
+@patch
+def _review(self: PlanOwner, current: Batches) -> None:
+    self.rest()
+    refuse_rivals(learn := self.learn)
+    widen_trained(learn.model, learn.opt)
+    job, before, current.is_reviewed = self.job(), self.plan, True
+    plan, layers, self.layers = reviewed(job, before), self.layers, tuple(map(type, job.modules))
+    if layers != self.layers or not before or not plan.workload or plan.workload != before.workload:
+        self.schedule.seen, self.amendment = {}, Plan()
+    self.plan = current.plan = plan
+    if job.training and self.race:
+        self.race.start_from(plan)
+        self._next_in_race(self.race, current)
+    elif job.training and self.fitting:
+        search = find_callback(learn, LRFinder)
+        steps = search.num_it if search else (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
+        self.race = Race(plan, steps if Ranks(learn.model).gather(self.options.may_time)[0] else 0)
+    elif not job.training:
+        is_final = not self.fitting or learn.epoch == learn.n_epoch - 1
+        may_be_stale = checked_part(plan).on and batch_size(job.xb) > 1
+        if may_be_stale and self.schedule.predictions_are_stale(job.model, len(self.history), is_final):
+            self.schedule.forget(training=False)
+            self.amendment = Plan(self.amendment.without(checked_part(self.amendment).choices).choices)  # memory's
+        current.plan = amended(plan, self.amendment)
+
+
+@patch
+def _next_in_race(self: PlanOwner, race: Race, current: Batches) -> None:
+    ranks = Ranks(self.learn.model)
+    if ranks.is_first and not race.is_over:
+        race.advance(self.job())
+    current.plan, race.plan, race.is_over = ranks.gather((race.running, race.plan, race.is_over))[0]
+    self.plan = race.plan
+
+# %% ../../nbs/loop/owner.ipynb #ae0f93d7
+@patch
+def announce(self: PlanOwner) -> None:
+    "Print what is news of the plan, once no trial may change it"
+    news = []
+    if self.plan and self.plan.reasons.get("precision") != ONE_PREDICTION:
+        is_training = self.current is None or self.learn.training
+        is_final = self.current is None or not self.race or self.race.is_over
+        is_final = is_final and not (self.current and self.schedule.is_due(is_training, self.current.plan, None))
+        if is_final if is_training else not self.fitting and self.announcer.pin is None:
+            news.append(self.announcer.of_plan(self.plan, self.options))
+        news.append(None if is_training else self.announcer.of_amendment(self.amendment))
+    for text in filter(None, news):
+        self.job().tell(text)

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['interlude']
 
-# %% ../../nbs/loop/recovery.ipynb #9b71c846
+# %% ../../nbs/loop/recovery.ipynb #8ecb53dc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from fastai.callback.hook import HookCallback
 from fastai.callback.mixup import MixHandler
 from fastai.callback.progress import CSVLogger, ProgressCallback

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stepper']
 
-# %% ../../nbs/loop/stepper.ipynb #cff873df
+# %% ../../nbs/loop/stepper.ipynb #014b3f2c
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from fastai.callback.core import CancelBatchException
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import find_bs
+from fastcore.basics import patch
 
 from ..callbacks.loss_scaling import LossScaling
 from ..core.gradients import leaves_of
@@ -39,7 +40,7 @@ from ..plan.execution import Execution
 from ..shadow.schedule import Reach
 from ..shadow.verdict import without_scale
 
-# %% ../../nbs/loop/stepper.ipynb #bfb13102
+# %% ../../nbs/loop/stepper.ipynb #b195a1c0
 class Stepper(Judge):
     "The batches of one Learner"
 
@@ -90,166 +91,182 @@ class Stepper(Judge):
             finally:
                 self.is_computing = False
 
-    def _may_hook(self, attempt: Attempt) -> bool:
-        "Whether anyone may put a hook on an activation, or make a leaf, in this batch"
-        return attempt.is_watched or attempt.tracked.audience is Audience.WATCHING or attempt.scaling.hidden.was_needed
-
-    def _is_due(self, attempt: Attempt) -> bool:
-        "Whether the shadow has to watch this batch. Its range may still be on the way"
-        current = self.current
-        assert current
-        reach, current.reach, training = current.reach, None, self.learn.training
-        if current.plan.precision != "fp32":
-            attempt.reach = reach = reach or Reach(attempt.batch[0], attempt.device)
-            audience = attempt.tracked.audience
-            waits_now = audience is Audience.WATCHING or (
-                training and audience is Audience.BLIND and current.plan.fused
-            )
-            if not (waits_now or reach.download.arrival.has_passed()):  # it is read with the flags, or at the end
-                current.unread.append(reach)
-                reach = None
-        is_due = self.schedule.is_due(training, current.plan, reach if attempt.reach else None)
-        if training and "process_group" in vars(self.learn.model):
-            return any(Ranks(self.learn.model).gather(is_due))
-        return is_due
-
-    def during_backward(self, run: Run) -> None:
-        if not ((attempt := self.attempt) and self.current and self.is_computing):
-            return run()
-        learn, gradients = self.learn, attempt.gradients
-        execution = self.current.execution or self.follow(attempt.own_plan or self.current.plan)
-        attempt.stage, attempt.scaling = "backward", (scaling := self.scaling)
-        if scaling and self._may_hook(attempt):
-            gradients.include(leaves_of(learn.loss_grad))
-        gradients.set_aside(is_scaled=scaling is not None)
-        # These hooks read `.grad`, so they wait until that is whole and unscaled.
-        held_back = hook_places(gradients.leaves, "_post_accumulate_grad_hooks") if scaling or gradients.earlier else []
-        attempt.hooks_due = due = list[Run]()
-        with (
-            replaced_hooks(held_back, lambda table, key: partial(_defer, due, table[key]))
-            if held_back
-            else nullcontext()
-        ):
-            execution.backward(partial(scaling.backward, run, gradients) if scaling else run)
-        attempt.stage, self.is_computing = "update", False
-        if scaling and not is_stock(learn, "_backward") and any(g.requires_grad for g in gradients.values()):
-            why = "the gradients keep their graph, which would see fp16's loss scale"
-            self.change_plan(without_scale(self.job(), self.current.plan, why))
-            raise Again
-        attempt.flags = Flags(attempt, has_overflowed=bool(scaling and scaling.hidden.has_overflowed))
-        attempt.is_late = self._can_be_late(attempt)
-        gradients.merge() if attempt.is_late else self.judge(attempt)
-
-    def _can_be_late(self, attempt: Attempt) -> bool:
-        assert self.current
-        is_quiet = attempt.tracked.audience is Audience.BLIND and not (attempt.scaling and self._may_hook(attempt))
-        is_routine = not (attempt.is_watched or attempt.is_flagged or attempt.gradients.earlier or self.current.unread)
-        has_flag = self.current.plan.fused and (attempt.device.type == "cpu" or has_queue(attempt.device))
-        return is_quiet and is_routine and has_flag and attempt.can_repeat
-
-    def around_step(self, run: Run) -> None:
-        attempt, learn = self.attempt, self.learn
-        if attempt and not (attempt.is_judged or attempt.is_late):  # a callback has cancelled the backward pass
-            self.judge(attempt, anew=True)
-        if not (attempt and attempt.is_dropped):
-            return run()
-        window = find_callback(learn, GradientAccumulation)
-        if not window or window.count + find_bs(learn.yb) >= window.n_acc:
-            learn(["after_cancel_step", "after_step"])
-        raise CancelBatchException  # or fastai would zero what earlier batches have accumulated
-
-    def during_step(self, run: Run) -> None:
-        if not (attempt := self.attempt):
-            return run()
-        if attempt.tracked.edits_gradients or not (attempt.is_judged or attempt.is_late):  # as SAM does
-            self.judge(attempt, anew=True)
-        if attempt.is_dropped:
-            return attempt.gradients.clear()
-        if self.current and not self.current.execution:  # a callback has saved or validated
-            self.follow(self.current.plan)
-        with uninterrupted():  # a step that stops half-way is worse than a Ctrl-C that comes a little late
-            attempt.stage, attempt.is_open = "step", attempt.is_late
-            try:
-                run()
-            finally:
-                attempt.stage, attempt.is_open = "done", False
-
-    def fused_step(self, opt: Any) -> bool:
-        "Take the step of `opt` as the plan says, if it is the Learner's own step and the plan has a way"
-        attempt, execution = self.attempt, self.current.execution if self.current else None
-        if not (attempt and execution and attempt.stage == "step" and opt is self.learn.opt and self.current):
-            return False
-        if attempt.is_late and execution.step(opt, attempt.flags.found_inf):
-            self.current.unsettled = attempt
-            if recorder := vars(self.learn).get("recorder"):
-                attempt.is_recorded, recorder.run = recorder.run, False  # until its loss is on the host
-            return True
-        if attempt.is_late:
-            attempt.is_late = False
-            self.judge(attempt)
-        return attempt.is_dropped or execution.step(opt)
-
-    def settle(self, may_repeat: bool = True) -> None:
-        "Judge the batch before, which has taken its step unless it was flagged"
-        learn, current = self.learn, self.current
-        if not (current and (attempt := current.unsettled) and current.execution):
-            return
-        Stamp(attempt.device).wait()  # one wait, for all that has been queued
-        current.unsettled, recorder = None, vars(learn).get("recorder")
-        with attributes_kept(learn, "xb", "yb", "iter", "loss"), attributes_kept(self, "attempt"):
-            (learn.xb, learn.yb), learn.iter, self.attempt = attempt.batch, attempt.iter, attempt
-            if all(attempt.flags.download.get()[:3]):
-                self.judge(attempt)
-            else:
-                self._take_back(attempt, current.execution, may_repeat)
-            self._time(attempt)
-            if recorder and attempt.is_recorded:
-                recorder.run, learn.loss = True, attempt.flags.loss
-                if not attempt.is_dropped:
-                    recorder("after_batch")
-
-    def _take_back(self, attempt: Attempt, execution: Execution, may_repeat: bool) -> None:
-        random = RandomState(attempt.device)  # the next batch has been drawn meanwhile
-        execution.step.uncount()  # type: ignore[attr-defined]
-        attempt.is_open = attempt.is_flagged = True
-        try:
-            self.judge(attempt, may_repeat=may_repeat)
-            if not attempt.is_dropped:  # a false alarm, but the step was not taken
-                del self.history[-1]
-                attempt.is_accepted = False
-                raise Again
-        except Again:
-            if may_repeat:
-                attempt.begin_again()
-                with suppress(CancelBatchException):
-                    self._compute(attempt)
-                random.restore()
-
-    def _finish(self, attempt: Attempt) -> None:
-        if self.learn.training and not (attempt.is_judged or attempt.is_late or attempt.stage == "done"):
-            self.judge(attempt, anew=True)  # a callback has cancelled the batch
-        if attempt.stamps:
-            attempt.stamps[1:] = [Stamp(attempt.device)]
-        if attempt.retried and self.current:
-            plan, (self.current.plan, *_, is_memory), attempt.retried = self.current.plan, attempt.retried, None
-            self.change_plan(plan, why=f"a batch {'ran out of memory' if is_memory else 'failed'}, so ")
-        if not attempt.is_late:
-            self._time(attempt)
-        if attempt.is_watched or attempt.stamps or attempt.iter == 0:
-            self.announce()
-
-    def _time(self, attempt: Attempt) -> None:
-        race, execution, plan = self.race, self.current.execution if self.current else None, self.plan
-        if not (len(attempt.stamps) == 2 and race and execution and plan and plan.workload):
-            return
-        if execution.obstacle and race.duel and race.duel.is_challengers_turn:
-            race.abandon(execution.obstacle)
-        elif attempt.stage in ("update", "done") and not attempt.is_dropped and execution.plan.key == race.running.key:
-            seconds = attempt.stamps[1].since(attempt.stamps[0]) * plan.workload.batch_elements
-            is_steady = not (execution.unsettled or attempt.is_watched)
-            race.add(seconds / max(1, elements(attempt.batch[0])), is_steady, self.learn.n_iter)
-        self.plan = race.plan
+# %% ../../nbs/loop/stepper.ipynb #c9031e80
+@patch
+def _is_due(self: Stepper, attempt: Attempt) -> bool:
+    "Whether the shadow has to watch this batch. Its range may still be on the way"
+    current = self.current
+    assert current
+    reach, current.reach, training = current.reach, None, self.learn.training
+    if current.plan.precision != "fp32":
+        attempt.reach = reach = reach or Reach(attempt.batch[0], attempt.device)
+        audience = attempt.tracked.audience
+        waits_now = audience is Audience.WATCHING or (training and audience is Audience.BLIND and current.plan.fused)
+        if not (waits_now or reach.download.arrival.has_passed()):  # it is read with the flags, or at the end
+            current.unread.append(reach)
+            reach = None
+    is_due = self.schedule.is_due(training, current.plan, reach if attempt.reach else None)
+    if training and "process_group" in vars(self.learn.model):
+        return any(Ranks(self.learn.model).gather(is_due))
+    return is_due
 
 
+@patch
+def _may_hook(self: Stepper, attempt: Attempt) -> bool:
+    "Whether anyone may put a hook on an activation, or make a leaf, in this batch"
+    return attempt.is_watched or attempt.tracked.audience is Audience.WATCHING or attempt.scaling.hidden.was_needed
+
+# %% ../../nbs/loop/stepper.ipynb #f32d724f
 def _defer(due: list[Run], hook: Any, leaf: Any) -> None:
     due.append(partial(hook, leaf))
+
+
+@patch
+def during_backward(self: Stepper, run: Run) -> None:
+    if not ((attempt := self.attempt) and self.current and self.is_computing):
+        return run()
+    learn, gradients = self.learn, attempt.gradients
+    execution = self.current.execution or self.follow(attempt.own_plan or self.current.plan)
+    attempt.stage, attempt.scaling = "backward", (scaling := self.scaling)
+    if scaling and self._may_hook(attempt):
+        gradients.include(leaves_of(learn.loss_grad))
+    gradients.set_aside(is_scaled=scaling is not None)
+    # These hooks read `.grad`, so they wait until that is whole and unscaled.
+    held_back = hook_places(gradients.leaves, "_post_accumulate_grad_hooks") if scaling or gradients.earlier else []
+    attempt.hooks_due = due = list[Run]()
+    with replaced_hooks(held_back, lambda table, key: partial(_defer, due, table[key])) if held_back else nullcontext():
+        execution.backward(partial(scaling.backward, run, gradients) if scaling else run)
+    attempt.stage, self.is_computing = "update", False
+    if scaling and not is_stock(learn, "_backward") and any(g.requires_grad for g in gradients.values()):
+        why = "the gradients keep their graph, which would see fp16's loss scale"
+        self.change_plan(without_scale(self.job(), self.current.plan, why))
+        raise Again
+    attempt.flags = Flags(attempt, has_overflowed=bool(scaling and scaling.hidden.has_overflowed))
+    attempt.is_late = self._can_be_late(attempt)
+    gradients.merge() if attempt.is_late else self.judge(attempt)
+
+
+@patch
+def _can_be_late(self: Stepper, attempt: Attempt) -> bool:
+    assert self.current
+    is_quiet = attempt.tracked.audience is Audience.BLIND and not (attempt.scaling and self._may_hook(attempt))
+    is_routine = not (attempt.is_watched or attempt.is_flagged or attempt.gradients.earlier or self.current.unread)
+    has_flag = self.current.plan.fused and (attempt.device.type == "cpu" or has_queue(attempt.device))
+    return is_quiet and is_routine and has_flag and attempt.can_repeat
+
+# %% ../../nbs/loop/stepper.ipynb #0483b4f9
+@patch
+def around_step(self: Stepper, run: Run) -> None:
+    attempt, learn = self.attempt, self.learn
+    if attempt and not (attempt.is_judged or attempt.is_late):  # a callback has cancelled the backward pass
+        self.judge(attempt, anew=True)
+    if not (attempt and attempt.is_dropped):
+        return run()
+    window = find_callback(learn, GradientAccumulation)
+    if not window or window.count + find_bs(learn.yb) >= window.n_acc:
+        learn(["after_cancel_step", "after_step"])
+    raise CancelBatchException  # or fastai would zero what earlier batches have accumulated
+
+
+@patch
+def during_step(self: Stepper, run: Run) -> None:
+    if not (attempt := self.attempt):
+        return run()
+    if attempt.tracked.edits_gradients or not (attempt.is_judged or attempt.is_late):  # as SAM does
+        self.judge(attempt, anew=True)
+    if attempt.is_dropped:
+        return attempt.gradients.clear()
+    if self.current and not self.current.execution:  # a callback has saved or validated
+        self.follow(self.current.plan)
+    with uninterrupted():  # a step that stops half-way is worse than a Ctrl-C that comes a little late
+        attempt.stage, attempt.is_open = "step", attempt.is_late
+        try:
+            run()
+        finally:
+            attempt.stage, attempt.is_open = "done", False
+
+
+@patch
+def fused_step(self: Stepper, opt: Any) -> bool:
+    "Take the step of `opt` as the plan says, if it is the Learner's own step and the plan has a way"
+    attempt, execution = self.attempt, self.current.execution if self.current else None
+    if not (attempt and execution and attempt.stage == "step" and opt is self.learn.opt and self.current):
+        return False
+    if attempt.is_late and execution.step(opt, attempt.flags.found_inf):
+        self.current.unsettled = attempt
+        if recorder := vars(self.learn).get("recorder"):
+            attempt.is_recorded, recorder.run = recorder.run, False  # until its loss is on the host
+        return True
+    if attempt.is_late:
+        attempt.is_late = False
+        self.judge(attempt)
+    return attempt.is_dropped or execution.step(opt)
+
+# %% ../../nbs/loop/stepper.ipynb #083440ed
+@patch
+def settle(self: Stepper, may_repeat: bool = True) -> None:
+    "Judge the batch before, which has taken its step unless it was flagged"
+    learn, current = self.learn, self.current
+    if not (current and (attempt := current.unsettled) and current.execution):
+        return
+    Stamp(attempt.device).wait()  # one wait, for all that has been queued
+    current.unsettled, recorder = None, vars(learn).get("recorder")
+    with attributes_kept(learn, "xb", "yb", "iter", "loss"), attributes_kept(self, "attempt"):
+        (learn.xb, learn.yb), learn.iter, self.attempt = attempt.batch, attempt.iter, attempt
+        if all(attempt.flags.download.get()[:3]):
+            self.judge(attempt)
+        else:
+            self._take_back(attempt, current.execution, may_repeat)
+        self._time(attempt)
+        if recorder and attempt.is_recorded:
+            recorder.run, learn.loss = True, attempt.flags.loss
+            if not attempt.is_dropped:
+                recorder("after_batch")
+
+
+@patch
+def _take_back(self: Stepper, attempt: Attempt, execution: Execution, may_repeat: bool) -> None:
+    random = RandomState(attempt.device)  # the next batch has been drawn meanwhile
+    execution.step.uncount()  # type: ignore[attr-defined]
+    attempt.is_open = attempt.is_flagged = True
+    try:
+        self.judge(attempt, may_repeat=may_repeat)
+        if not attempt.is_dropped:  # a false alarm, but the step was not taken
+            del self.history[-1]
+            attempt.is_accepted = False
+            raise Again
+    except Again:
+        if may_repeat:
+            attempt.begin_again()
+            with suppress(CancelBatchException):
+                self._compute(attempt)
+            random.restore()
+
+# %% ../../nbs/loop/stepper.ipynb #a82ebaf2
+@patch
+def _finish(self: Stepper, attempt: Attempt) -> None:
+    if self.learn.training and not (attempt.is_judged or attempt.is_late or attempt.stage == "done"):
+        self.judge(attempt, anew=True)  # a callback has cancelled the batch
+    if attempt.stamps:
+        attempt.stamps[1:] = [Stamp(attempt.device)]
+    if attempt.retried and self.current:
+        plan, (self.current.plan, *_, is_memory), attempt.retried = self.current.plan, attempt.retried, None
+        self.change_plan(plan, why=f"a batch {'ran out of memory' if is_memory else 'failed'}, so ")
+    if not attempt.is_late:
+        self._time(attempt)
+    if attempt.is_watched or attempt.stamps or attempt.iter == 0:
+        self.announce()
+
+
+@patch
+def _time(self: Stepper, attempt: Attempt) -> None:
+    race, execution, plan = self.race, self.current.execution if self.current else None, self.plan
+    if not (len(attempt.stamps) == 2 and race and execution and plan and plan.workload):
+        return
+    if execution.obstacle and race.duel and race.duel.is_challengers_turn:
+        race.abandon(execution.obstacle)
+    elif attempt.stage in ("update", "done") and not attempt.is_dropped and execution.plan.key == race.running.key:
+        seconds = attempt.stamps[1].since(attempt.stamps[0]) * plan.workload.batch_elements
+        is_steady = not (execution.unsettled or attempt.is_watched)
+        race.add(seconds / max(1, elements(attempt.batch[0])), is_steady, self.learn.n_iter)
+    self.plan = race.plan

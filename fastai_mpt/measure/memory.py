@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/measure/memory.ipynb #3a58b424
+# %% ../../nbs/measure/memory.ipynb #463ac5ed
 import math
 import weakref
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.tensors import storage_bytes, storages_in

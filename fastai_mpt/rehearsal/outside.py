@@ -96,7 +96,7 @@ def loader_kept(learn: Learner, loader: Any = None) -> Iterator[Any]:
         for generator, state in states:
             generator.set_state(state)
 
-# %% ../../nbs/rehearsal/outside.ipynb #3fec1d28
+# %% ../../nbs/rehearsal/outside.ipynb #aff98fd6
 def _arrangements(learn: Learner, batch: tuple) -> Iterator[tuple[tuple, tuple]]:
     double = copy.copy(learn)
     double._split(batch)
@@ -150,7 +150,7 @@ def _first_batch(learn: Learner, data: Any) -> tuple:
         )
     return (batch,) if isinstance(batch, Tensor) else tuple(batch)
 
-
+# %% ../../nbs/rehearsal/outside.ipynb #6f02e921
 @contextmanager
 def rehearse(learn: Learner, rows: int | None = None, data: Any = None, training: bool = True) -> Iterator[Rehearsal]:
     "A `Rehearsal` on one batch of `learn`, or of the items or loader `data`, cut or repeated to `rows`"

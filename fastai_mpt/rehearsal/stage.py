@@ -41,7 +41,7 @@ from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.loss_makers import loss_makers, loss_with_callbacks
 from fastai_mpt.rehearsal.writes import CopyOnWrite
 
-# %% ../../nbs/rehearsal/stage.ipynb #1f6a03bc
+# %% ../../nbs/rehearsal/stage.ipynb #bd2533a4
 _REGISTRIES = (*HOOK_TABLES, "_buffers", "_modules", "_parameters")
 
 
@@ -55,7 +55,7 @@ class Unsuitable(Exception):
 
 
 def few_rows(xb: tuple) -> int | None:
-    "How many samples of a batch a check takes; None if the batch cannot be cut"
+    "How many samples of a batch are enough to look at; None if the batch cannot be cut"
     size = batch_size(xb)
     if not is_batch_first(xb):
         return None
@@ -63,19 +63,15 @@ def few_rows(xb: tuple) -> int | None:
         return min(size, max(2, min(4, size // 4)))
     return min(size, max(2, min(4, size // 2), min(16, size // 8)))
 
-
-class Rehearsal(Reversible):
-    "A context for extra passes of `learn` over the batch `xb`, `yb`, or over `rows` samples of it"
+# %% ../../nbs/rehearsal/stage.ipynb #bdad2e8d
+class BorrowedLearner(Reversible):
+    "A context after which `learn` is as it was; it holds the batch `xb`, `yb`, or `rows` samples of it"
 
     def __init__(self, learn: Learner, xb: tuple, yb: tuple, training: bool, rows: int | None = None) -> None:
         self.learn, self.model, self.training = learn, unwrap(learn.model), training
         self.use(xb, yb, rows)
         self.device = next(self.model.parameters()).device
-        self.levers = [lever for lever in new_levers().values() if not lever.opaque]
-        self.loss_route: int | None = None
-        self.arrangement = 0  # which of the ways to make inputs and targets of a batch fits the model
         self.loss_makers = loss_makers(learn)
-        self.watched: set[str] = set()  # of 'forward' and 'loss', those whose writes are known
 
     def change(self, undo: ExitStack) -> None:
         if hasattr(self.learn, "mpt"):
@@ -156,6 +152,17 @@ class Rehearsal(Reversible):
                 elif shortage or is_out_of_memory(error) or rows == batch_size(self.batch[0]):
                     raise shortage or error from None
             self.use(*self.batch, rows // 2 if shortage else None)
+
+# %% ../../nbs/rehearsal/stage.ipynb #6a78b5a1
+class Rehearsal(BorrowedLearner):
+    "A context for extra passes of `learn`"
+
+    def __init__(self, learn: Learner, xb: tuple, yb: tuple, training: bool, rows: int | None = None) -> None:
+        super().__init__(learn, xb, yb, training, rows)
+        self.levers = [lever for lever in new_levers().values() if not lever.opaque]
+        self.loss_route: int | None = None
+        self.arrangement = 0  # which of the ways to make inputs and targets of a batch fits the model
+        self.watched: set[str] = set()  # of 'forward' and 'loss', those whose writes are known
 
     def following(self, plan: Plan, dropout: bool = True, also: Iterable[Any] = ()) -> "Following":
         "Rewind, and compute as `plan` says, with the opaque levers in `also`. Comparisons need `dropout=False`"

@@ -26,7 +26,34 @@ from .remedies import failed_layers, plainly, remedies
 from .verdict import TOLERANCE, keeping, refined, spoilers, without_scale
 from .watch import Findings, Watch
 
-# %% ../../nbs/shadow/check.ipynb #59e92d82
+# %% ../../nbs/shadow/check.ipynb #9c918284
+def _for_hand_written(job: Job, plan: Plan, watch: Watch) -> Plan | None:
+    "The plan that a hand-written backward pass needs, if it is another"
+    execution = watch.execution
+    for call in watch.hand_written.calls.values():
+        if (error := gradient_error(execution, call.module, call.inputs)) > GRADIENT_LIMIT:
+            what = f"the gradients of {layer_label(job.model, call.names[0])} "
+            what += f"are {error:.0%} off" if error < 100 else "are wrong"
+            new = [name for name in call.names if not within(name, plan.fp32_layers)] * (plan.precision != "fp32")
+            in_order = map_tensors(Tensor.contiguous, call.inputs)
+            if plan.channels_last and (not new or gradient_error(execution, call.module, in_order) <= GRADIENT_LIMIT):
+                return plan.choose("forced", f"with it, {what}", channels_last=False)
+            if new:
+                return keeping(plan, dict.fromkeys(new, f"in {plan.precision}, {what}"))
+    for name in watch.hand_written.seeing_the_scale(job.device) if plan.precision == "fp16" else ():
+        why = f"the hand-written backward in {layer_label(job.model, name)} would see fp16's loss scale"
+        return without_scale(job, plan, why)
+    return None
+
+
+def _for_all_ranks(wanted: list[Plan]) -> Plan:
+    "One plan that keeps in fp32 what any of `wanted` does"
+    plan = min(wanted, key=lambda other: other.precision != "fp32")
+    for other in wanted if plan.precision != "fp32" else ():
+        plan = plan.keeping(other.fp32_layers)
+    return plan
+
+# %% ../../nbs/shadow/check.ipynb #1466fc9a
 ROUNDS = 8
 
 
@@ -59,9 +86,7 @@ class Check:
             wanted = ranks.gather(self._mended(plan, watch))
             if not (others := [other for other in wanted if other is not None]) or round_ == ROUNDS:
                 break
-            plan = min(others, key=lambda other: other.precision != "fp32")
-            for other in others if plan.precision != "fp32" else ():
-                plan = plan.keeping(other.fp32_layers)
+            plan = _for_all_ranks(others)
             if round_ == ROUNDS - 1:
                 plan = plainly(plan, f"in {given.precision}, one layer after another goes wrong")
             output = None
@@ -113,30 +138,11 @@ class Check:
             culprit = found.first_bad if found.first_bad and not within(found.first_bad, plan.fp32_layers) else ""
             self.overflows[culprit] = f"{layer_label(job.model, culprit)} left the range of {plan.precision}"
             return keeping(plan, {culprit: self.overflows[culprit]})
-        return self._for_hand_written(plan, watch) if not found.has_nan and checked_part(plan).on else None
+        return _for_hand_written(job, plan, watch) if not found.has_nan and checked_part(plan).on else None
 
     def _is_bad_anyway(self) -> bool:
         "Whether fp32 would not give finite outputs either, as far as is known"
         return not all_finite(self.job.xb) or not (self.found.is_partial or self.found.error is None)
-
-    def _for_hand_written(self, plan: Plan, watch: Watch) -> Plan | None:
-        job, execution = self.job, watch.execution
-        for call in watch.hand_written.calls.values():
-            if (error := gradient_error(execution, call.module, call.inputs)) > GRADIENT_LIMIT:
-                what = f"the gradients of {layer_label(job.model, call.names[0])} "
-                what += f"are {error:.0%} off" if error < 100 else "are wrong"
-                new = [name for name in call.names if not within(name, plan.fp32_layers)] * (plan.precision != "fp32")
-                in_order = map_tensors(Tensor.contiguous, call.inputs)
-                if plan.channels_last and (
-                    not new or gradient_error(execution, call.module, in_order) <= GRADIENT_LIMIT
-                ):
-                    return plan.choose("forced", f"with it, {what}", channels_last=False)
-                if new:
-                    return keeping(plan, dict.fromkeys(new, f"in {plan.precision}, {what}"))
-        for name in watch.hand_written.seeing_the_scale(job.device) if plan.precision == "fp16" else ():
-            why = f"the hand-written backward in {layer_label(job.model, name)} would see fp16's loss scale"
-            return without_scale(job, plan, why)
-        return None
 
     def _accepted(self, output: Any, watch: Watch, plan: Plan) -> tuple[Any, Plan]:
         job, found = self.job, self.found
@@ -146,5 +152,5 @@ class Check:
         if plan.precision != "fp32" and (self.may_fix or not self.overflows):
             later, self.too_dear = refined(job, later, found)
             if (found.error or 0) > TOLERANCE and (later.key != plan.key or self.too_dear or not job.training):
-                output = watch.corrected(output)
+                output = watch.shadow.twins.corrected(output)
         return output, later

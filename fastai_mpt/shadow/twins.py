@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Twins', 'Shadow', 'saving_aliases']
 
-# %% ../../nbs/shadow/twins.ipynb #e143ee41
+# %% ../../nbs/shadow/twins.ipynb #a8307516
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.scopes import aside
 from ..core.snapshot import SMALL
-from ..core.tensors import HALF_TYPES, is_transformed, storages_in, tensors_in
+from ..core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
 from ..rehearsal.writes import written_by
 
 # %% ../../nbs/shadow/twins.ipynb #95923db5
@@ -43,7 +43,7 @@ def _generator_state(device: torch.device) -> Tensor:
 def _versions(tensors: list[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
-# %% ../../nbs/shadow/twins.ipynb #801fa21e
+# %% ../../nbs/shadow/twins.ipynb #db19800d
 class Twins:
     "The fp32 twins of the tensors that are alive"
 
@@ -54,11 +54,8 @@ class Twins:
         "The twin of `tensor`, if it has been rounded"
         base = tensor._base  # `as_subclass` makes an alias that no mode sees
         if tensor not in self.table and base is not None and base in self.table:
-            if (tensor.shape, tensor.stride(), tensor.storage_offset()) == (
-                base.shape,
-                base.stride(),
-                base.storage_offset(),
-            ):
+            own, whole = ((t.shape, t.stride(), t.storage_offset()) for t in (tensor, base))
+            if own == whole:
                 self.table[tensor] = self.table[base]
         return self.table.get(tensor)
 
@@ -83,17 +80,27 @@ class Twins:
                 if not is_shared or real.dtype in HALF_TYPES:
                     self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
 
-# %% ../../nbs/shadow/twins.ipynb #94a2e19e
+    def corrected(self, output: Any) -> Any:
+        "`output` with the values of its twins, and its own gradients"
+
+        def correct(tensor: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunction():
+                if (twin := self.get(tensor)) is None:
+                    return tensor
+                difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
+            return tensor + difference
+
+        return map_tensors(correct, output)
+
+# %% ../../nbs/shadow/twins.ipynb #43152ad2
 class Shadow(TorchFunctionMode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
         super().__init__()
         self.device, self.twins, self.is_partial = device, Twins(), False
-        self.is_frugal, self.too_many = (
-            False,
-            math.inf,
-        )  # if so, a result as vast as a language model's logits gets no twin
+        self.is_frugal = False  # if so, a result as vast as a language model's logits gets no twin
+        self.too_many = math.inf  # the size of the smallest such result
         self.on_call = on_call  # gets the name, the arguments' tensors and the results of each call that was followed
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.layers import has_matrix, python_layers, weights_of, within, wrapped
 from ..core.scopes import aside
 from ..core.snapshot import SMALL
-from ..core.tensors import floats_in, is_transformed, map_tensors, plain, tensors_in
+from ..core.tensors import floats_in, is_transformed, plain, tensors_in
 from ..plan.execution import Execution
 from ..plan.plan import checked_part
 from ..rehearsal.writes import CopyOnWrite
@@ -78,7 +78,26 @@ class Findings:
         inside = sum(count for name, count in self.work.items() if within(name, names))
         return 1.0 if "" in names else inside / (sum(self.work.values()) or 1)
 
-# %% ../../nbs/shadow/watch.ipynb #a1bb0968
+# %% ../../nbs/shadow/watch.ipynb #131fc573
+def _find_leaps(events: list[tuple[str, bool, list[int]]], values: list[float], found: Findings) -> None:
+    running: list[tuple[str, list[float]]] = []  # each with the largest errors that it has been handed
+    for name, is_entering, places in events:
+        of_spread, of_size = (max((values[place + k] for place in places), default=0.0) for k in (0, 1))
+        if running:
+            culprit, handed = running[-1]
+            if of_spread > max(FLOOR, LEAP * handed[0]):
+                leap = of_size if of_size > LEAP * handed[1] else 0.0
+                found.leaps[culprit] = max(found.leaps.get(culprit, 0.0), leap)
+        if not is_entering:
+            running.pop()
+            if found.first_bad is None and not all(values[place + 2] for place in places):
+                found.first_bad = name
+        if running:
+            running[-1][1][:] = map(max, running[-1][1], (of_spread, of_size))
+        if is_entering:
+            running.append((name, [of_spread, of_size]))
+
+# %% ../../nbs/shadow/watch.ipynb #f4730692
 class Watch:
     "One forward pass under `execution`, with the shadow"
 
@@ -104,10 +123,10 @@ class Watch:
             stack.callback(delattr, self.shadow, "on_call")  # a cycle would keep the graph until the next collection
             execution.writes, execution.objections = self.writes, {}
             stack.enter_context(wrapped((m, partial(self._layer, name)) for name, m in self.layers.items() if name))
-            for context in [saving_aliases()] * self.keeps_aliases + [self.shadow] * (
-                execution.plan.precision != "fp32"
-            ):
-                stack.enter_context(context)
+            if self.keeps_aliases:
+                stack.enter_context(saving_aliases())
+            if execution.plan.precision != "fp32":
+                stack.enter_context(self.shadow)
             stack.enter_context(self.writes)
             return self._layer("", execution.model, partial(call, execution))
 
@@ -138,16 +157,9 @@ class Watch:
             self.events.append((name, is_entering, [self._place(t, 128 if name else 2**12) for t in tensors]))
 
     def _place(self, tensor: Tensor, count: int) -> int:
-        "Where the figures of `tensor` are: its two errors, its `_soundness`, and whether it has a twin"
+        "Where the `_figures` of `tensor` are"
         if self.places.get(tensor, (0, 0))[1] < count:
-            twin, soundness = self.shadow.twins.get(tensor), _soundness(tensor)
-            pair = tensor.new_zeros(2, dtype=torch.float32)
-            if twin is not None:
-                pair = errors(sampled(tensor, count), sampled(twin, count))
-                pair = torch.where(
-                    (soundness > 0) | (_soundness(twin) == 0), pair, math.inf
-                )  # wherever the sample fell
-            self.places[tensor] = self._add(*pair, soundness, torch.full_like(soundness, twin is not None)), count
+            self.places[tensor] = self._add(*_figures(tensor, self.shadow.twins.get(tensor), count)), count
         return self.places[tensor][0]
 
     def _add(self, *figures: Tensor) -> int:
@@ -174,7 +186,7 @@ class Watch:
         soundness, found.is_partial = min((output[2] for output in outputs), default=2), self.shadow.is_partial
         found.is_finite, found.has_nan = soundness == 2, soundness == 0
         found.written = self.writes.names_in(self.execution.model)
-        self._find_leaps(values)
+        _find_leaps(self.events, values, found)
         for name, place, sources in self.calls:
             # A layer that only passes such values on will do so in fp32, once the one before it does.
             is_passed_on = any(values[source] > _FP16_LIMIT for source in sources) and not has_matrix(self.layers[name])
@@ -182,43 +194,22 @@ class Watch:
                 found.overflows.append(name)
         return found
 
-    def _find_leaps(self, values: list[float]) -> None:
-        running: list[tuple[str, list[float]]] = []  # each with the largest errors that it has been handed
-        for name, is_entering, places in self.events:
-            of_spread, of_size = (max((values[place + k] for place in places), default=0.0) for k in (0, 1))
-            if running:
-                culprit, handed = running[-1]
-                if of_spread > max(FLOOR, LEAP * handed[0]):
-                    leap = of_size if of_size > LEAP * handed[1] else 0.0
-                    self.found.leaps[culprit] = max(self.found.leaps.get(culprit, 0.0), leap)
-            if not is_entering:
-                running.pop()
-                if self.found.first_bad is None and not all(values[place + 2] for place in places):
-                    self.found.first_bad = name
-            if running:
-                running[-1][1][:] = map(max, running[-1][1], (of_spread, of_size))
-            if is_entering:
-                running.append((name, [of_spread, of_size]))
-
-    def corrected(self, output: Any) -> Any:
-        "`output` with the values of its twins, and its own gradients"
-
-        def correct(tensor: Tensor) -> Tensor:
-            with torch._C.DisableTorchFunction():
-                if (twin := self.shadow.twins.get(tensor)) is None:
-                    return tensor
-                difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
-            return tensor + difference
-
-        return map_tensors(correct, output)
-
-# %% ../../nbs/shadow/watch.ipynb #dcd62e02
+# %% ../../nbs/shadow/watch.ipynb #76b91e9a
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
 def _soundness(tensor: Tensor) -> Tensor:
     "2 if `tensor` is finite, 1 if it is apart from -inf, and otherwise 0"
     return (tensor.detach().amax() < math.inf) * (1 + (tensor.detach().amin() > -math.inf))
+
+
+def _figures(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
+    "Its two errors, from `count` values of each sample, its `_soundness`, and whether it has a twin"
+    pair, soundness = tensor.new_zeros(2, dtype=torch.float32), _soundness(tensor)
+    if twin is not None:
+        is_comparable = (soundness > 0) | (_soundness(twin) == 0)  # an overflow counts wherever the sample fell
+        pair = torch.where(is_comparable, errors(sampled(tensor, count), sampled(twin, count)), math.inf)
+    return [*pair, soundness, torch.full_like(soundness, twin is not None)]
 
 
 def _peak(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ def test_every_result_shows_as_text_html_and_json(analysis):
 
     learn = toy(model=model, bars=True).to_mpt("bf16", keep_fp32=[NAME])
     learn.fit(1)
-    result = getattr(learn, analysis)()
+    result = getattr(learn, analysis)(**{"emulated": True} if analysis == "mpt_compare" else {})
     html, prose = result._repr_html_(), [line for line in str(result).splitlines() if NAME[:20] not in line]
     assert "<table" in html and "<script" not in html and "color" not in html
     assert ("&lt;script&gt;" in html) == (analysis not in ("mpt_compare", "bs_find"))

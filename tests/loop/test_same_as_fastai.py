@@ -16,6 +16,7 @@ from timm.layers import Conv2dSame
 from torch import nn
 
 from fastai_mpt.core.snapshot import SMALL, Snapshot
+from fastai_mpt.hardware.device import gpu_named
 from fastai_mpt.rehearsal.ops import recording
 from support import (
     At,
@@ -24,6 +25,7 @@ from support import (
     fit_in_16_bits,
     flat_weights,
     mlp,
+    on,
     raising,
     rows,
     toy,
@@ -251,6 +253,20 @@ def test_a_second_backward_pass_is_said_to_be_unscaled_and_its_nan_never_reaches
     assert [step.skipped for step in learn.mpt.history] == [None, None, "backward", None]
     assert sum("cannot cover" in str(warning.message) for warning in caught) == 1
     assert_at_rest(learn)
+
+
+@pytest.mark.parametrize("event", ["after_pred", "before_backward"])
+def test_auto_leaves_fp16_when_a_backward_pass_escapes_the_scale(event):
+    found = []
+
+    def probe(learn):
+        found.append(torch.autograd.grad(1e-9 * learn.pred.sum(), learn.model[0].weight, retain_graph=True)[0])
+
+    learn = on(gpu_named("V100"), toy())
+    with pytest.warns(UserWarning, match="(?s)loss scale cannot cover.*to_mpt\\('fp32'"):
+        learn.fit(1, cbs=At(event, probe, None))
+    assert [bool(gradient.any()) for gradient in found] == [False, True, True, True]
+    assert (learn.mpt.precision, learn.mpt.n_skipped) == ("fp32", 0)
 
 
 def test_a_gradient_that_vanishes_is_called_an_underflow():

@@ -24,7 +24,7 @@ from fastai_mpt.levers.graphs.recorder import CannotReplay
 from fastai_mpt.levers.graphs.settings import Settings, Slot, outline
 from fastai_mpt.plan.execution import Execution
 
-# %% ../../../nbs/levers/graphs/passes.ipynb #87ea1ce1
+# %% ../../../nbs/levers/graphs/passes.ipynb #9dcae88b
 _CHECKPOINTING = "the model uses gradient checkpointing, which rewinds random numbers in Python"
 _COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
 
@@ -32,7 +32,7 @@ _COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
 def _sources(tensor: Tensor) -> set[Any]:
     return {node for node in upstream(tensor) if not node.name().startswith(_COPIES)}
 
-
+# %% ../../../nbs/levers/graphs/passes.ipynb #6ae82f39
 class Passes:
     "The passes of `forward`, which computes the model of `execution`, as functions of tensors"
 

@@ -23,7 +23,7 @@ from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, layer_l
 from fastai_mpt.core.tensors import is_lookup_table
 from fastai_mpt.levers.graphs.recorder import CannotReplay
 
-# %% ../../../nbs/levers/graphs/purity.ipynb #05fc3000
+# %% ../../../nbs/levers/graphs/purity.ipynb #e7cfbb37
 _LIBRARIES = {"torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt", "einops", "numpy"} | {
     "abc", "builtins", "collections", "contextlib", "functools", "itertools", "math", "operator", "_operator",
     "typing", "typing_extensions", "warnings",
@@ -45,7 +45,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
 
-
+# %% ../../../nbs/levers/graphs/purity.ipynb #2576e333
 class _Reader:
     "Reads all the code that a model can reach"
 
@@ -141,7 +141,7 @@ class _Reader:
             return id(owner) in self.parts and owner.hook_func is not None and self.is_known(owner.hook_func)
         return type(hook).__module__.startswith("torch.nn.utils.")
 
-
+# %% ../../../nbs/levers/graphs/purity.ipynb #d2eb55dc
 def check_purity(model: nn.Module) -> bool:
     "Raise `CannotReplay` unless all that `model` depends on can be watched; True if it has only library code"
     reader = _Reader(model)

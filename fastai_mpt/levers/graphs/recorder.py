@@ -18,7 +18,7 @@ import torch
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.scopes import T
 
-# %% ../../../nbs/levers/graphs/recorder.ipynb #74851d0c
+# %% ../../../nbs/levers/graphs/recorder.ipynb #7ee89c7f
 class CannotReplay(Exception):
     "The message says why a pass has to run in Python"
 
@@ -62,7 +62,7 @@ _SIBLINGS: WeakValueDictionary[torch.device, _Siblings] = WeakValueDictionary()
 def _replay(graph: torch.cuda.CUDAGraph, siblings: _Siblings) -> None:
     graph.replay()
 
-
+# %% ../../../nbs/levers/graphs/recorder.ipynb #26b98750
 class GraphRecorder:
     "Records graphs that share their memory, and so must be replayed in the order of recording"
 

@@ -20,7 +20,7 @@ from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.levers.graphs.purity import WATCHED_TABLES
 from fastai_mpt.levers.graphs.recorder import CannotReplay
 
-# %% ../../../nbs/levers/graphs/settings.ipynb #8fc13817
+# %% ../../../nbs/levers/graphs/settings.ipynb #b518b320
 Slot = tuple[dict, Any]  # a table and a key
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")  # an RNN rebuilds these whenever a weight is replaced
 _UNWATCHED = {*_RNN_CACHES, *TORCH_OWN} - set(WATCHED_TABLES)
@@ -38,7 +38,7 @@ def outline(value: Any) -> tuple:
         return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
     raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
 
-
+# %% ../../../nbs/levers/graphs/settings.ipynb #125ec6a1
 class Settings:
     "The attributes of `owners` as they are now, except for the `free` ones"
 

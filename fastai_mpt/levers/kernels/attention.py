@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/levers/kernels/attention.ipynb #a271369f
+# %% ../../../nbs/levers/kernels/attention.ipynb #c1f72edc
 from functools import partial
 
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastai_mpt.levers.kernels.kernel import Kernel
