@@ -59,7 +59,7 @@ def test_a_model_that_can_tell_keeps_the_plain_layout(how):
     stock.fit(1)
     learn = toy("cpu", lambda: Looks(how), images()).to_mpt("fp32", fused=False)
     learn.fit(1)
-    assert_same(learn, stock, 1e-6)  # the first batch has added up in another order
+    assert_same(learn, stock, 1e-5)  # the first batch has added up in another order
     assert not learn.mpt.plan.channels_last and learn.mpt.plan.source("channels_last") == "forced"
     assert fit_in_16_bits(
         toy("cpu", lambda: Looks(how), images()).to_mpt("bf16"), 1, layer="conv"

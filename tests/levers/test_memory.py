@@ -208,6 +208,38 @@ def test_a_ceiling_uses_parts_where_they_are_exact():
     assert_same(learn, whole, 1e-6)
 
 
+class Exponential(torch.autograd.Function):
+    "Computed without gradients, as an extension's kernel is, so its result has to be kept"
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(result := (x / 8).exp())
+        return result
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] / 8
+
+
+def recurrent(kind):
+    return nn.Sequential(kind(8, 64, 2, batch_first=True), Lambda(lambda output: output[0][:, -1]), nn.Linear(64, 1))
+
+
+def hand_written():
+    layers = [Lambda(Exponential.apply) for _ in range(40)]
+    return nn.Sequential(nn.Linear(8, 64), *layers, Lambda(lambda x: x.mean(1)), nn.Linear(64, 1))
+
+
+@pytest.mark.parametrize("model", [partial(recurrent, nn.LSTM), partial(recurrent, nn.GRU), hand_written])
+def test_a_ceiling_counts_reserves_and_what_cannot_be_recomputed(model):
+    def make(**arguments):
+        return toy(model=model, data=rows(64, (50, 8)), bs=32, opt_func=SGD).to_mpt("fp32", **arguments)
+
+    most = peak(whole := make())
+    assert peak(learn := make(memory=most / 2)) < most / 2
+    assert_same(learn, whole, 1e-5)
+
+
 def test_bs_find_follows_the_savings():
     largest = [
         resnet().to_mpt("fp32", memory=memory).bs_find("6MB", max_bs=999).largest for memory in ("auto", "least")

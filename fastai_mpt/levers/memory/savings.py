@@ -132,7 +132,7 @@ class Recomputing:
         warn(f"to_mpt: no block is recomputed, since {obstacle}.")
         raise Again
 
-# %% ../../../nbs/levers/memory/savings.ipynb #42e74d82
+# %% ../../../nbs/levers/memory/savings.ipynb #4e5d6988
 class Memory(Recomputing, Lever):
     "The savings that `memory=` asks for"
 
@@ -214,7 +214,7 @@ class Memory(Recomputing, Lever):
 
 
 def _stop_if_over(recording: Recording, room: int, working: int, coming: int) -> None:
-    if (needed := recording.blocks.peak() + working * max(recording.largest, coming)) > room:
+    if (needed := recording.needed() + working * max(recording.largest, coming)) > room:
         error = OverCeiling("the batch would pass the ceiling")
         error.share = room / needed
         raise error

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tape', 'unpack', 'Recording', 'replays_truly']
 
-# %% ../../../nbs/levers/memory/tape.ipynb #11e08003
+# %% ../../../nbs/levers/memory/tape.ipynb #fdd2c1f6
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,11 +25,12 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map
 
 from ...core.scopes import aside, assigned, is_aside
-from ...core.tensors import storage_bytes, tensors_in
+from ...core.tensors import storage_bytes, storages_in, tensors_in
 from .blocks import Block, Blocks, Box, Call, Place, Saved, Value, form_of, results_of, whole
 
-# %% ../../../nbs/levers/memory/tape.ipynb #66720a24
+# %% ../../../nbs/levers/memory/tape.ipynb #277da423
 _KEPT = ("_cudnn_rnn", "miopen_rnn", "resize", "set_", "_assert", "record_stream")
+_RNN_RESERVE = 16  # times its output. An RNN only tells the size of what it keeps for its backward pass by making it
 _FILLING = ("bernoulli_", "fill_", "zero_", "copy_", "uniform_", "normal_")
 
 
@@ -75,7 +76,7 @@ def _generator(given: Any, device: torch.device) -> tuple[Callable, Callable]:
     backend = torch.get_device_module(device)
     return partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state, device)
 
-# %% ../../../nbs/levers/memory/tape.ipynb #ef4f6f6c
+# %% ../../../nbs/levers/memory/tape.ipynb #bb9f5469
 class Tape(TorchDispatchMode):
     "While entered, knows the value in each piece of memory"
 
@@ -112,7 +113,7 @@ class Tape(TorchDispatchMode):
                 return self.recording.record(op, args, kwargs, written, kind)
             for tensor in written:
                 self.overwrite(tensor)
-            return op(*args, **kwargs)
+            return self.recording.let_pass(op, args, kwargs) if self.recording else op(*args, **kwargs)
 
     def pack(self, tensor: Tensor) -> Any:
         "Keep `tensor` for the backward pass, as it is now"
@@ -152,7 +153,7 @@ def unpack(saved: Saved | Tensor) -> Tensor:
             saved.block = None
         return saved.place.within(box.tensor).detach()
 
-# %% ../../../nbs/levers/memory/tape.ipynb #aac4f815
+# %% ../../../nbs/levers/memory/tape.ipynb #5bf8accf
 class Recording:
     "One forward pass on `tape`. With `cuts`, in as many blocks as need least memory"
 
@@ -161,6 +162,7 @@ class Recording:
         self.first = self.count = 1 + max([value.index for value in tape.values.values()], default=-1)
         self.blocks, self.kept, self.kept_bytes = Blocks([Block(self.first)]), deque[tuple[int, Saved]](), 0
         self.largest = 0  # bytes of one value
+        self.unrecorded: weakref.WeakSet = weakref.WeakSet()  # memory that it made, and cannot make again
         self.foresee: Callable[[int], None] | None = None  # is told the bytes of each result before it is made
         self.sums: list[tuple[weakref.ref[Saved], Tensor]] | None = None  # to check the replay by
 
@@ -174,9 +176,22 @@ class Recording:
         for saved in filter(None, (ref() for block in self.blocks for ref in block.saved)):
             saved.box = saved.box or saved.place.value.box()
             saved.block = None if saved.box else saved.block
-        self.peak, self.recomputed = self.blocks.peak(), sum(bool(block.dropped()) for block in self.blocks)
+        self.peak, self.recomputed = self.needed(), sum(bool(block.dropped()) for block in self.blocks)
         self.blocks, self.kept, self.outputs = Blocks(), deque(), []
         return output
+
+    def needed(self) -> int:
+        "The bytes that the pass so far will hold at once, with all dropped that can be"
+        return self.blocks.peak() + sum(memory.nbytes() for memory in self.unrecorded)
+
+    def let_pass(self, op: Any, args: tuple, kwargs: dict) -> Any:
+        "Run `op`, which cannot be run again, and count what it makes"
+        if self.foresee:
+            self.foresee(_foreseen(op, args, kwargs))
+        result = op(*args, **kwargs)
+        made, given = (set(storages_in(list(filter(_is_plain, tensors_in(x))))) for x in (result, (args, kwargs)))
+        self.unrecorded.update(made - given)
+        return result
 
     def _place(self, argument: Any, reads: list[Value]) -> Any:
         if isinstance(argument, Tensor):
@@ -239,6 +254,10 @@ class Recording:
     def _new(self, memory: Any, is_blank: bool = False) -> Value:
         value = self.tape.values[id(memory)] = Value(memory, self.count, is_blank)
         self.largest = max(self.largest, value.nbytes)
+        if is_blank:
+            self.unrecorded.add(memory)
+        elif self.unrecorded:
+            self.unrecorded.discard(memory)
         return value
 
     def save(self, place: Place, tensor: Tensor) -> Saved:
@@ -252,13 +271,13 @@ class Recording:
         if self.room:
             self.kept.append((new_bytes, saved))
             self.kept_bytes += new_bytes
-            room = self.room - sum([block.held for block in self.blocks])
+            room = self.room - sum([block.held for block in self.blocks] + [m.nbytes() for m in self.unrecorded])
             while self.kept and self.kept_bytes > room:
                 freed, earliest = self.kept.popleft()
                 self.kept_bytes, earliest.box = self.kept_bytes - freed, None
         return saved
 
-# %% ../../../nbs/levers/memory/tape.ipynb #a9af6520
+# %% ../../../nbs/levers/memory/tape.ipynb #caf9ebdc
 def replays_truly(recording: Recording) -> bool:
     "After the pass: whether each block gives again what it gave, as it would not after a write that went unseen"
     sums, differences = [(saved, then) for ref, then in recording.sums or () if (saved := ref())], []
@@ -287,5 +306,6 @@ def _foreseen(op: Any, args: tuple, kwargs: dict) -> int:
 
     with suppress(Exception), torch._C._DisableTorchDispatch():
         if tensors_in(args) and not op._schema.is_mutable:
-            return storage_bytes(op(*tree_map(without_memory, args), **tree_map(without_memory, kwargs)))
+            size = storage_bytes(op(*tree_map(without_memory, args), **tree_map(without_memory, kwargs)))
+            return size * (_RNN_RESERVE if "rnn" in op.__name__ else 1)
     return 0
