@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.common import print_row, ratios, spread, turns
 from benchmarks.contenders import Fastai
-from benchmarks.workloads import GROUPS, Workload
+from benchmarks.workloads import DEVICE, GROUPS, Workload
 from fastai_mpt.core.gradients import Gradients
+from fastai_mpt.hardware.device import describe
 from fastai_mpt.loop import seam
 
 
@@ -35,7 +36,7 @@ WITHOUT: dict[str, Callable] = {
 
 
 def to_mpt(learn: Learner, **arguments: Any) -> None:
-    learn.to_mpt("bf16", verbose=False, **arguments)
+    learn.to_mpt(describe(DEVICE).candidate or "fp32", verbose=False, **arguments)
 
 
 def checkpointed(learn: Learner) -> None:

@@ -230,13 +230,22 @@ def hand_written():
     return nn.Sequential(nn.Linear(8, 64), *layers, Lambda(lambda x: x.mean(1)), nn.Linear(64, 1))
 
 
-@pytest.mark.parametrize("model", [partial(recurrent, nn.LSTM), partial(recurrent, nn.GRU), hand_written])
-def test_a_ceiling_counts_reserves_and_what_cannot_be_recomputed(model):
-    def make(**arguments):
-        return toy(model=model, data=rows(64, (50, 8)), bs=32, opt_func=SGD).to_mpt("fp32", **arguments)
+def on_sequences(model, **arguments):
+    return toy(model=model, data=rows(64, (50, 8)), bs=32, opt_func=SGD).to_mpt("fp32", **arguments)
 
-    most = peak(whole := make())
-    assert peak(learn := make(memory=most / 2)) < most / 2
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_ceiling_foresees_the_reserve_of_an_rnn(kind):
+    most = peak(whole := on_sequences(partial(recurrent, kind)))
+    assert peak(learn := on_sequences(partial(recurrent, kind), memory=most / 2)) < most / 2
+    assert_same(learn, whole, 1e-5)
+
+
+def test_a_ceiling_names_what_cannot_be_recomputed():
+    most = peak(whole := on_sequences(hand_written))
+    with pytest.warns(UserWarning, match=r"cannot be met.*hand-written functions.* make 16.4 MB of that"):
+        (learn := on_sequences(hand_written, memory=most / 2)).fit(1)
+    assert learn.mpt.plan.memory.peak == pytest.approx(most, rel=0.1) and not learn.mpt.plan.part_size
     assert_same(learn, whole, 1e-5)
 
 

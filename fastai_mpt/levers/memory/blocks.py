@@ -57,7 +57,7 @@ def whole(tensor: Tensor) -> Tensor:
     "All the memory that `tensor` is a view of"
     return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
 
-# %% ../../../nbs/levers/memory/blocks.ipynb #2e1e26f3
+# %% ../../../nbs/levers/memory/blocks.ipynb #6f5b0e35
 class Call(NamedTuple):
     "One recorded operation"
 
@@ -116,7 +116,9 @@ class Block:
 def _filled(argument: Any, given: dict[Value, Tensor]) -> Any:
     if type(argument) is Place:
         return argument.within(given[argument.value])
-    return [_filled(item, given) for item in argument] if type(argument) is list else argument
+    if type(argument) is not list:
+        return argument
+    return [_filled(item, given) if type(item) in (Place, list) else item for item in argument]
 
 
 def _run(call: Call, given: dict[Value, Tensor]) -> Any:

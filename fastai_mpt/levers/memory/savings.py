@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['WORKING', 'Savings', 'OverCeiling', 'fixed_bytes', 'weights_advice', 'Recomputing', 'Memory']
 
-# %% ../../../nbs/levers/memory/savings.ipynb #c435723a
+# %% ../../../nbs/levers/memory/savings.ipynb #f02260fa
+import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode
 
 from ...core.arguments import parse_size
 from ...core.gradients import optimizer_states
@@ -69,7 +71,7 @@ def weights_advice(fixed: float) -> str:
         "Use freeze(), a smaller model, or 8-bit Adam, as in the guide 'It does not fit'."
     )
 
-# %% ../../../nbs/levers/memory/savings.ipynb #ecd95f91
+# %% ../../../nbs/levers/memory/savings.ipynb #5470f96e
 class Recomputing:
     "The forward passes of one Learner, on the tape and under its ceiling"
 
@@ -115,13 +117,16 @@ class Recomputing:
             self.has_warned = True
             warn(
                 f"to_mpt: memory={format_bytes(ceiling)} cannot be met. The least is about {format_bytes(least)}, "
-                f"which is used. {self._filled_by(least, fixed, ceiling)}"
+                f"which is used. {self._filled_by(least, fixed, ceiling, tape.unrecorded_bytes)}"
             )
         return output
 
-    def _filled_by(self, least: int, fixed: int, ceiling: int) -> str:
+    def _filled_by(self, least: int, fixed: int, ceiling: int, unrecorded: int) -> str:
         if fixed >= ceiling:
             return weights_advice(fixed)
+        if unrecorded > (ceiling - fixed) / 2:
+            what = "Extensions, hand-written functions or cuDNN's RNNs make"
+            return f"{what} {format_bytes(unrecorded)} of that, which cannot be recomputed, so use a smaller batch."
         parts = f" The batch stays whole, because in parts {self.no_parts}." if self.no_parts else ""
         return (
             f"The activations of one batch take {format_bytes(least - fixed)} of that, so use a smaller batch.{parts}"
@@ -132,7 +137,7 @@ class Recomputing:
         warn(f"to_mpt: no block is recomputed, since {obstacle}.")
         raise Again
 
-# %% ../../../nbs/levers/memory/savings.ipynb #4e5d6988
+# %% ../../../nbs/levers/memory/savings.ipynb #48531e02
 class Memory(Recomputing, Lever):
     "The savings that `memory=` asks for"
 
@@ -180,7 +185,7 @@ class Memory(Recomputing, Lever):
 
     def apply(self, execution: Execution, value: Savings) -> None:
         tape, job = Tape(), execution.job
-        logits = LeanLogits(tape)
+        logits, until_backward = LeanLogits(tape), ExitStack()
         has_ceiling = job and execution.plan.source(self.name) != "forced" and not isinstance(job.options.memory, str)
 
         @contextmanager
@@ -188,17 +193,25 @@ class Memory(Recomputing, Lever):
             with ExitStack() as stack:
                 stack.callback(logits.forget)
                 stack.callback(tape.values.clear)
-                for mode in (tape, logits) if torch.is_grad_enabled() else (logits,):
-                    stack.enter_context(mode)
+                stack.enter_context(tape if torch.is_grad_enabled() else nullcontext())
+                stack.enter_context(_young_garbage_only())
+                stack.enter_context(until_backward).enter_context(logits)
                 yield
                 self.last = replace(self.last, lean_logits=self.last.lean_logits or logits.was_used)
+
+        @contextmanager
+        def in_backward() -> Iterator[None]:
+            if job and job.learn.pred is not None and _get_current_function_mode() is logits:
+                until_backward.close()  # the loss is done, and the mode slows all that follows
+            with tape.paused(), assigned(vars(logits), "in_own_backward", True):
+                yield
 
         execution.routes[:0] = [
             partial(self._recorded, execution, tape, job.options.memory if has_ceiling else 0),
             logits.widening,
         ]
         execution.in_batch.append(in_batch)
-        execution.in_backward += [tape.paused, partial(assigned, vars(logits), "in_own_backward", True)]
+        execution.in_backward.append(in_backward)
         self.fixed = fixed_bytes(execution.model, job.learn.opt if job else None, execution.plan.precision != "fp32")
 
     def pin(self, plan: Plan, options: Options) -> dict[str, Any]:
@@ -212,9 +225,23 @@ class Memory(Recomputing, Lever):
         why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
         return -0.3, why, {self.name: "least"}
 
+# %% ../../../nbs/levers/memory/savings.ipynb #6ee4726a
+@contextmanager
+def _young_garbage_only() -> Iterator[None]:
+    "A recording is thousands of objects that live for one batch. If they aged, they would set off full collections"
+    young, middle, old = gc.get_threshold()
+    try:
+        gc.set_threshold(young, 2**20, old)
+        yield
+    finally:
+        if middle != 2**20:  # or another thread's batch will put it back
+            gc.set_threshold(young, middle, old)
+
 
 def _stop_if_over(recording: Recording, room: int, working: int, coming: int) -> None:
-    if (needed := recording.needed() + working * max(recording.largest, coming)) > room:
+    room -= recording.tape.unrecorded_bytes  # parts would keep all of those too
+    needed = recording.blocks.peak() + working * max(recording.largest, coming)
+    if recording.tape.unrecorded_bytes < room < needed:
         error = OverCeiling("the batch would pass the ceiling")
         error.share = room / needed
         raise error

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tape', 'unpack', 'Recording', 'replays_truly']
 
-# %% ../../../nbs/levers/memory/tape.ipynb #fdd2c1f6
+# %% ../../../nbs/levers/memory/tape.ipynb #0be85366
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map
 
 from ...core.scopes import aside, assigned, is_aside
-from ...core.tensors import storage_bytes, storages_in, tensors_in
+from ...core.tensors import SCALARS, storage_bytes, storages_in, tensors_in
 from .blocks import Block, Blocks, Box, Call, Place, Saved, Value, form_of, results_of, whole
 
 # %% ../../../nbs/levers/memory/tape.ipynb #277da423
@@ -76,7 +76,7 @@ def _generator(given: Any, device: torch.device) -> tuple[Callable, Callable]:
     backend = torch.get_device_module(device)
     return partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state, device)
 
-# %% ../../../nbs/levers/memory/tape.ipynb #bb9f5469
+# %% ../../../nbs/levers/memory/tape.ipynb #022b29e0
 class Tape(TorchDispatchMode):
     "While entered, knows the value in each piece of memory"
 
@@ -84,6 +84,11 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.values: dict[int, Value] = {}
         self.recording: Recording | None = None
+        self.unrecorded: weakref.WeakSet = weakref.WeakSet()  # memory that the model made, and no block can make again
+
+    @property
+    def unrecorded_bytes(self) -> int:
+        return sum(memory.nbytes() for memory in self.unrecorded) if self.unrecorded else 0
 
     @property
     def is_on(self) -> bool:
@@ -113,7 +118,11 @@ class Tape(TorchDispatchMode):
                 return self.recording.record(op, args, kwargs, written, kind)
             for tensor in written:
                 self.overwrite(tensor)
-            return self.recording.let_pass(op, args, kwargs) if self.recording else op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            if self.recording:
+                made, given = (storages_in(list(filter(_is_plain, tensors_in(x)))) for x in (result, (args, kwargs)))
+                self.unrecorded.update(set(made) - set(given))
+            return result
 
     def pack(self, tensor: Tensor) -> Any:
         "Keep `tensor` for the backward pass, as it is now"
@@ -153,7 +162,7 @@ def unpack(saved: Saved | Tensor) -> Tensor:
             saved.block = None
         return saved.place.within(box.tensor).detach()
 
-# %% ../../../nbs/levers/memory/tape.ipynb #5bf8accf
+# %% ../../../nbs/levers/memory/tape.ipynb #617703a7
 class Recording:
     "One forward pass on `tape`. With `cuts`, in as many blocks as need least memory"
 
@@ -162,7 +171,6 @@ class Recording:
         self.first = self.count = 1 + max([value.index for value in tape.values.values()], default=-1)
         self.blocks, self.kept, self.kept_bytes = Blocks([Block(self.first)]), deque[tuple[int, Saved]](), 0
         self.largest = 0  # bytes of one value
-        self.unrecorded: weakref.WeakSet = weakref.WeakSet()  # memory that it made, and cannot make again
         self.foresee: Callable[[int], None] | None = None  # is told the bytes of each result before it is made
         self.sums: list[tuple[weakref.ref[Saved], Tensor]] | None = None  # to check the replay by
 
@@ -176,22 +184,10 @@ class Recording:
         for saved in filter(None, (ref() for block in self.blocks for ref in block.saved)):
             saved.box = saved.box or saved.place.value.box()
             saved.block = None if saved.box else saved.block
-        self.peak, self.recomputed = self.needed(), sum(bool(block.dropped()) for block in self.blocks)
+        self.peak = self.blocks.peak() + self.tape.unrecorded_bytes
+        self.recomputed = sum(bool(block.dropped()) for block in self.blocks)
         self.blocks, self.kept, self.outputs = Blocks(), deque(), []
         return output
-
-    def needed(self) -> int:
-        "The bytes that the pass so far will hold at once, with all dropped that can be"
-        return self.blocks.peak() + sum(memory.nbytes() for memory in self.unrecorded)
-
-    def let_pass(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        "Run `op`, which cannot be run again, and count what it makes"
-        if self.foresee:
-            self.foresee(_foreseen(op, args, kwargs))
-        result = op(*args, **kwargs)
-        made, given = (set(storages_in(list(filter(_is_plain, tensors_in(x))))) for x in (result, (args, kwargs)))
-        self.unrecorded.update(made - given)
-        return result
 
     def _place(self, argument: Any, reads: list[Value]) -> Any:
         if isinstance(argument, Tensor):
@@ -200,7 +196,9 @@ class Recording:
                 block.boxes[value] = value.boxed(argument)
                 block.held += value.nbytes * (value.index >= self.first)
             return Place(value, form_of(argument))
-        return [self._place(item, reads) for item in argument] if isinstance(argument, (list, tuple)) else argument
+        if not isinstance(argument, (list, tuple)):
+            return argument
+        return [item if type(item) in SCALARS else self._place(item, reads) for item in argument]
 
     def record(self, op: Any, args: tuple, kwargs: dict, written: list[Tensor], kind: _Kind) -> Any:
         "Run `op`, and note how to run it again"
@@ -255,9 +253,9 @@ class Recording:
         value = self.tape.values[id(memory)] = Value(memory, self.count, is_blank)
         self.largest = max(self.largest, value.nbytes)
         if is_blank:
-            self.unrecorded.add(memory)
-        elif self.unrecorded:
-            self.unrecorded.discard(memory)
+            self.tape.unrecorded.add(memory)
+        elif self.tape.unrecorded:
+            self.tape.unrecorded.discard(memory)
         return value
 
     def save(self, place: Place, tensor: Tensor) -> Saved:
@@ -271,7 +269,7 @@ class Recording:
         if self.room:
             self.kept.append((new_bytes, saved))
             self.kept_bytes += new_bytes
-            room = self.room - sum([block.held for block in self.blocks] + [m.nbytes() for m in self.unrecorded])
+            room = self.room - sum([block.held for block in self.blocks]) - self.tape.unrecorded_bytes
             while self.kept and self.kept_bytes > room:
                 freed, earliest = self.kept.popleft()
                 self.kept_bytes, earliest.box = self.kept_bytes - freed, None
