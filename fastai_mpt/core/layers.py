@@ -134,7 +134,7 @@ def modules_of(value: Any, depth: int = 3) -> list[nn.Module]:
         return []
     return [module for item in references(value) for module in modules_of(item, depth - 1)]
 
-# %% ../../nbs/core/layers.ipynb #92d510a3
+# %% ../../nbs/core/layers.ipynb #ebcfe8e9
 class _Forward:
     def attach(self, module: nn.Module, around: Callable[..., Any]) -> None:
         self.module, self.around = module, around
@@ -189,6 +189,13 @@ def own_forward(module: nn.Module) -> Callable | None:
     while isinstance(forward, _Forward):
         forward = forward.replaced
     return forward
+
+
+def wraps_the_same(old: Any, new: Any) -> bool:
+    "Whether both are wrappers of ours around one `forward`"
+    if not (isinstance(old, _Forward) and isinstance(new, _Forward)):
+        return False
+    return old.replaced is new.replaced or wraps_the_same(old.replaced, new.replaced)
 
 
 def stock_forward(module: nn.Module) -> Callable:

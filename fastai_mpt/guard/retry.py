@@ -25,13 +25,18 @@ from ..rehearsal.job import Job
 from ..shadow.remedies import SMELLS_OF_TYPES
 from ..shadow.verdict import in_fp32, keeping
 
-# %% ../../nbs/guard/retry.ipynb #e0f54563
+# %% ../../nbs/guard/retry.ipynb #27b2b1f7
 _SMELLS_OF_LAYOUT = re.compile(r"size and stride|contiguous")
 
 
 def _smaller(job: Job, plan: Plan, error: Exception) -> Plan | None:
+    was_holding = any(holds() for holds in offers(job.levers, "holds_memory").values())
+    for release in offers(job.levers, "release").values():
+        release()
     gc.collect()
     empty_cache(job.device)
+    if was_holding:
+        return plan
     return next(
         filter(None, (give_way(job, plan, error) for give_way in offers(job.levers, "give_way").values())), None
     )

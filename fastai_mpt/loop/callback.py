@@ -95,7 +95,7 @@ class AutoMixedPrecision(Stepper, MixedPrecision):
         self.plan = self.plan or Plan().choose("forced", ONE_PREDICTION, precision="fp32")
         run()
 
-# %% ../../nbs/loop/callback.ipynb #133c564a
+# %% ../../nbs/loop/callback.ipynb #7b92bf2c
 @patch
 def around_fit(self: AutoMixedPrecision, run: Run) -> None:
     refuse_rivals(self.learn)
@@ -110,6 +110,8 @@ def around_fit(self: AutoMixedPrecision, run: Run) -> None:
                 Tracked(self.learn).gradients.clear()
             raise
         finally:
+            for release in offers(self.levers, "release").values():
+                release()
             if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
                 del self.history[start:]
         self.announce()

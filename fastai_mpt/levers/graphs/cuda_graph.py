@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #e314b8a7
+# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #ec958595
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from fastai_mpt.core.ranks import Ranks
+from fastai_mpt.hardware.memory import has_room_to_double
 from fastai_mpt.levers.graphs.recorder import RECORDERS
 from fastai_mpt.levers.graphs.replay import Replay, Tally
 from fastai_mpt.levers.kernels.kernel import Kernel
@@ -21,7 +22,7 @@ from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal
 
-# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #24555480
+# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #08126f6d
 MIN_BATCHES = 16  # in a shorter pass, a recording seldom earns back the few steps that it costs
 
 
@@ -33,6 +34,7 @@ class CudaGraph(Kernel):
     def __init__(self) -> None:
         self.tally = self.last = Tally()  # of the last batches, and of the last that trained
         self.told: str | None = None
+        self.spare: Replay | None = None  # the last epoch's, with its recording
 
     def trial(self, job: Job, plan: Plan) -> Trial | None:
         pays_from = plan.choices[self.name].pays_from if self.name in plan.choices else None
@@ -57,11 +59,33 @@ class CudaGraph(Kernel):
         job = execution.job
         tally = Tally(obstacle=self._obstacle(job, execution.plan) if job else self.last.obstacle)
         self.tally = tally
-        if job and job.training:
+        trains = bool(job and job.training)
+        replay = Replay(execution, tally, self.spare if trains and not tally.obstacle else None)
+        if trains or not tally.obstacle:  # graphs are only freed together, so there is one at a time
+            self.release()
+        if trains:
             self.last = tally
             execution.undo.callback(self._tell, job.tell)
-        execution.routes.append(Replay(execution, tally).route)
+        execution.undo.callback(self._keep_or_free, replay, job if trains else None)
+        execution.routes.append(replay.route)
         execution.unsettled = True
+
+    def _keep_or_free(self, replay: Replay, job: Job | None) -> None:
+        place = vars(job.learn) if job else {}
+        is_between_epochs = place.get("iter") == place.get("n_iter", 0) - 1 and "epoch" in place
+        if job and replay.recording and is_between_epochs and has_room_to_double(job.device):
+            self.spare = replay
+        else:
+            replay.recording = None
+
+    def holds_memory(self) -> bool:
+        return self.spare is not None
+
+    def release(self) -> None:
+        self.spare = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"spare": None}
 
     def _tell(self, tell: Callable[[str], None]) -> None:
         if self.last.obstacle not in (None, self.told):
@@ -69,7 +93,8 @@ class CudaGraph(Kernel):
             tell(f"to_mpt: batches run without the CUDA graph, since\n{self.told}.")
 
     def review(self, plan: Plan) -> Plan:
-        self.last = self.last if self.name in plan.on else Tally()  # of a trial that it lost
+        if self.name not in plan.on:  # it has lost its trial
+            self.last, self.spare = Tally(), None
         return plan
 
     def note(self, stage: Rehearsal, plan: Plan) -> str | None:

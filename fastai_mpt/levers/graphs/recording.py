@@ -69,7 +69,7 @@ class _Graphs:
         if any(self.differentiable):
             self.backward, self.gradients = recorder.record(lambda: passes.gradients(live, weights, self.arriving))
 
-# %% ../../../nbs/levers/graphs/recording.ipynb #0dcd69f1
+# %% ../../../nbs/levers/graphs/recording.ipynb #a446db90
 class Recording:
     "The passes of `forward(*inputs)`, which computes the model of `execution`"
 
@@ -92,6 +92,17 @@ class Recording:
     def is_current(self) -> bool:
         "Whether the model is still as it was recorded"
         return self.settings.hold() and outline(self.passes.carried_values()) == self.carried_outline
+
+    def resume(self, execution: Execution, forward: Callable) -> bool:
+        "Serve `execution`, in a later epoch, if the plan and the model are still as they were recorded"
+        passes = self.passes
+        plans = [(each.plan.key, each.plan.written) for each in (passes.execution, execution)]
+        if plans[0] != plans[1] or passes.execution.model is not execution.model:
+            return False
+        if not self.settings.hold_but_for_wrappers():
+            return False
+        passes.execution, passes.forward, self.settings = execution, forward, Settings(passes.owners, passes.carried)
+        return self.is_current()
 
     def __call__(self, inputs: tuple) -> Any:
         "What `forward(*inputs)` returns"
@@ -134,7 +145,7 @@ class Recording:
             results, gradients = zip(*((r, g) for r, g in pairs if g is not None and r.requires_grad), strict=True)
             return torch.autograd.grad(results, self.weights, gradients, create_graph=create_graph, allow_unused=True)
 
-# %% ../../../nbs/levers/graphs/recording.ipynb #cf99ae0b
+# %% ../../../nbs/levers/graphs/recording.ipynb #5d1a4418
 class _Step:
     "One replayed forward pass"
 
@@ -158,7 +169,5 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple:
         recording, ctx.step.held = ctx.step.recording(), None
         if recording is None:
-            raise RuntimeError(
-                "This batch's CUDA graph ended with its epoch. To keep batches longer: to_mpt(kernels=[])"
-            )
+            raise RuntimeError("This batch's CUDA graph has ended. To keep batches longer: to_mpt(kernels=[])")
         return None, None, None, *recording.backward(ctx.step, arriving, lambda: ctx.saved_tensors)

@@ -20,7 +20,7 @@ from fastai_mpt.levers.graphs.recording import Recording
 from fastai_mpt.levers.graphs.settings import outline
 from fastai_mpt.plan.execution import Execution
 
-# %% ../../../nbs/levers/graphs/replay.ipynb #8c496949
+# %% ../../../nbs/levers/graphs/replay.ipynb #5a5b1d8e
 @dataclass
 class Tally:
     "How the calls of one pass ran"
@@ -32,17 +32,17 @@ class Tally:
     def __str__(self) -> str:
         return f"{self.replayed} of {self.calls} batches" + (f"; {self.obstacle}" if self.obstacle else "")
 
-
+# %% ../../../nbs/levers/graphs/replay.ipynb #dec9ed6c
 class Replay:
     "Runs the model of `execution` from a recording where that is possible"
 
-    def __init__(self, execution: Execution, tally: Tally) -> None:
-        self.execution, self.tally = execution, tally
+    def __init__(self, execution: Execution, tally: Tally, earlier: "Replay | None" = None) -> None:
+        self.execution, self.tally, self.earlier = execution, tally, earlier
         self.recording: Recording | None = None
         self.key: tuple = ()
         self.alike, self.patience, self.running = 0, 2, False
         self.dropped: list[Recording] = []  # without their graphs, for backward passes that are still to come
-        execution.undo.callback(vars(self).update, recording=None, dropped=[])
+        execution.undo.callback(vars(self).update, earlier=None, dropped=[])
 
     def route(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward(*args, **kwargs)` returns"
@@ -80,6 +80,8 @@ class Replay:
                 self._drop()
             self.key, self.alike = key, self.alike + 1 if self.key in (key, ()) else 1
             if self.recording is None and self.alike >= self.patience:
+                self.recording = self._taken_over(forward)
+            if self.recording is None and self.alike >= self.patience:
                 # Its many short-lived objects would set off a full collection, which takes as long as several steps.
                 with uninterrupted(), collection_paused():
                     self.recording = self._record(forward, inputs)
@@ -87,6 +89,13 @@ class Replay:
             known = isinstance(error, CannotReplay)
             self.tally.obstacle = str(error) if known else f"recording failed ({first_line(error)})"
             self._drop()
+
+    def _taken_over(self, forward: Callable) -> Recording | None:
+        if (earlier := self.earlier) is None:
+            return None
+        recording, earlier.recording, self.earlier = earlier.recording, None, None
+        is_usable = recording and not recording.shortfall and earlier.key == self.key
+        return recording if recording and is_usable and recording.resume(self.execution, forward) else None
 
     def _drop(self) -> None:
         if self.recording:

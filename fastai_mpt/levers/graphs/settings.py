@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/levers/graphs/settings.ipynb #b0f3f057
+# %% ../../../nbs/levers/graphs/settings.ipynb #715e39f6
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -15,7 +15,7 @@ from typing import Any
 from fastai.torch_core import TensorBase
 from torch import Tensor
 
-from fastai_mpt.core.layers import GLOBAL_HOOKS, TORCH_OWN
+from fastai_mpt.core.layers import GLOBAL_HOOKS, TORCH_OWN, wraps_the_same
 from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.levers.graphs.purity import WATCHED_TABLES
 from fastai_mpt.levers.graphs.recorder import CannotReplay
@@ -38,7 +38,7 @@ def outline(value: Any) -> tuple:
         return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
     raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
 
-# %% ../../../nbs/levers/graphs/settings.ipynb #125ec6a1
+# %% ../../../nbs/levers/graphs/settings.ipynb #d21c2e28
 class Settings:
     "The attributes of `owners` as they are now, except for the `free` ones"
 
@@ -109,6 +109,14 @@ class Settings:
                 raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
         return found
 
+    def hold_but_for_wrappers(self) -> bool:
+        "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
+        try:
+            changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
+        except CannotReplay:
+            return False
+        return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
+
     def restore(self) -> None:
         "Put every attribute back"
         for table, saved in self._compared():
@@ -116,7 +124,7 @@ class Settings:
                 table.clear()
                 (table.extend if isinstance(table, list) else table.update)(saved)
 
-
+# %% ../../../nbs/levers/graphs/settings.ipynb #41604238
 def _may_hold_tensors(value: Any) -> bool:
     return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.rnn import rnn_cbs
 from fastai.callback.training import GradientAccumulation
 from fastai.layers import PartialLambda
@@ -20,6 +21,7 @@ from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastai_mpt.levers.graphs.recording import Recording
 from support import At, assert_at_rest, assert_same, convnet, flat_weights, images, mlp, raising, replays, rows, toy
 
 BATCHES = 16
@@ -321,7 +323,7 @@ def test_short_passes_and_devices_without_graphs_run_in_python():
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
-def test_no_recording_outlives_its_pass(card, error):
+def test_no_recording_outlives_its_fit(card, error):
     learn, recordings = language_model(card).to_mpt("fp32", kernels="cuda_graph"), []
 
     def remember(learn):
@@ -336,6 +338,57 @@ def test_no_recording_outlives_its_pass(card, error):
     gc.collect()
     assert recordings[0]() is None
     assert_at_rest(learn)
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    "Weak references to those that are made"
+    made, real = [], Recording.__init__
+    monkeypatch.setattr(Recording, "__init__", lambda self, *args: real(self, *args) or made.append(weakref.ref(self)))
+    return made
+
+
+@pytest.mark.parametrize("make", [lambda card: toy(card, convnet, images(ROWS)), recurrent, weight_normed])
+def test_one_recording_serves_every_epoch(card, mode, recordings, make):
+    learn = both(lambda: make(card), lambda learn: learn.fit(3), **mode)
+    assert len(recordings) == 1 and replays(learn).replayed == BATCHES - 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[2], "p", model[2].p / 2),
+        lambda model: setattr(model[0].weight, "data", model[0].weight.data / 2),
+        lambda model: model[0].bias.requires_grad_(not model[0].bias.requires_grad),
+        lambda model: model.__setitem__(3, nn.Sigmoid()),
+    ],
+)
+def test_a_change_between_epochs_is_recorded_anew(card, recordings, change):
+    def train(learn):
+        learn.fit(3, cbs=At("after_epoch", lambda learn: change(learn.model), None))
+
+    both(lambda: toy(card, noisy, rows(ROWS)), train)
+    assert len(recordings) == 3
+
+
+def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(card, recordings):
+    def short_of_memory(module, inputs):
+        gc.collect()
+        if not module.training and recordings[-1]() is not None:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def validating(learn):
+        learn.hook = learn.model[0].register_forward_pre_hook(short_of_memory)
+
+    learn = toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph")
+    learn.fit(2, cbs=Callback(before_validate=validating, after_validate=lambda cb: cb.hook.remove()))
+    assert len(recordings) == 2 and not learn.mpt.amendment.on
+
+
+def test_a_recording_is_not_kept_without_room(card, recordings, monkeypatch):
+    monkeypatch.setattr("fastai_mpt.levers.graphs.cuda_graph.has_room_to_double", lambda device: False)
+    toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph").fit(2)
+    assert len(recordings) == 2
 
 
 @pytest.mark.cuda
