@@ -98,6 +98,7 @@ CONTENDERS: dict[str, Callable] = {
 def peak_of_fit(name: str, batch: int, contender: str, precision: str, more: dict[str, Any]) -> int:
     "Two training batches, so that the second has the optimizer's state, and one of validation"
     warnings.filterwarnings("ignore", ".* is emulated on")
+    transformers.logging.set_verbosity_error()
     workload = WORKLOADS[name]
     learn = replace(workload, input_shape=(batch, *workload.input_shape)).learner(batches=(2, 1))
     learn.remove_cb(ProgressCallback).logger = lambda row: None

@@ -26,8 +26,17 @@ def tiny_layers() -> nn.Module:
     return nn.Sequential(*(ConvLayer(4, 4, 1) for _ in range(48)), PoolFlatten(), nn.Linear(4, 10))
 
 
+def wide_layers() -> nn.Module:
+    return nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
+
+
 TINY = Workload("48 tiny ConvLayers", tiny_layers, (8, 4, 4, 4))
-SMALL = [Workload("one Linear", partial(nn.Linear, 16, 10), (64, 16)), *GROUPS["small"], TINY]
+SMALL = [
+    Workload("one Linear", partial(nn.Linear, 16, 10), (64, 16)),
+    Workload("three wide Linears", wide_layers, (8, 512)),
+    *GROUPS["small"],
+    TINY,
+]
 WITHOUT: dict[str, Callable] = {
     "dispatch": partial(patch.object, seam, "_dispatch", Learner.__call__.stock),
     "the flat loss": partial(patch.object, BaseLoss, "_contiguous", BaseLoss._contiguous.stock),

@@ -137,7 +137,7 @@ def _run(call: Call, given: dict[Value, Tensor]) -> Any:
 def results_of(result: Any) -> Any:
     return result if isinstance(result, (tuple, list)) else (result,)
 
-# %% ../../../nbs/levers/memory/blocks.ipynb #900091b2
+# %% ../../../nbs/levers/memory/blocks.ipynb #5fa3e80e
 class Blocks(list[Block]):
     "Those of one forward pass"
 
@@ -156,9 +156,15 @@ class Blocks(list[Block]):
 
     def thin(self) -> None:
         "Merge while too much is held. The last block is still growing"
-        while len(self) > 2 and sum([block.held for block in self]) > 1.5 * max([block.size for block in self]):
+        while len(self) > 2:
+            held, largest = sum([block.held for block in self]), max([block.size for block in self])
+            if held <= 0.5 * largest:
+                return
             scores = [(a.size + b.size) / (b.held + 1) for a, b in zip(self, self[1:-1], strict=False)]
-            self.merge(1 + scores.index(min(scores)))
+            index = 1 + scores.index(min(scores))
+            if held <= 1.5 * largest and self[index - 1].size + self[index].size > largest:
+                return
+            self.merge(index)
 
     def peak(self, without: int = -1) -> int:
         "The most that the backward pass holds at once, if the cut before block `without` were gone"
@@ -169,6 +175,12 @@ class Blocks(list[Block]):
         return highest
 
     def finish(self) -> None:
-        "Merge while that lowers the peak"
+        "Merge while that lowers the peak, and then wherever it leaves the peak as it is, so that less is held"
         while len(self) > 1 and self.peak(index := min(range(1, len(self)), key=self.peak)) < self.peak():
             self.merge(index)
+        peak, index = self.peak(), 1
+        while index < len(self):
+            if self.peak(without=index) <= peak:
+                self.merge(index)
+            else:
+                index += 1
