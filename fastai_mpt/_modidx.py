@@ -2092,6 +2092,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_mpt/shadow/twins.py'),
                                          'fastai_mpt.shadow.twins._is_plain_float': ( 'shadow/twins.html#_is_plain_float',
                                                                                       'fastai_mpt/shadow/twins.py'),
+                                         'fastai_mpt.shadow.twins._is_vast': ('shadow/twins.html#_is_vast', 'fastai_mpt/shadow/twins.py'),
                                          'fastai_mpt.shadow.twins._may_repeat': ( 'shadow/twins.html#_may_repeat',
                                                                                   'fastai_mpt/shadow/twins.py'),
                                          'fastai_mpt.shadow.twins._versions': ('shadow/twins.html#_versions', 'fastai_mpt/shadow/twins.py'),

@@ -21,7 +21,7 @@ from ..core.snapshot import SMALL
 from ..core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
 from ..rehearsal.writes import written_by
 
-# %% ../../nbs/shadow/twins.ipynb #95923db5
+# %% ../../nbs/shadow/twins.ipynb #b2685b56
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _WIDENED: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
@@ -38,6 +38,13 @@ def _may_repeat(function: Callable, kwargs: dict) -> bool:
 
 def _generator_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _is_vast(result: Tensor, argument: Tensor, input_size: int) -> bool:
+    "Whether `result` dwarfs the rest of a pass, as a language model's logits and a U-Net's last feature maps do"
+    if result.ndim >= 4 and result.numel() > max(2**20, 16 * input_size):
+        return True
+    return result.ndim > 1 and result.shape[-1] >= 1024 and result.numel() > 8 * argument.numel()
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
@@ -92,15 +99,15 @@ class Twins:
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #43152ad2
+# %% ../../nbs/shadow/twins.ipynb #a788a5e8
 class Shadow(TorchFunctionMode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
         super().__init__()
         self.device, self.twins, self.is_partial = device, Twins(), False
-        self.is_frugal = False  # if so, a result as vast as a language model's logits gets no twin
-        self.too_many = math.inf  # the size of the smallest such result
+        self.is_frugal = False  # if so, a vast result gets no twin
+        self.too_many, self.input_size = math.inf, 0  # elements: of the smallest such result, and of the first input
         self.on_call = on_call  # gets the name, the arguments' tensors and the results of each call that was followed
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -132,8 +139,8 @@ class Shadow(TorchFunctionMode):
     ) -> None:
         name, is_safe = getattr(function, "__name__", ""), all(self.twins.get(t) is not None for t in written)
         exact, count = None, sum(tensor.numel() for tensor in made)
-        is_wide = self.is_frugal and made and made[0].ndim > 1 and made[0].shape[-1] >= 1024
-        if is_wide and count > 8 * sum(tensor.numel() for tensor in given[:1]):
+        self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
+        if self.is_frugal and made and given and _is_vast(made[0], given[0], self.input_size):
             self.too_many = min(self.too_many, count)
         if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
             self.is_partial = True

@@ -97,7 +97,7 @@ def _find_leaps(events: list[tuple[str, bool, list[int]]], values: list[float], 
         if is_entering:
             running.append((name, [of_spread, of_size]))
 
-# %% ../../nbs/shadow/watch.ipynb #f4730692
+# %% ../../nbs/shadow/watch.ipynb #d7ae4fe3
 class Watch:
     "One forward pass under `execution`, with the shadow"
 
@@ -110,6 +110,7 @@ class Watch:
         self.figures: list[Tensor] = []  # all on the device, to be read together
         self.places: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of a tensor's figures among those
         self.events: list[tuple[str, bool, list[int]]] = []  # layer, whether it is entered, and its values' places
+        self.compared = 0  # the events before the shadow first left a result out
         self.peaks: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the place of the largest value of an fp16 tensor
         self.calls: list[tuple[str, int, list[int]]] = []  # layer, and the peaks of a result and of its arguments
         large = [buffer for buffer in execution.model.buffers() if type(buffer) is Tensor and buffer.numel() > SMALL]
@@ -155,6 +156,7 @@ class Watch:
             dense = [t for t in floats_in(value) if t.layout == torch.strided and not t.is_nested and t.numel()]
             tensors = [t for t in dense if t.device == self.execution.device][: 4 if name else None]
             self.events.append((name, is_entering, [self._place(t, 128 if name else 2**12) for t in tensors]))
+            self.compared += self.shadow.too_many == math.inf
 
     def _place(self, tensor: Tensor, count: int) -> int:
         "Where the `_figures` of `tensor` are"
@@ -183,6 +185,9 @@ class Watch:
         values, found = torch.stack(self.figures).tolist() if self.figures else [], self.found
         outputs = [values[place : place + 4] for place in self.events[-1][2]]
         found.error = max((error for error, _, _, has_twin in outputs if has_twin), default=None)
+        if self.compared < len(self.events):  # the last twin before a vast result stands for the outputs
+            known = [values[i] for *_, places in self.events[: self.compared] for i in places if values[i + 3]]
+            found.error = max([*known[-1:], *filter(None, [found.error])], default=None)
         soundness, found.is_partial = min((output[2] for output in outputs), default=2), self.shadow.is_partial
         found.is_finite, found.has_nan = soundness == 2, soundness == 0
         found.written = self.writes.names_in(self.execution.model)

@@ -11,7 +11,7 @@ import torch
 import transformers
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation, GradientClip
-from fastai.layers import Lambda, ResBlock
+from fastai.layers import Lambda, PoolFlatten, ResBlock
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import mae
 from fastai.optimizer import SGD, Adam, OptimWrapper
@@ -247,6 +247,18 @@ def test_a_ceiling_names_what_cannot_be_recomputed():
         (learn := on_sequences(hand_written, memory=most / 2)).fit(1)
     assert learn.mpt.plan.memory.peak == pytest.approx(most, rel=0.1) and not learn.mpt.plan.part_size
     assert_same(learn, whole, 1e-5)
+
+
+def test_the_check_keeps_no_copy_of_vast_feature_maps():
+    def model():
+        wide = nn.Conv2d(8, 128, 1), nn.Tanh(), nn.Softsign(), nn.Tanh()
+        return nn.Sequential(nn.Conv2d(3, 8, 1), *wide, PoolFlatten(), nn.Linear(128, 1))
+
+    def make(precision):
+        return toy(model=model, data=rows(16, (3, 40, 40))).to_mpt(precision, memory="least")
+
+    assert peak(learn := make("bf16")) < 0.6 * peak(make("fp32"))
+    assert 0 < learn.mpt.plan.error < 0.02
 
 
 def test_bs_find_follows_the_savings():

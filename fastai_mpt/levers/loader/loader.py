@@ -34,7 +34,7 @@ from ...plan.plan import Plan
 from ...rehearsal.job import Job
 from ...rehearsal.stage import Rehearsal
 
-# %% ../../../nbs/levers/loader/loader.ipynb #c8c759d8
+# %% ../../../nbs/levers/loader/loader.ipynb #6b829409
 FREE_SHARE = 0.25  # of the host's free memory may be used by default, by all the ranks on it together
 WORTH, WORTH_SAYING = 0.05, 0.25  # the shares of the time that steps must wait
 _FITS = count(1)
@@ -74,7 +74,8 @@ class Waiting:
         # Workers have two batches each in hand until then, which say nothing about their speed.
         if not self.pays and self.batches > 2 + 3 * self.workers:
             self.judge()
-        if self.stages and not self.workers and self.batches == 1 < self.total:
+        is_served = self.visit and self.visit.counts[CALLS]  # then there will be nothing to explain
+        if self.stages and not (self.workers or is_served) and self.batches == 1 < self.total:
             self.stages.start()
 
     def close(self) -> None:
