@@ -21,7 +21,7 @@ from ..plan.plan import Plan
 from ..rehearsal.outside import each_batch, loader_kept
 from ..rehearsal.stage import Rehearsal
 
-# %% ../../nbs/measure/learning.ipynb #714d4192
+# %% ../../nbs/measure/learning.ipynb #139ba36e
 def _endless(stage: Rehearsal, loader: Any, seed: int) -> Iterator[None]:
     for epoch in count():
         # Each epoch starts its streams anew, so that a set-up which draws differently still gets the same order.
@@ -45,7 +45,7 @@ def losses(stage: Rehearsal, plan: Plan, loader: Any, steps: int, seed: int = 0)
                 torch._foreach_div_(gradients, scale) if gradients else None
                 stage.optimize(execution, opt)
             scale = scale if is_good else max(1.0, scale / 2)
-            found.append(float(loss) if is_good else math.nan)
+            found.append(float(loss.detach()) if is_good else math.nan)
             stage.model.zero_grad()
     return found
 
