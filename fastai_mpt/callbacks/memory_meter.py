@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['MemoryMeter']
 
-# %% ../../nbs/callbacks/memory_meter.ipynb #fc811a5e
+# %% ../../nbs/callbacks/memory_meter.ipynb #14770f56
 from .column import Column
 from ..core.ranks import Ranks
 from ..core.scopes import Run, attributes_kept, learner_device
 from ..hardware.memory import Peak
 from ..hardware.runtime import allocator
-from ..levers.lever import offers
 
-# %% ../../nbs/callbacks/memory_meter.ipynb #47024048
+# %% ../../nbs/callbacks/memory_meter.ipynb #049bd3f9
 class MemoryMeter(Column):
     "Log each epoch's peak memory, in MB: allocated on a GPU, resident on a CPU; the largest of all ranks"
 
@@ -25,13 +24,10 @@ class MemoryMeter(Column):
         self.watch: Peak | None = None
 
     def during_epoch(self, run: Run) -> None:
-        levers = self.learn.mpt.levers if hasattr(self.learn, "mpt") else {}
-        # A card only counts a CUDA graph's memory in the epoch that records it.
-        earlier = self.peak if any(holds() for holds in offers(levers, "holds_memory").values()) else None
         with attributes_kept(self, "watch"):
             self.peak, self.watch = None, (watch := Peak(learner_device(self.learn)))
             run()
-        self.peak = max(watch.read() or 0, earlier or 0) or None
+        self.peak = watch.read()
         self.reserved = card.max_memory_reserved(watch.device) if (card := allocator(watch.device)) else None
         self.value = max(Ranks(self.learn.model).gather(self.peak or 0)) / 1e6 or None
 

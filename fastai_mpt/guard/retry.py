@@ -25,17 +25,15 @@ from ..rehearsal.job import Job
 from ..shadow.remedies import SMELLS_OF_TYPES
 from ..shadow.verdict import in_fp32, keeping
 
-# %% ../../nbs/guard/retry.ipynb #27b2b1f7
+# %% ../../nbs/guard/retry.ipynb #fa6a9ccc
 _SMELLS_OF_LAYOUT = re.compile(r"size and stride|contiguous")
 
 
 def _smaller(job: Job, plan: Plan, error: Exception) -> Plan | None:
-    was_holding = any(holds() for holds in offers(job.levers, "holds_memory").values())
-    for release in offers(job.levers, "release").values():
-        release()
+    has_freed = any([release() for release in offers(job.levers, "release").values()])
     gc.collect()
     empty_cache(job.device)
-    if was_holding:
+    if has_freed:
         return plan
     return next(
         filter(None, (give_way(job, plan, error) for give_way in offers(job.levers, "give_way").values())), None
@@ -54,7 +52,7 @@ def _mended(job: Job, plan: Plan, error: Exception, stage: str, hand_written: li
     suspects += ["compile"] * type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
     return next((plan.choose("forced", f"with it, {what}", **{n: fastais_way(n)}) for n in suspects if n in on), None)
 
-# %% ../../nbs/guard/retry.ipynb #85b01865
+# %% ../../nbs/guard/retry.ipynb #8644744e
 def plan_after(
     error: Exception, job: Job, plan: Plan, attempt: Attempt, in_callback: bool, race: Race | None
 ) -> Plan | None:
@@ -79,7 +77,9 @@ def plan_after(
     is_seen = Ranks(job.learn.model).count > 1 or (is_memory and would_see_twice(job.learn))
     if better and can_repeat and (is_early or not is_seen):
         return better
-    if better:
+    if better is plan:
+        add_advice(error, "the last epoch's CUDA graph held some of the memory. To get past this: to_mpt(kernels=[])")
+    elif better:
         add_advice(error, f"{changes(plan, better)}.\nTo get past this: {better.pin(job.options)}")
     elif is_memory:
         fixed = fixed_bytes(job.model, job.learn.opt, plan.precision != "fp32")

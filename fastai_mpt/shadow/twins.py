@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Twins', 'Shadow', 'saving_aliases']
 
-# %% ../../nbs/shadow/twins.ipynb #a8307516
+# %% ../../nbs/shadow/twins.ipynb #a3c7bce1
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,7 +21,7 @@ from ..core.snapshot import SMALL
 from ..core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
 from ..rehearsal.writes import written_by
 
-# %% ../../nbs/shadow/twins.ipynb #b2685b56
+# %% ../../nbs/shadow/twins.ipynb #3b67ce28
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _WIDENED: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
@@ -40,22 +40,30 @@ def _generator_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
 
-def _is_vast(result: Tensor, argument: Tensor, input_size: int) -> bool:
-    "Whether `result` dwarfs the rest of a pass, as a language model's logits and a U-Net's last feature maps do"
-    if result.ndim >= 4 and result.numel() > max(2**20, 16 * input_size):
-        return True
+def _are_logits(result: Tensor, argument: Tensor) -> bool:
     return result.ndim > 1 and result.shape[-1] >= 1024 and result.numel() > 8 * argument.numel()
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
-# %% ../../nbs/shadow/twins.ipynb #db19800d
+# %% ../../nbs/shadow/twins.ipynb #52b79e0d
 class Twins:
     "The fp32 twins of the tensors that are alive"
 
     def __init__(self) -> None:
         self.table: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.batch = 0  # its size, during a call that is only followed on its first samples
+
+    def batch_to_cut(self, given: list[Tensor], vast: Tensor | None) -> int:
+        "The size of the batch, if a call on `given` makes something `vast` or meets a short twin; otherwise 0"
+        short = [tensor for tensor in given if (twin := self.get(tensor)) is not None and twin.shape != tensor.shape]
+        return len(vast) if vast is not None else len(short[0]) if short else 0
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        "The samples of `tensor` that the present call is followed on"
+        is_batched = self.batch and tensor.ndim > 1 and len(tensor) == self.batch
+        return tensor[: max(2, self.batch // 8)] if is_batched and not isinstance(tensor, nn.Parameter) else tensor
 
     def get(self, tensor: Tensor) -> Tensor | None:
         "The twin of `tensor`, if it has been rounded"
@@ -73,7 +81,8 @@ class Twins:
         if not isinstance(value, Tensor):
             return value
         if (twin := self.get(value)) is not None:
-            return twin
+            return self.cut(twin)
+        value = self.cut(value)
         # BatchNorm writes to its statistics without saying so, so a small tensor is a copy.
         dtype = torch.float32 if value.dtype in HALF_TYPES else value.dtype
         return value.detach().to(dtype, copy=value.numel() <= SMALL)
@@ -82,7 +91,7 @@ class Twins:
         "Make `exact` the twins of `made`. No twin shares memory with a real tensor, since both get written"
         real_memory = set(storages_in(given))
         for real, twin in zip(made, exact, strict=False):
-            if _is_plain_float(real) and real.shape == twin.shape and twin.is_floating_point():
+            if _is_plain_float(real) and self.cut(real).shape == twin.shape and twin.is_floating_point():
                 is_shared = twin.untyped_storage() in real_memory
                 if not is_shared or real.dtype in HALF_TYPES:
                     self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
@@ -92,22 +101,22 @@ class Twins:
 
         def correct(tensor: Tensor) -> Tensor:
             with torch._C.DisableTorchFunction():
-                if (twin := self.get(tensor)) is None:
+                if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
                     return tensor
                 difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
             return tensor + difference
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #a788a5e8
+# %% ../../nbs/shadow/twins.ipynb #5446cf83
 class Shadow(TorchFunctionMode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
         super().__init__()
         self.device, self.twins, self.is_partial = device, Twins(), False
-        self.is_frugal = False  # if so, a vast result gets no twin
-        self.too_many, self.input_size = math.inf, 0  # elements: of the smallest such result, and of the first input
+        self.is_frugal = False  # if so, vast feature maps get short twins, and a language model's logits none
+        self.too_many, self.input_size = math.inf, 0  # elements: of those logits, and of the first input
         self.on_call = on_call  # gets the name, the arguments' tensors and the results of each call that was followed
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -140,22 +149,30 @@ class Shadow(TorchFunctionMode):
         name, is_safe = getattr(function, "__name__", ""), all(self.twins.get(t) is not None for t in written)
         exact, count = None, sum(tensor.numel() for tensor in made)
         self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
-        if self.is_frugal and made and given and _is_vast(made[0], given[0], self.input_size):
+        if self.is_frugal and made and given and _are_logits(made[0], given[0]):
             self.too_many = min(self.too_many, count)
         if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
             self.is_partial = True
             return
+        is_vast = self.is_frugal and made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
+        self.twins.batch = batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
+        cut = self.twins.cut
         if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:
-            exact = self.twins.argument(args[0]) * (made[0] != 0) / (1 - share)
+            exact = self.twins.argument(args[0]) * (cut(made[0]) != 0) / (1 - share)
         elif "empty" in name:
-            exact = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in made]
+            exact = [torch.zeros_like(cut(tensor), dtype=torch.float32) for tensor in made]
         elif is_safe and not has_drawn and _may_repeat(function, kwargs) and all(map(_is_plain_float, made[:1])):
-            exact = self._in_fp32(_WIDENED.get(function, function), args, kwargs)
+            if not (batch and "batch_norm" in name and kwargs.get("training")):  # its statistics need every sample
+                exact = self._in_fp32(_WIDENED.get(function, function), args, kwargs)
+        if batch and [t.shape for t in tensors_in(exact)] != [cut(t).shape for t in made]:
+            exact = None
+        for tensor in written if batch and exact is not None else ():
+            self.twins.table[tensor] = cut(self.twins.table[tensor])  # its other samples were not followed
         if exact is None:
             self.is_partial = True
             for tensor in written:
                 self.twins.table.pop(tensor, None)
-            exact = [t.detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
+            exact = [cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
         self.twins.pair(made, tensors_in(exact), given)
         self.on_call(name, given, made + written)
 

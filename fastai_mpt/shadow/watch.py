@@ -97,7 +97,7 @@ def _find_leaps(events: list[tuple[str, bool, list[int]]], values: list[float], 
         if is_entering:
             running.append((name, [of_spread, of_size]))
 
-# %% ../../nbs/shadow/watch.ipynb #d7ae4fe3
+# %% ../../nbs/shadow/watch.ipynb #23f12560
 class Watch:
     "One forward pass under `execution`, with the shadow"
 
@@ -185,7 +185,7 @@ class Watch:
         values, found = torch.stack(self.figures).tolist() if self.figures else [], self.found
         outputs = [values[place : place + 4] for place in self.events[-1][2]]
         found.error = max((error for error, _, _, has_twin in outputs if has_twin), default=None)
-        if self.compared < len(self.events):  # the last twin before a vast result stands for the outputs
+        if self.compared < len(self.events):  # the last twin before the logits stands for the outputs
             known = [values[i] for *_, places in self.events[: self.compared] for i in places if values[i + 3]]
             found.error = max([*known[-1:], *filter(None, [found.error])], default=None)
         soundness, found.is_partial = min((output[2] for output in outputs), default=2), self.shadow.is_partial
@@ -199,7 +199,7 @@ class Watch:
                 found.overflows.append(name)
         return found
 
-# %% ../../nbs/shadow/watch.ipynb #76b91e9a
+# %% ../../nbs/shadow/watch.ipynb #abb26828
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
@@ -212,6 +212,7 @@ def _figures(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
     "Its two errors, from `count` values of each sample, its `_soundness`, and whether it has a twin"
     pair, soundness = tensor.new_zeros(2, dtype=torch.float32), _soundness(tensor)
     if twin is not None:
+        tensor = tensor if tensor.shape == twin.shape else tensor[: len(twin)]
         is_comparable = (soundness > 0) | (_soundness(twin) == 0)  # an overflow counts wherever the sample fell
         pair = torch.where(is_comparable, errors(sampled(tensor, count), sampled(twin, count)), math.inf)
     return [*pair, soundness, torch.full_like(soundness, twin is not None)]

@@ -3,6 +3,7 @@
 import gc
 import random
 import warnings
+import weakref
 from collections import Counter
 from functools import partial
 
@@ -249,7 +250,7 @@ def test_a_ceiling_names_what_cannot_be_recomputed():
     assert_same(learn, whole, 1e-5)
 
 
-def test_the_check_keeps_no_copy_of_vast_feature_maps():
+def test_the_check_follows_vast_feature_maps_on_a_few_samples():
     def model():
         wide = nn.Conv2d(8, 128, 1), nn.Tanh(), nn.Softsign(), nn.Tanh()
         return nn.Sequential(nn.Conv2d(3, 8, 1), *wide, PoolFlatten(), nn.Linear(128, 1))
@@ -257,8 +258,40 @@ def test_the_check_keeps_no_copy_of_vast_feature_maps():
     def make(precision):
         return toy(model=model, data=rows(16, (3, 40, 40))).to_mpt(precision, memory="least")
 
-    assert peak(learn := make("bf16")) < 0.6 * peak(make("fp32"))
+    assert peak(learn := make("bf16")) < 0.8 * peak(make("fp32"))
     assert 0 < learn.mpt.plan.error < 0.02
+
+
+@pytest.mark.parametrize("channels, bs", [(32, 8), (16, 16)])
+@pytest.mark.parametrize("is_faulty", [True, False])
+def test_a_fault_in_vast_feature_maps_is_found_while_saving(channels, bs, is_faulty):
+    def model():
+        stem = nn.Conv2d(1, 2 * channels, 1), nn.BatchNorm2d(2 * channels), nn.ReLU(True), nn.Dropout(0.1)
+        angles = Lambda(lambda x: (x + 4096 * is_faulty).sin())
+        return nn.Sequential(*stem, nn.Conv2d(2 * channels, channels, 1), angles, nn.Conv2d(channels, 1, 1))
+
+    x = rows(2 * bs, (1, 72, 72))[0]
+    plans = []
+    for memory in ("auto", "least"):
+        (learn := toy(model=model, data=(x, x), valid=(x, x), bs=bs).to_mpt("bf16", memory=memory)).fit(1)
+        plans.append(learn.mpt.plan)
+    assert plans[0].keep_fp32 == plans[1].keep_fp32 and ("5" in plans[1].keep_fp32) == is_faulty
+
+
+def test_cyclic_garbage_is_still_collected_while_saving():
+    alive, counts = weakref.WeakSet(), []
+
+    class Knot:
+        pass
+
+    def knotted(x):
+        alive.add(knot := Knot())
+        knot.itself, knot.padding = knot, [[] for _ in range(2000)]
+        counts.append(len(alive))
+        return x
+
+    toy(model=lambda: mlp(Lambda(knotted)), data=rows(800)).to_mpt("fp32", memory="least").fit(1)
+    assert max(counts) < 30
 
 
 def test_bs_find_follows_the_savings():

@@ -22,7 +22,7 @@ from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal
 
-# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #08126f6d
+# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #048b7444
 MIN_BATCHES = 16  # in a shorter pass, a recording seldom earns back the few steps that it costs
 
 
@@ -60,9 +60,9 @@ class CudaGraph(Kernel):
         tally = Tally(obstacle=self._obstacle(job, execution.plan) if job else self.last.obstacle)
         self.tally = tally
         trains = bool(job and job.training)
-        replay = Replay(execution, tally, self.spare if trains and not tally.obstacle else None)
-        if trains or not tally.obstacle:  # graphs are only freed together, so there is one at a time
+        if trains == bool(tally.obstacle):  # it is of no use, or a validation records: graphs are only freed together
             self.release()
+        replay = Replay(execution, tally, self.spare if trains else None)
         if trains:
             self.last = tally
             execution.undo.callback(self._tell, job.tell)
@@ -72,17 +72,20 @@ class CudaGraph(Kernel):
 
     def _keep_or_free(self, replay: Replay, job: Job | None) -> None:
         place = vars(job.learn) if job else {}
+        if job:
+            self.release()
         is_between_epochs = place.get("iter") == place.get("n_iter", 0) - 1 and "epoch" in place
         if job and replay.recording and is_between_epochs and has_room_to_double(job.device):
             self.spare = replay
         else:
             replay.recording = None
 
-    def holds_memory(self) -> bool:
-        return self.spare is not None
-
-    def release(self) -> None:
-        self.spare = None
+    def release(self) -> bool:
+        spare, self.spare = self.spare, None
+        if not (spare and spare.recording):
+            return False
+        spare.recording = None  # at once: a `Replay` is in a cycle with its execution
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"spare": None}
@@ -94,7 +97,8 @@ class CudaGraph(Kernel):
 
     def review(self, plan: Plan) -> Plan:
         if self.name not in plan.on:  # it has lost its trial
-            self.last, self.spare = Tally(), None
+            self.last = Tally()
+            self.release()
         return plan
 
     def note(self, stage: Rehearsal, plan: Plan) -> str | None:

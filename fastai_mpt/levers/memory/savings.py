@@ -225,7 +225,7 @@ class Memory(Recomputing, Lever):
         why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
         return -0.3, why, {self.name: "least"}
 
-# %% ../../../nbs/levers/memory/savings.ipynb #6ee4726a
+# %% ../../../nbs/levers/memory/savings.ipynb #7d7ac254
 @contextmanager
 def _young_garbage_only() -> Iterator[None]:
     "A recording is thousands of objects that live for one batch. If they aged, they would set off full collections"
@@ -236,6 +236,8 @@ def _young_garbage_only() -> Iterator[None]:
     finally:
         if middle != 2**20:  # or another thread's batch will put it back
             gc.set_threshold(young, middle, old)
+            if gc.isenabled() and gc.get_count()[1] > middle:
+                gc.collect(1)
 
 
 def _stop_if_over(recording: Recording, room: int, working: int, coming: int) -> None:

@@ -21,6 +21,7 @@ from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastai_mpt.levers.graphs.recorder import collection_paused
 from fastai_mpt.levers.graphs.recording import Recording
 from support import At, assert_at_rest, assert_same, convnet, flat_weights, images, mlp, raising, replays, rows, toy
 
@@ -383,6 +384,18 @@ def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(card, recor
     learn = toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph")
     learn.fit(2, cbs=Callback(before_validate=validating, after_validate=lambda cb: cb.hook.remove()))
     assert len(recordings) == 2 and not learn.mpt.amendment.on
+
+
+@pytest.mark.parametrize("validated, made", [(16, 1), (ROWS, 6)])
+def test_recordings_are_freed_without_a_collection(card, recordings, validated, made):
+    def count(learn):
+        counts.append(sum(recording() is not None for recording in recordings))
+
+    learn, counts = toy(card, noisy, rows(ROWS), rows(validated)).to_mpt("fp32", kernels="cuda_graph"), []
+    with collection_paused():
+        learn.fit(3, cbs=Callback(after_batch=count))
+        count(learn)
+    assert (len(recordings), max(counts), counts[-1]) == (made, 1, 0)
 
 
 def test_a_recording_is_not_kept_without_room(card, recordings, monkeypatch):
