@@ -184,7 +184,7 @@ def fit_in_16_bits(learn, *args, layer=0, **kwargs):
 
 def assert_at_rest(learn):
     "An ordinary, finite fp32 Learner, in a process with nothing switched on"
-    assert torch.is_grad_enabled()
+    assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled()
     assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
     assert torch.backends.cuda.flash_sdp_enabled()
     for p in learn.model.parameters():

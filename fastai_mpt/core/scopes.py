@@ -188,17 +188,20 @@ class Reversible:
         with uninterrupted():
             self.undo.close()
 
-# %% ../../nbs/core/scopes.ipynb #4660af40
+# %% ../../nbs/core/scopes.ipynb #0ebdc052
 @contextmanager
 def closing_all(device_type: str) -> Iterator[None]:
     "After an error or an interrupt in the block, close what it left open and put torch's modes back"
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     nesting, outer = _autocast_nesting(), list(open_contexts())
     functions, dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    with (overrides := torch._C.DisableTorchFunction()):
+        pass  # it now knows whether they were on, and puts that back each time that it is left
     try:
         yield
     except BaseException:
         with uninterrupted():
+            overrides.__exit__(None, None, None)
             for context in reversed([context for context in open_contexts() if context not in outer]):
                 context.__exit__()
             while torch._C._len_torch_function_stack() > functions:

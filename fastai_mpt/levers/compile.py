@@ -40,7 +40,7 @@ def _eager(plan: Plan) -> tuple:
     "What the compiled code depends on"
     return plan.without([name for name in plan.choices if name in LEVERS and LEVERS[name].opaque]).key
 
-# %% ../../nbs/levers/compile.ipynb #03407d8d
+# %% ../../nbs/levers/compile.ipynb #91b3dc5f
 class Compile(Lever):
     "The compiled route through one Learner's model"
 
@@ -51,6 +51,7 @@ class Compile(Lever):
         self.made_for: tuple | None = None  # the plan and the workload
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
         self.wrappers: dict[int, Any] = {}  # around the model's layers; new ones would mean compiling again
+        self.forward: Callable | None = None  # likewise for torch 2.6, although it is an equal bound method
         self.failure: str | None = None
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
@@ -95,8 +96,9 @@ class Compile(Lever):
             self.function = torch.compile(FunctionType(code, globals()), **arguments)
         if self.is_new and execution.job:
             execution.job.tell("to_mpt: compiling the model, which can take a minute or two.")
+        self.forward = self.forward if self.forward == forward else forward
         try:
-            return self.function(forward, *args, **kwargs)
+            return self.function(self.forward, *args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             self._give_up(error)
             return forward(*args, **kwargs)
@@ -128,4 +130,4 @@ class Compile(Lever):
         return 0.3 * run.limits()["memory traffic"], why, {self.name: True}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None, "wrappers": {}}
+        return vars(self) | {"function": None, "forward": None, "wrappers": {}}

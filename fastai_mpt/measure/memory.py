@@ -20,7 +20,7 @@ from fastai_mpt.plan.plan import Plan, checked_part
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.shadow.watch import Watch
 
-# %% ../../nbs/measure/memory.ipynb #cba9e46b
+# %% ../../nbs/measure/memory.ipynb #7d034ff1
 class NewTensors(TorchDispatchMode):
     "While entered, counts the bytes of the tensors that are made, and raises once `limit` of them are alive"
 
@@ -46,6 +46,7 @@ class NewTensors(TorchDispatchMode):
 def step_peak(stage: Rehearsal, plan: Plan, limit: float = float("inf")) -> int:
     "The most that tensors take in a fit's first two steps, weights included; stops at `limit` on a host"
     opt, at_rest = stage.spare_optimizer(), storage_bytes((stage.parameters, stage.xb, stage.yb))
+    at_rest += storage_bytes((stage.xb, stage.yb))  # a fit also holds the loader's own copy, or the next batch
     card, counter = allocator(stage.device), NewTensors(limit - at_rest)
     with stage.following(plan) as execution, nullcontext() if card else counter:
         before = card.memory_allocated(stage.device) if card else 0
