@@ -82,7 +82,7 @@ def _judge(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str]
 
 _ARGUMENTS = {"TabularModel": "layers= and emb_szs=", "AWD_LSTM": "emb_sz and n_hid in config=", "DynamicUnet": None}
 
-# %% ../../nbs/advice/shape_rules.ipynb #7f2baedc
+# %% ../../nbs/advice/shape_rules.ipynb #a5d84ee1
 def _argument(model: nn.Module, layer: str) -> str | None:
     "What sets the sizes of `layer` where fastai has built it, None if nothing does; blank for the user's own layers"
     for name, module in model.named_modules():
@@ -99,8 +99,8 @@ def tensor_core_verdict(ops: list[Op], card: Hardware, precision: str, kept: Col
     "By rule: the share of the arithmetic of `ops` that tensor cores would run, and a sentence that starts yes or no"
     if not card.tensor_cores:
         return 0.0, f"No: {card.name} has no tensor cores."
-    has_tf32, dense = card.capability >= (8, 0), [op for op in ops if op.flops and op.layer is not None]
-    if precision != "fp16" and not has_tf32:
+    dense = [op for op in ops if op.flops and op.layer is not None]
+    if precision != "fp16" and not card.has_tf32:
         return (
             0.0,
             f"No: the tensor cores of {card.name} serve fp16 alone, and this Learner computes in {precision}. "
@@ -109,7 +109,7 @@ def tensor_core_verdict(ops: list[Op], card: Hardware, precision: str, kept: Col
 
     def is_served(op: Op) -> bool:
         is_depthwise = op.kind == "conv" and op.sizes["groups"] == op.sizes["inputs"] > 1
-        in_tf32 = has_tf32 and op.kind in ("conv", "rnn")  # torch's default for cuDNN, and not for matrix products
+        in_tf32 = card.has_tf32 and op.kind in ("conv", "rnn")  # torch's default for cuDNN alone
         return not is_depthwise and (in_tf32 or (precision != "fp32" and not within(str(op.layer), kept)))
 
     share = sum(op.flops for op in dense if is_served(op)) / (sum(op.flops for op in dense) or 1)

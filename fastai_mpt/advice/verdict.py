@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/advice/verdict.ipynb #067d2607
+# %% ../../nbs/advice/verdict.ipynb #3f9c36be
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ import torch
 
 from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.levers.lever import offers
-from fastai_mpt.plan.options import Options, new_levers
+from fastai_mpt.plan.options import Options, new_levers, wants_determinism
 from fastai_mpt.plan.plan import Plan
 
 # %% ../../nbs/advice/verdict.ipynb #3d93d758
@@ -99,7 +99,7 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
     return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
-# %% ../../nbs/advice/verdict.ipynb #dce29308
+# %% ../../nbs/advice/verdict.ipynb #2b74492a
 def _call(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
     options = run.options or Options()
@@ -156,12 +156,7 @@ def changes(run: Measured) -> list[Change]:
     "At most five changes that should each gain a tenth or more, best first, or that make room where there is none"
     worthwhile = (change for change in _changes(run) if change.gain >= 1.1 or change.gain < 1)
     found = sorted(worthwhile, key=lambda change: -change.gain)
-    is_settled = torch.backends.cudnn.benchmark or torch.backends.cudnn.deterministic
-    if (
-        run.hardware.kind == "cuda"
-        and run.could_search
-        and not (is_settled or torch.are_deterministic_algorithms_enabled())
-    ):
+    if run.hardware.kind == "cuda" and run.could_search and not (torch.backends.cudnn.benchmark or wants_determinism()):
         why = "The batches keep their shape, so let cuDNN time its ways to convolve once, and keep the fastest."
         found = [*found[:4], Change(1.0, why, "torch.backends.cudnn.benchmark = True")]
     return found[:5]

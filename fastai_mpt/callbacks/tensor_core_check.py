@@ -21,7 +21,7 @@ from ..plan.options import DTYPES, parse_precision
 from ..rehearsal.ops import Op, recording
 from ..rehearsal.outside import hardware_of, plan_of
 
-# %% ../../nbs/callbacks/tensor_core_check.ipynb #3f4a75f4
+# %% ../../nbs/callbacks/tensor_core_check.ipynb #b2c700af
 _ASSUMED_GPU = "RTX 3090"
 
 
@@ -37,7 +37,7 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
     check_choice("precision", precision, DTYPES)
     if not card.tensor_cores:
         return card, precision, f"{card.name} has no tensor cores, so no size is better than another."
-    if precision != "fp16" and card.capability < (8, 0):
+    if precision != "fp16" and not card.has_tf32:
         raise ValueError(f"The tensor cores of {card.name} cannot run precision={precision!r}. Use 'fp16'.")
     sentence = f"Rules for {'TF32' if precision == 'fp32' else precision} on {card.name}"
     if gpu is None and present.kind != "cuda":

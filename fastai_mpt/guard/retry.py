@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_after']
 
-# %% ../../nbs/guard/retry.ipynb #bbd2e8de
+# %% ../../nbs/guard/retry.ipynb #aff4d9e4
 import gc
 import re
 
@@ -17,7 +17,7 @@ from .audience import would_see_twice
 from .response import changes
 from ..hardware.memory import free_bytes
 from ..hardware.runtime import empty_cache, is_out_of_memory
-from ..levers.lever import offers
+from ..levers.lever import offers, release_memory
 from ..levers.memory.savings import fixed_bytes, weights_advice
 from ..plan.plan import Plan, checked_part, fastais_way
 from ..planner.race import Race
@@ -25,12 +25,12 @@ from ..rehearsal.job import Job
 from ..shadow.remedies import SMELLS_OF_TYPES
 from ..shadow.verdict import in_fp32, keeping
 
-# %% ../../nbs/guard/retry.ipynb #fa6a9ccc
+# %% ../../nbs/guard/retry.ipynb #e923189c
 _SMELLS_OF_LAYOUT = re.compile(r"size and stride|contiguous")
 
 
 def _smaller(job: Job, plan: Plan, error: Exception) -> Plan | None:
-    has_freed = any([release() for release in offers(job.levers, "release").values()])
+    has_freed = release_memory(job.levers)
     gc.collect()
     empty_cache(job.device)
     if has_freed:

@@ -18,7 +18,7 @@ import torch
 
 from fastai_mpt.core.messages import did_you_mean
 
-# %% ../../nbs/hardware/device.ipynb #7ee27209
+# %% ../../nbs/hardware/device.ipynb #cbf1ac43
 def install_command(capability: tuple[int, int], driver: int = 580) -> str:
     "The command that installs a torch for a card, in a form that sh, cmd and PowerShell all take"
     is_old = capability < (7, 5) or (driver < 580 and capability < (10, 0))
@@ -46,6 +46,11 @@ class Hardware:
             return "bf16"
         # Pascal has slow fp16 arithmetic but can gain from moving half the bytes, so it is given a trial.
         return "fp16" if self.kind in ("cuda", "mps") and not self.fp16_gives_nan else None
+
+    @property
+    def has_tf32(self) -> bool:
+        "Whether its tensor cores, if it has any, serve more than fp16"
+        return self.capability >= (8, 0)
 
     def drawback(self, precision: str) -> str | None:
         "Why `precision` is a poor choice here, if it is one"

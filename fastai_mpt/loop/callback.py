@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUNNING', 'AutoMixedPrecision']
 
-# %% ../../nbs/loop/callback.ipynb #6647bbb1
+# %% ../../nbs/loop/callback.ipynb #1b96ed9a
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -20,7 +20,7 @@ from ..callbacks.loss_scaling import LossScaling, plot_history
 from ..core.scopes import CANCELS, Run, Scoped, attributes_kept, find_callback, learner_device, uninterrupted
 from ..core.tensors import HALF_TYPES, batch_size
 from ..guard.attempt import Attempt, Tracked
-from ..levers.lever import offers
+from ..levers.lever import offers, release_memory
 from .owner import ONE_PREDICTION, Batches, refuse_rivals
 from .recovery import recovering
 from .stepper import Stepper
@@ -95,7 +95,7 @@ class AutoMixedPrecision(Stepper, MixedPrecision):
         self.plan = self.plan or Plan().choose("forced", ONE_PREDICTION, precision="fp32")
         run()
 
-# %% ../../nbs/loop/callback.ipynb #7b92bf2c
+# %% ../../nbs/loop/callback.ipynb #232fbd30
 @patch
 def around_fit(self: AutoMixedPrecision, run: Run) -> None:
     refuse_rivals(self.learn)
@@ -110,8 +110,7 @@ def around_fit(self: AutoMixedPrecision, run: Run) -> None:
                 Tracked(self.learn).gradients.clear()
             raise
         finally:
-            for release in offers(self.levers, "release").values():
-                release()
+            release_memory(self.levers)
             if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
                 del self.history[start:]
         self.announce()

@@ -142,15 +142,13 @@ def change_plan(self: PlanOwner, plan: Plan, fault: Fault | None = None, is_late
         self.announcer.pin = pin if self.announcer.pin and job.training else self.announcer.pin
         warn(f"to_mpt: {why}{text}.\nTo start that way: {pin}")
 
-# %% ../../nbs/loop/owner.ipynb #ef66cd23
+# %% ../../nbs/loop/owner.ipynb #8ef256c1
 @patch
 def follow(self: PlanOwner, plan: Plan) -> Execution:
     "Put `plan` in force, unless it already is"
     learn, current = self.learn, self.current
     assert current
-    if (old := current.execution) and (
-        old.plan is plan or (old.plan.key, old.plan.written) == (plan.key, plan.written)
-    ):
+    if (old := current.execution) and old.plan.executes_like(plan):
         old.plan = plan
         return old
     with uninterrupted():

@@ -33,7 +33,7 @@ from .checkpoint import reading_record, writing_record
 from .recovery import interlude
 from ..plan.half_weights import of_one_type
 
-# %% ../../nbs/loop/seam.ipynb #b5e0c8a3
+# %% ../../nbs/loop/seam.ipynb #0ff9ae12
 _STAGES_OF_A_BATCH = ("batch", "backward", "step")
 _order = attrgetter("order")
 
@@ -66,7 +66,8 @@ def _call(stock: Callable, learn: Learner, event_name: Any) -> None:
 
 def _add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     add_cb(stock, learn, cb)
-    if board := sys.modules.get("fastai.callback.tensorboard"):
+    board = sys.modules.get("fastai.callback.tensorboard")
+    if board and not _is_wrapped(board.TensorBoardCallback.before_fit):
         _wrap(board.TensorBoardCallback, "before_fit", _trace_at_rest)
     if mpt_of(learn):
         _wrap_checkpoints(type(learn))  # `TextLearner` has a `load` of its own

@@ -50,7 +50,7 @@ def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype:
     with torch.enable_grad():
         return best_seconds(work, device)
 
-# %% ../../nbs/measure/tensor_cores.ipynb #3360175e
+# %% ../../nbs/measure/tensor_cores.ipynb #92fd34e9
 _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)
 _PLAIN_CORES = re.compile(r"ffma|simt|sgemm|_sm[56]\d", re.I)
 
@@ -75,4 +75,4 @@ def profile_tensor_cores(stage: Rehearsal, plan: Plan) -> float | None:
         torch.cuda.synchronize(stage.device)
     kernels = [e for e in profiler.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
     times = [(kernel.key, kernel.self_device_time_total) for kernel in kernels]
-    return tensor_core_share(times, has_tf32=describe(stage.device).capability >= (8, 0))
+    return tensor_core_share(times, has_tf32=describe(stage.device).has_tf32)

@@ -15,7 +15,7 @@ import torch
 from fastai_mpt.core.arguments import check_choice
 from fastai_mpt.core.messages import did_you_mean
 
-# %% ../../nbs/plan/options.ipynb #17b0cd5c
+# %% ../../nbs/plan/options.ipynb #bf552de2
 LEVERS: dict[str, Any] = {}  # name: class
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
@@ -35,6 +35,11 @@ def dtype_name(dtype: torch.dtype | None) -> str:
     return next((name for name in DTYPES if DTYPES[name] == dtype), str(dtype or "").removeprefix("torch."))
 
 
+def wants_determinism() -> bool:
+    "Whether the user has asked torch for results that repeat"
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
 def new_levers() -> dict[str, Any]:
     "One of each lever, innermost first"
     return {kind.name: kind() for kind in sorted(LEVERS.values(), key=attrgetter("order"))}
@@ -44,7 +49,7 @@ def lever_arguments() -> dict[str, Any]:
     "For each argument of `to_mpt` that belongs to levers, one of those"
     return {kind.argument: kind for kind in LEVERS.values()}
 
-# %% ../../nbs/plan/options.ipynb #cf431162
+# %% ../../nbs/plan/options.ipynb #5099c8b7
 @dataclass(frozen=True)
 class Options:
     "What the user asked for; every argument of `to_mpt` is an attribute"
@@ -100,5 +105,4 @@ class Options:
     @property
     def may_time(self) -> bool:
         "Whether timings may decide anything; the same call can then give another plan"
-        deterministic = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-        return self.precision == "auto" and self.plan is None and not deterministic
+        return self.precision == "auto" and self.plan is None and not wants_determinism()

@@ -73,7 +73,7 @@ def similar(a: float, b: float) -> bool:
     "Whether two sizes are within a factor of two"
     return max(a, b) <= 2 * min(a, b)
 
-# %% ../../nbs/plan/plan.ipynb #dea53212
+# %% ../../nbs/plan/plan.ipynb #aec462a4
 @dataclass(frozen=True, repr=False)
 class Plan(Result):
     "Every decision about how to compute. Each lever's value is an attribute; without a choice it is fastai's way"
@@ -136,6 +136,10 @@ class Plan(Result):
     def replay_from(self) -> int | None:
         "The length of epoch from which a recording repays itself, if that was measured"
         return next(filter(None, (choice.pays_from for choice in self.choices.values())), None)
+
+    def executes_like(self, other: "Plan") -> bool:
+        "Whether what was set up for this plan serves `other` too"
+        return self is other or (self.key, self.written) == (other.key, other.written)
 
     def source(self, name: str) -> Source | None:
         "Where the value of lever `name` comes from"

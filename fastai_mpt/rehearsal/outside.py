@@ -96,7 +96,7 @@ def loader_kept(learn: Learner, loader: Any = None) -> Iterator[Any]:
         for generator, state in states:
             generator.set_state(state)
 
-# %% ../../nbs/rehearsal/outside.ipynb #aff98fd6
+# %% ../../nbs/rehearsal/outside.ipynb #175e721c
 def _arrangements(learn: Learner, batch: tuple) -> Iterator[tuple[tuple, tuple]]:
     double = copy.copy(learn)
     double._split(batch)
@@ -111,12 +111,14 @@ def _arrangements(learn: Learner, batch: tuple) -> Iterator[tuple[tuple, tuple]]
     yield double.xb, double.yb
 
 
+def _as_tuple(batch: Any) -> tuple:
+    return (batch,) if isinstance(batch, Tensor) else tuple(batch)
+
+
 def each_batch(stage: Rehearsal, loader: Any) -> Iterator[None]:
     "Have `stage` use each batch of `loader` in turn, arranged as its first was"
     for batch in loader:
-        ways = _arrangements(
-            stage.learn, to_device((batch,) if isinstance(batch, Tensor) else tuple(batch), stage.device)
-        )
+        ways = _arrangements(stage.learn, to_device(_as_tuple(batch), stage.device))
         stage.use(*next(islice(ways, stage.arrangement, None)))
         yield
 
@@ -148,7 +150,7 @@ def _first_batch(learn: Learner, data: Any) -> tuple:
             "The training DataLoader gives no batch. Use a batch size no larger than the training set. "
             "An exported Learner has no data, so pass some items or a loader as `data`."
         )
-    return (batch,) if isinstance(batch, Tensor) else tuple(batch)
+    return _as_tuple(batch)
 
 # %% ../../nbs/rehearsal/outside.ipynb #6f02e921
 @contextmanager

@@ -108,7 +108,7 @@ class Twins:
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #5446cf83
+# %% ../../nbs/shadow/twins.ipynb #68099b0f
 class Shadow(TorchFunctionMode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
@@ -154,9 +154,10 @@ class Shadow(TorchFunctionMode):
         if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
             self.is_partial = True
             return
-        is_vast = self.is_frugal and made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
-        self.twins.batch = batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
-        cut = self.twins.cut
+        if self.is_frugal:  # otherwise no twin is short
+            is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
+            self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
+        batch, cut = self.twins.batch, self.twins.cut
         if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:
             exact = self.twins.argument(args[0]) * (cut(made[0]) != 0) / (1 - share)
         elif "empty" in name:

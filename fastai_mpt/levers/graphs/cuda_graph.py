@@ -22,7 +22,7 @@ from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal
 
-# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #048b7444
+# %% ../../../nbs/levers/graphs/cuda_graph.ipynb #76324da5
 MIN_BATCHES = 16  # in a shorter pass, a recording seldom earns back the few steps that it costs
 
 
@@ -59,23 +59,29 @@ class CudaGraph(Kernel):
         job = execution.job
         tally = Tally(obstacle=self._obstacle(job, execution.plan) if job else self.last.obstacle)
         self.tally = tally
-        trains = bool(job and job.training)
-        if trains == bool(tally.obstacle):  # it is of no use, or a validation records: graphs are only freed together
-            self.release()
-        replay = Replay(execution, tally, self.spare if trains else None)
-        if trains:
-            self.last = tally
-            execution.undo.callback(self._tell, job.tell)
-        execution.undo.callback(self._keep_or_free, replay, job if trains else None)
+        if job and job.training:
+            replay = self._for_training(execution, job)
+        else:
+            if not tally.obstacle:  # it will record, and graphs are only freed together
+                self.release()
+            replay = Replay(execution, tally)
+            execution.undo.callback(setattr, replay, "recording", None)
         execution.routes.append(replay.route)
         execution.unsettled = True
 
-    def _keep_or_free(self, replay: Replay, job: Job | None) -> None:
-        place = vars(job.learn) if job else {}
-        if job:
+    def _for_training(self, execution: Execution, job: Job) -> Replay:
+        if self.tally.obstacle:
             self.release()
+        self.last, replay = self.tally, Replay(execution, self.tally, self.spare)
+        execution.undo.callback(self._tell, job.tell)
+        execution.undo.callback(self._keep_or_free, replay, job)
+        return replay
+
+    def _keep_or_free(self, replay: Replay, job: Job) -> None:
+        self.release()
+        place = vars(job.learn)
         is_between_epochs = place.get("iter") == place.get("n_iter", 0) - 1 and "epoch" in place
-        if job and replay.recording and is_between_epochs and has_room_to_double(job.device):
+        if replay.recording and is_between_epochs and has_room_to_double(job.device):
             self.spare = replay
         else:
             replay.recording = None

@@ -69,7 +69,7 @@ class _Graphs:
         if any(self.differentiable):
             self.backward, self.gradients = recorder.record(lambda: passes.gradients(live, weights, self.arriving))
 
-# %% ../../../nbs/levers/graphs/recording.ipynb #a446db90
+# %% ../../../nbs/levers/graphs/recording.ipynb #97308d52
 class Recording:
     "The passes of `forward(*inputs)`, which computes the model of `execution`"
 
@@ -96,10 +96,8 @@ class Recording:
     def resume(self, execution: Execution, forward: Callable) -> bool:
         "Serve `execution`, in a later epoch, if the plan and the model are still as they were recorded"
         passes = self.passes
-        plans = [(each.plan.key, each.plan.written) for each in (passes.execution, execution)]
-        if plans[0] != plans[1] or passes.execution.model is not execution.model:
-            return False
-        if not self.settings.hold_but_for_wrappers():
+        is_same = passes.execution.model is execution.model and passes.execution.plan.executes_like(execution.plan)
+        if not (is_same and self.settings.hold_but_for_wrappers()):
             return False
         passes.execution, passes.forward, self.settings = execution, forward, Settings(passes.owners, passes.carried)
         return self.is_current()

@@ -32,7 +32,7 @@ class Tally:
     def __str__(self) -> str:
         return f"{self.replayed} of {self.calls} batches" + (f"; {self.obstacle}" if self.obstacle else "")
 
-# %% ../../../nbs/levers/graphs/replay.ipynb #dec9ed6c
+# %% ../../../nbs/levers/graphs/replay.ipynb #4a8f46b8
 class Replay:
     "Runs the model of `execution` from a recording where that is possible"
 
@@ -80,11 +80,9 @@ class Replay:
                 self._drop()
             self.key, self.alike = key, self.alike + 1 if self.key in (key, ()) else 1
             if self.recording is None and self.alike >= self.patience:
-                self.recording = self._taken_over(forward)
-            if self.recording is None and self.alike >= self.patience:
                 # Its many short-lived objects would set off a full collection, which takes as long as several steps.
                 with uninterrupted(), collection_paused():
-                    self.recording = self._record(forward, inputs)
+                    self.recording = self._taken_over(forward) or self._record(forward, inputs)
         except Exception as error:  # if it is the model's own fault, the call in Python raises it again
             known = isinstance(error, CannotReplay)
             self.tally.obstacle = str(error) if known else f"recording failed ({first_line(error)})"

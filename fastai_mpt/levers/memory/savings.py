@@ -225,7 +225,7 @@ class Memory(Recomputing, Lever):
         why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
         return -0.3, why, {self.name: "least"}
 
-# %% ../../../nbs/levers/memory/savings.ipynb #7d7ac254
+# %% ../../../nbs/levers/memory/savings.ipynb #12ce67e1
 @contextmanager
 def _young_garbage_only() -> Iterator[None]:
     "A recording is thousands of objects that live for one batch. If they aged, they would set off full collections"
@@ -241,9 +241,10 @@ def _young_garbage_only() -> Iterator[None]:
 
 
 def _stop_if_over(recording: Recording, room: int, working: int, coming: int) -> None:
-    room -= recording.tape.unrecorded_bytes  # parts would keep all of those too
+    unrecorded = recording.tape.unrecorded_bytes
+    room -= unrecorded  # parts would keep all of those too
     needed = recording.blocks.peak() + working * max(recording.largest, coming)
-    if recording.tape.unrecorded_bytes < room < needed:
+    if unrecorded < room < needed:
         error = OverCeiling("the batch would pass the ceiling")
         error.share = room / needed
         raise error
