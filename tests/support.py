@@ -13,6 +13,7 @@ from fastai.torch_core import set_seed
 from torch import nn
 
 from fastai_mpt.core.layers import wrapped
+from fastai_mpt.core.scopes import is_aside
 from fastai_mpt.hardware.device import describe_cpu
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.options import DTYPES, LEVERS
@@ -184,7 +185,7 @@ def fit_in_16_bits(learn, *args, layer=0, **kwargs):
 
 def assert_at_rest(learn):
     "An ordinary, finite fp32 Learner, in a process with nothing switched on"
-    assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled()
+    assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled() and not is_aside()
     assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
     assert torch.backends.cuda.flash_sdp_enabled()
     for p in learn.model.parameters():

@@ -188,12 +188,12 @@ class Reversible:
         with uninterrupted():
             self.undo.close()
 
-# %% ../../nbs/core/scopes.ipynb #0ebdc052
+# %% ../../nbs/core/scopes.ipynb #d3e9a51c
 @contextmanager
 def closing_all(device_type: str) -> Iterator[None]:
     "After an error or an interrupt in the block, close what it left open and put torch's modes back"
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
-    nesting, outer = _autocast_nesting(), list(open_contexts())
+    nesting, outer, was_aside = _autocast_nesting(), list(open_contexts()), is_aside()
     functions, dispatches = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
     with (overrides := torch._C.DisableTorchFunction()):
         pass  # it now knows whether they were on, and puts that back each time that it is left
@@ -202,6 +202,7 @@ def closing_all(device_type: str) -> Iterator[None]:
     except BaseException:
         with uninterrupted():
             overrides.__exit__(None, None, None)
+            _thread.aside = was_aside
             for context in reversed([context for context in open_contexts() if context not in outer]):
                 context.__exit__()
             while torch._C._len_torch_function_stack() > functions:
