@@ -13,8 +13,8 @@ from fastai.learner import Learner
 from torch import nn
 
 from benchmarks.workloads import DEVICE, ON_GPU, Workload
+from fastai_mpt.core.device import now
 from fastai_mpt.core.tensors import widen
-from fastai_mpt.hardware.runtime import now
 from fastai_mpt.plan.options import DTYPES
 
 LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph

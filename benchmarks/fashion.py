@@ -29,8 +29,8 @@ from torchvision.models import resnet18
 from benchmarks.common import ProductsThroughFp32, print_row
 from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE
-from fastai_mpt.hardware.device import describe
-from fastai_mpt.hardware.runtime import now
+from fastai_mpt.core.device import now
+from fastai_mpt.core.hardware import describe
 from fastai_mpt.plan.options import DTYPES
 from fastai_mpt.planner.planner import amended
 

@@ -23,9 +23,9 @@ from benchmarks import workloads
 from benchmarks.common import ProductsThroughFp32, in_new_process, print_row
 from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE, Workload
+from fastai_mpt.core.hardware import describe
+from fastai_mpt.core.memory_use import Peak
 from fastai_mpt.core.tensors import storage_bytes
-from fastai_mpt.hardware.device import describe
-from fastai_mpt.hardware.memory import Peak
 from fastai_mpt.measure.memory import NewTensors
 from fastai_mpt.plan.options import DTYPES
 

@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.common import print_row, ratios, spread, turns
 from benchmarks.contenders import Fastai
 from benchmarks.workloads import DEVICE, GROUPS, Workload
+from fastai_mpt import seam
 from fastai_mpt.core.gradients import Gradients
-from fastai_mpt.hardware.device import describe
-from fastai_mpt.loop import seam
+from fastai_mpt.core.hardware import describe
 
 
 def tiny_layers() -> nn.Module:

@@ -11,8 +11,8 @@ import torch
 from benchmarks.common import print_row, ratios, spread, turns
 from benchmarks.contenders import Fastai, Peer
 from benchmarks.workloads import DEVICE, GROUPS, Workload
+from fastai_mpt.core.hardware import describe
 from fastai_mpt.core.messages import first_line
-from fastai_mpt.hardware.device import describe
 
 HARDWARE = describe(DEVICE)
 Times = dict[str, list[float]]  # the seconds of a step, round by round, for each contender

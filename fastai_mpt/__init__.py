@@ -9,16 +9,19 @@ __all__ = []
 import importlib
 import pkgutil
 
-from fastai_mpt import levers
-from fastai_mpt.api import batch_size, compare, learner, numerics, report  # noqa: F401  (they add the methods)
-from fastai_mpt.api.doctor import doctor
-from fastai_mpt.callbacks.loss_scaling import LossScaling
-from fastai_mpt.callbacks.master_weights import MasterWeights
-from fastai_mpt.callbacks.memory_meter import MemoryMeter
-from fastai_mpt.callbacks.tensor_core_check import TensorCoreCheck
-from fastai_mpt.callbacks.throughput_meter import ThroughputMeter
+from fastai_mpt import (
+    learner,  # noqa: F401
+    levers,
+    seam,
+)
+from fastai_mpt.ask import batch_size, compare, numerics, report  # noqa: F401  (they add the methods)
+from fastai_mpt.ask.doctor import doctor
+from fastai_mpt.callback.loss_scaling import LossScaling
+from fastai_mpt.callback.master_weights import MasterWeights
+from fastai_mpt.callback.memory_meter import MemoryMeter
+from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
+from fastai_mpt.callback.throughput_meter import ThroughputMeter
 from fastai_mpt.core.messages import NonFiniteError
-from fastai_mpt.loop import seam
 
 # %% ../nbs/package.ipynb #b4bcfdb3
 __version__ = "0.1.0"
@@ -34,4 +37,8 @@ __all__ = [
 
 for _module in pkgutil.walk_packages(levers.__path__, "fastai_mpt.levers."):  # so a new file is all that a lever takes
     importlib.import_module(_module.name)
+for (
+    _name
+) in "speed.layout speed.fused_step speed.compile speed.depthwise speed.lstm speed.loader memory.ceiling".split():
+    importlib.import_module(f"fastai_mpt.{_name}")
 seam.install()

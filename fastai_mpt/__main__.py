@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastai_mpt.api.doctor import doctor
+from fastai_mpt.ask.doctor import doctor
 
 # %% ../nbs/command_line.ipynb #7b692f3b
 def main(argv: Sequence[str] | None = None) -> int:

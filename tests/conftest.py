@@ -7,8 +7,8 @@ import matplotlib
 import pytest
 import torch
 
-from fastai_mpt.levers.graphs.recorder import RECORDERS
 from fastai_mpt.planner.race import Race
+from fastai_mpt.speed.graph_capture import RECORDERS
 from tape import TapeRecorder
 
 matplotlib.use("Agg")

@@ -12,9 +12,9 @@ from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from torch import nn
 
+from fastai_mpt.core.hardware import describe_cpu
 from fastai_mpt.core.layers import wrapped
 from fastai_mpt.core.scopes import is_aside
-from fastai_mpt.hardware.device import describe_cpu
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.options import DTYPES, LEVERS
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastai_mpt.levers.graphs.recorder import CannotReplay
+from fastai_mpt.speed.graph_capture import CannotReplay
 
 
 def fixed(value):

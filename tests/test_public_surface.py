@@ -9,7 +9,7 @@ import pytest
 from fastai.learner import Learner
 
 import fastai_mpt
-from fastai_mpt.api import batch_size, doctor, numerics, report, shapes
+from fastai_mpt.ask import batch_size, doctor, numerics, report, shapes
 from fastai_mpt.measure import comparison
 from support import toy
 

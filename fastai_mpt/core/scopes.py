@@ -31,7 +31,7 @@ from torch import nn
 
 # %% ../../nbs/core/scopes.ipynb #2ba63669
 Run = Callable[[], None]
-_FASTAI, _SEAM = os.path.dirname(fastai.__file__) + os.sep, os.path.join("fastai_mpt", "loop", "seam.py")
+_FASTAI, _SEAM = os.path.dirname(fastai.__file__) + os.sep, os.path.join("fastai_mpt", "seam.py")
 T = TypeVar("T")
 R = TypeVar("R", bound="Reversible")
 CANCELS = (

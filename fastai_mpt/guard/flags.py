@@ -11,11 +11,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ..core.device import Download
 from ..core.gradients import is_bounded
 from ..core.ranks import Ranks
 from ..core.tensors import all_finite
 from .attempt import Attempt
-from ..hardware.runtime import Download
 
 # %% ../../nbs/guard/flags.ipynb #bd5ce2fc
 class Flags:

@@ -9,16 +9,16 @@ __all__ = ['plan_after']
 import gc
 import re
 
+from ..core.device import empty_cache, is_out_of_memory
 from ..core.layers import LOSS_NETWORKS, loss_networks, within
+from ..core.memory_use import free_bytes
 from ..core.messages import add_advice, clear_frames, first_line
 from ..core.ranks import Ranks
 from .attempt import Attempt
 from .audience import would_see_twice
 from .response import changes
-from ..hardware.memory import free_bytes
-from ..hardware.runtime import empty_cache, is_out_of_memory
 from ..levers.lever import offers, release_memory
-from ..levers.memory.savings import fixed_bytes, weights_advice
+from ..memory.ceiling import fixed_bytes, weights_advice
 from ..plan.plan import Plan, checked_part, fastais_way
 from ..planner.race import Race
 from ..rehearsal.job import Job

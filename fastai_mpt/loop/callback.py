@@ -16,19 +16,19 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.schedule import LRFinder
 from fastcore.basics import patch
 
-from ..callbacks.loss_scaling import LossScaling, plot_history
+from ..callback.loss_scaling import LossScaling, plot_history
 from ..core.scopes import CANCELS, Run, Scoped, attributes_kept, find_callback, learner_device, uninterrupted
 from ..core.tensors import HALF_TYPES, batch_size
 from ..guard.attempt import Attempt, Tracked
 from ..levers.lever import offers, release_memory
 from .owner import ONE_PREDICTION, Batches, refuse_rivals
-from .recovery import recovering
 from .stepper import Stepper
 from ..plan.options import Options
 from ..plan.plan import Plan
 from ..planner.first_guess import decide
 from ..rehearsal.job import Job
 from ..shadow.schedule import Reach
+from ..step.recovery import recovering
 
 # %% ../../nbs/loop/callback.ipynb #f2b371d6
 RUNNING: ContextVar["AutoMixedPrecision | None"] = ContextVar("running", default=None)  # whose batches this thread runs

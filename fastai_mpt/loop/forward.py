@@ -13,6 +13,7 @@ import torch
 from fastcore.basics import patch
 from torch import nn
 
+from ..core.device import is_out_of_memory
 from ..core.layers import layer_label
 from ..core.messages import warn
 from ..core.ranks import Ranks
@@ -23,7 +24,6 @@ from ..guard.audience import Audience
 from ..guard.diagnosis import overflow
 from ..guard.response import Response
 from ..guard.retry import plan_after
-from ..hardware.runtime import is_out_of_memory
 from .owner import PlanOwner
 from ..plan.execution import Execution
 from ..plan.options import Options

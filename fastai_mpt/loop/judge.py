@@ -6,7 +6,7 @@
 __all__ = ['Judge']
 
 # %% ../../nbs/loop/judge.ipynb #6fb094f3
-from ..callbacks.loss_scaling import Step
+from ..callback.loss_scaling import Step
 from ..core.gradients import is_bounded
 from ..core.ranks import Ranks
 from ..core.scopes import Again

@@ -18,8 +18,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..callbacks.loss_scaling import Step
-from ..callbacks.master_weights import MasterWeights
+from ..callback.loss_scaling import Step
+from ..callback.master_weights import MasterWeights
+from ..core.hardware import Hardware, describe
 from ..core.layers import unwrap, wrapped
 from ..core.messages import warn
 from ..core.ranks import Ranks
@@ -28,7 +29,6 @@ from ..core.tensors import batch_size
 from ..guard.attempt import Attempt, Tracked
 from ..guard.diagnosis import Fault
 from ..guard.response import refuse_if_asked, warning_for
-from ..hardware.device import Hardware, describe
 from ..levers.lever import Lever
 from .announcer import Announcer
 from ..plan.execution import Execution

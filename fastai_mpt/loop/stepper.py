@@ -15,7 +15,8 @@ from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import find_bs
 from fastcore.basics import patch
 
-from ..callbacks.loss_scaling import LossScaling
+from ..callback.loss_scaling import LossScaling
+from ..core.device import Stamp, has_queue
 from ..core.gradients import leaves_of
 from ..core.hooks import hook_places, replaced_hooks
 from ..core.ranks import Ranks
@@ -34,7 +35,6 @@ from ..core.tensors import elements
 from ..guard.attempt import Attempt
 from ..guard.audience import Audience
 from ..guard.flags import Flags
-from ..hardware.runtime import Stamp, has_queue
 from .judge import Judge
 from ..plan.execution import Execution
 from ..shadow.schedule import Reach

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..callbacks.loss_scaling import HEADROOM, largest_gradient
+from ..callback.loss_scaling import HEADROOM, largest_gradient
 from ..core.tensors import all_finite, floats_in, plain
 from ..plan.plan import Plan
 from ..rehearsal.outside import each_batch, loader_kept

@@ -13,9 +13,9 @@ from typing import Any
 
 from fastai.learner import Learner
 
+from ..core.device import now
 from ..core.scopes import attributes_kept, learner_device
 from ..core.tensors import tensors_in
-from ..hardware.runtime import now
 from ..rehearsal.outside import loader_kept
 
 # %% ../../nbs/measure/loading.ipynb #54393272

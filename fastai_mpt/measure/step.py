@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastai_mpt.ask.peaks import bandwidth, matrix_peak
+from fastai_mpt.callback.operations import Op, recording
+from fastai_mpt.core.device import now
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import python_layers, wrapped
 from fastai_mpt.core.tensors import storage_bytes
-from fastai_mpt.hardware.peaks import bandwidth, matrix_peak
-from fastai_mpt.hardware.runtime import now
 from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.plan.options import dtype_name
 from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.ops import Op, recording
 from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/measure/step.ipynb #0cab6776

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from fastai_mpt.hardware.device import describe
-from fastai_mpt.hardware.peaks import best_seconds, noise
+from fastai_mpt.ask.peaks import best_seconds, noise
+from fastai_mpt.core.hardware import describe
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.stage import Rehearsal
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..core.layers import CONVOLUTIONS, has_matrix
-from ..hardware.memory import has_room_to_double
+from ..core.memory_use import has_room_to_double
 from ..levers.lever import SEARCH_STEPS, Trial
 from ..plan.plan import Plan
 from ..rehearsal.job import Job

@@ -16,11 +16,11 @@ import torch
 from fastai.learner import Learner
 from torch import nn
 
+from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.messages import say, waiting
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size, elements, is_batch_first
-from fastai_mpt.hardware.device import Hardware
 from fastai_mpt.plan.options import Options
 from fastai_mpt.plan.plan import Workload
 from fastai_mpt.rehearsal.stage import Rehearsal

@@ -24,11 +24,11 @@ from fastprogress.fastprogress import progress_bar
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fastai_mpt.core.device import is_out_of_memory
+from fastai_mpt.core.hardware import Hardware, describe
 from fastai_mpt.core.messages import first_line
 from fastai_mpt.core.scopes import attributes_kept, closing_all, find_callback, learner_device
 from fastai_mpt.core.snapshot import RandomState
-from fastai_mpt.hardware.device import Hardware, describe
-from fastai_mpt.hardware.runtime import is_out_of_memory
 from fastai_mpt.plan.options import Options, new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job

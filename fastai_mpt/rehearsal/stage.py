@@ -18,6 +18,7 @@ from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
 
+from fastai_mpt.core.device import is_out_of_memory, now
 from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import HOOK_TABLES, modules_of, unwrap, weights_of, wrapped
 from fastai_mpt.core.messages import clear_frames
@@ -34,12 +35,11 @@ from fastai_mpt.core.tensors import (
     stored_values,
     tensors_in,
 )
-from fastai_mpt.hardware.runtime import is_out_of_memory, now
+from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.options import new_levers
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.loss_makers import loss_makers, loss_with_callbacks
-from fastai_mpt.rehearsal.writes import CopyOnWrite
 
 # %% ../../nbs/rehearsal/stage.ipynb #bd2533a4
 _REGISTRIES = (*HOOK_TABLES, "_buffers", "_modules", "_parameters")

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ask.peaks import noise
 from ..core.layers import has_matrix, python_layers, within, wrapped
 from ..core.tensors import floats_in, map_tensors
-from ..hardware.peaks import noise
 from ..plan.plan import Plan
 from ..rehearsal.stage import Rehearsal
 

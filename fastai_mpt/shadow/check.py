@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.device import is_out_of_memory
 from ..core.layers import layer_label, within
 from ..core.messages import first_line
 from ..core.ranks import Ranks
 from ..core.scopes import CANCELS, Again
 from ..core.tensors import all_finite, map_tensors
-from ..hardware.runtime import is_out_of_memory
 from ..plan.execution import Execution
 from ..plan.plan import Plan, checked_part
 from ..rehearsal.job import Job

@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ..core.device import Download
 from ..core.layers import weights_of
 from ..core.tensors import elements, tensors_in
-from ..hardware.runtime import Download
 from ..plan.plan import Plan, checked_part
 
 # %% ../../nbs/shadow/schedule.ipynb #d20d7f8a

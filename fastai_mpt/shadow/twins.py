@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core.scopes import aside
 from ..core.snapshot import SMALL
 from ..core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
-from ..rehearsal.writes import written_by
+from ..core.writes import written_by
 
 # %% ../../nbs/shadow/twins.ipynb #3b67ce28
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}

@@ -21,9 +21,9 @@ from ..core.layers import has_matrix, python_layers, weights_of, within, wrapped
 from ..core.scopes import aside
 from ..core.snapshot import SMALL
 from ..core.tensors import floats_in, is_transformed, plain, tensors_in
+from ..core.writes import CopyOnWrite
 from ..plan.execution import Execution
 from ..plan.plan import checked_part
-from ..rehearsal.writes import CopyOnWrite
 from .hand_written import HandWritten
 from .twins import Shadow, saving_aliases
 

@@ -9,7 +9,7 @@ from fastai.optimizer import SGD
 from torch import nn
 from torchvision.models import resnet50
 
-from fastai_mpt.hardware.device import gpu_named
+from fastai_mpt.core.hardware import gpu_named
 from support import NATIVE, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, on, pinned, rows, toy
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 from torch import nn
 
+from fastai_mpt.core.memory_use import has_room_to_double
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.hardware.memory import has_room_to_double
-from fastai_mpt.levers.graphs.recorder import RECORDERS
-from fastai_mpt.levers.graphs.replay import Replay, Tally
-from fastai_mpt.levers.kernels.kernel import Kernel
 from fastai_mpt.levers.lever import Trial, offers
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.speed.graph import Replay, Tally
+from fastai_mpt.speed.graph_capture import RECORDERS
+from fastai_mpt.speed.kernels import Kernel
 
 # %% ../../../nbs/levers/graphs/cuda_graph.ipynb #76324da5
 MIN_BATCHES = 16  # in a shorter pass, a recording seldom earns back the few steps that it costs

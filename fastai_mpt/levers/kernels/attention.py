@@ -10,11 +10,11 @@ from functools import partial
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fastai_mpt.levers.kernels.kernel import Kernel
 from fastai_mpt.levers.lever import Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
+from fastai_mpt.speed.kernels import Kernel
 
 # %% ../../../nbs/levers/kernels/attention.ipynb #61fd4d20
 class MathAttention(Kernel):

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_mpt.levers.kernels.kernel import Kernel, is_stock_conv
 from fastai_mpt.plan.plan import Plan
+from fastai_mpt.speed.kernels import Kernel, is_stock_conv
 
 # %% ../../../nbs/levers/kernels/pointwise.ipynb #ab945fa6
 class PointwiseMatmul(Kernel):

@@ -12,11 +12,11 @@ import torch
 from fastcore.basics import defaults
 
 from fastai_mpt.core.scopes import Reversible
-from fastai_mpt.levers.kernels.kernel import Kernel
 from fastai_mpt.levers.lever import Trial
 from fastai_mpt.plan.execution import Execution
 from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.job import Job
+from fastai_mpt.speed.kernels import Kernel
 
 # %% ../../../nbs/levers/kernels/threads.ipynb #a85f8917
 class _Halved(Reversible):

@@ -1,0 +1,68 @@
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from fastai_mpt.core.hardware import gpu_named
+from support import mlp, overflowing, rows, toy
+
+
+def test_every_setup_really_runs(device):
+    def deep():
+        return mlp(
+            *(layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.GELU()))
+        )
+
+    comparison = toy(device, deep, rows(512), bs=512).mpt_compare(2, emulated=True)
+    setups = {setup.name: setup for setup in comparison.setups}
+    assert list(setups) == ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
+    for suffix in ("", " + masters"):
+        fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
+        assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
+        assert 0 < fp16.gradient_error < bf16.gradient_error < 0.1
+        assert (
+            bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.02)
+            and bf16.peak_bytes < 0.95 * setups["fp32"].peak_bytes
+        )
+    assert len(comparison.plot()[0].patches) == 5
+
+
+def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monkeypatch):
+    seconds = {"fp32": itertools.repeat(4.0), "fp16": itertools.repeat(8.0), "bf16": iter([9, 9, 1, 4, 2, 4, 4, 4])}
+    monkeypatch.setattr(
+        "fastai_mpt.ask.compare.step_parts", lambda stage, plan, opt: {"all": next(seconds[plan.precision])}
+    )
+    comparison = toy().mpt_compare(3, emulated=True)
+    bf16 = comparison.setups[3]
+    assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
+    assert str(comparison).startswith("Expect a fit to run 2.00x as fast in bf16") and comparison.call.startswith(
+        "to_mpt('bf16'"
+    )
+
+
+def test_before_a_fit_it_shows_what_to_mpt_would_run():
+    class Waves(nn.Module):
+        def forward(self, x):
+            return ((x + 3000) @ torch.eye(8)).sin()
+
+    bf16 = toy(model=lambda: nn.Sequential(Waves(), *mlp())).mpt_compare(1, emulated=True).setups[3]
+    assert bf16.output_error < 0.02 and "'0'" in bf16.call
+
+
+def test_emulated_types_are_skipped_with_the_reason():
+    learn = toy().to_mpt()
+    learn.mpt.assumed_hardware = gpu_named("V100")
+    comparison = learn.mpt_compare(rounds=1)
+    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, True, False, False]
+    assert "bf16 is emulated on V100" in str(comparison)
+
+
+def test_a_layer_that_overflows_is_kept_in_fp32_as_in_a_fit(device):
+    comparison = toy(device, overflowing).mpt_compare(1, emulated=True)
+    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True] * 5
+    assert ["'1'" in setup.call for setup in comparison.setups] == [False, True, True, False, False]
+
+
+def test_a_stand_in_for_the_loss_is_mentioned():
+    assert "mean square" in toy(loss_func=lambda output, target: output.missing).mpt_compare(1).note

@@ -1,0 +1,73 @@
+import json
+import sys
+
+import pytest
+
+from fastai_mpt import doctor
+from fastai_mpt.__main__ import main
+from fastai_mpt.ask import probe
+from fastai_mpt.ask.traps import Machine, traps
+from fastai_mpt.core.hardware import describe_cpu, gpu_named
+
+
+def test_this_machine(capsys):
+    status = main(["doctor", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert status == 0 and found["ok"], found["findings"]
+    assert [row["precision"] for row in found["types"]] == ["fp32", "bf16", "fp16"]
+    assert all(row["matmul_speedup"] > 0 and row["conv_speedup"] > 0 for row in found["types"] if row["native"])
+
+
+@pytest.fixture
+def children(tmp_path, monkeypatch):
+    "Have the doctor's child processes run other code"
+
+    def write(facts, arithmetic):
+        source = f"import ctypes, time\ndef facts(): return {facts}\ndef arithmetic(device, dtype): return {arithmetic}"
+        (tmp_path / "child.py").write_text(source)
+        monkeypatch.setattr(probe, "__file__", str(tmp_path / "child.py"))
+
+    return write
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no signals")
+@pytest.mark.parametrize(
+    "fate, words",
+    [("ctypes.string_at(0)", "killed by SIGSEGV"), ("time.sleep(60)", "hung"), ("1 / 0", "ZeroDivisionError")]
+    + [("{'conv': {'flops': 1, 'correct': False}}", "wrong results")],
+)
+def test_a_child_that_really_dies_becomes_a_finding(children, fate, words):
+    card = {"device": "cuda", "name": "Tesla T4", "capability": [7, 5], "built_for": ["sm_75"], "memory": 16e9}
+    children(card, f"{fate} if dtype == 'float16' else {{'matmul': {{'flops': 1e12, 'correct': True}}}}")
+    checkup = doctor(timeout=3)
+    (problem,) = (finding for finding in checkup.findings if finding.problem)
+    assert "fp16" in problem.what and words in problem.what and problem.fix
+    assert not checkup.ok and checkup.types[0]["matmul"] == 1e12 and max(map(len, str(checkup).splitlines())) <= 80
+
+
+def test_a_v100_with_a_current_torch(children, capsys):
+    children({"device": "cuda", "name": "V100", "capability": [7, 0], "built_for": ["sm_75"], "memory": 1}, "1 / 0")
+    checkup = doctor()
+    assert "no kernels for V100" in checkup.findings[0].what and "cu126" in checkup.findings[0].fix
+    assert checkup.types == [] and main(["doctor"]) == 1
+
+
+CPU = describe_cpu("a CPU", {"bf16"})
+
+
+@pytest.mark.parametrize(
+    "hardware, machine, words",
+    [
+        (CPU, Machine(None, "550.1"), "CPU build"),
+        (CPU, Machine("13.0", "550.1"), "too old for CUDA 13.0"),
+        (CPU, Machine("13.0", "580.1", ""), "CUDA_VISIBLE_DEVICES=''"),
+        (CPU, Machine(shared_memory=2**26), "/dev/shm has 64 MiB"),
+        (CPU, Machine(has_compiler=False), "compiler"),
+        (CPU, Machine(has_old_pynvml=True), "deprecated pynvml"),
+        (gpu_named("GTX 1660"), Machine(), "NaN"),
+        (gpu_named("GTX 1080 Ti"), Machine(), "no fast fp16"),
+        (gpu_named("T4"), Machine(), "only emulated"),
+    ],
+)
+def test_known_traps(hardware, machine, words):
+    assert words in next(traps(hardware, machine)).what

@@ -1,0 +1,256 @@
+"The loader's shortcuts give exactly the batches of stock fastai"
+
+import gc
+import random
+import shutil
+import time
+import weakref
+from types import SimpleNamespace
+
+import joblib
+import numpy as np
+import pytest
+import torch
+from fastai.vision import all as fv
+from PIL import Image, UnidentifiedImageError
+from torch import nn
+
+from fastai_mpt.core.arguments import parse_size
+from fastai_mpt.speed import loader as loader_module
+from fastai_mpt.speed.cache import CACHE
+from support import At, raising, silent
+
+COUNT = 24
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    "Pictures and their masks. Any wait counts, so that the outcome does not hang on the machine's speed"
+    monkeypatch.setattr(loader_module, "WORTH", 0)
+    CACHE.shrink(0, None)
+    rng = np.random.default_rng(0)
+    for index in range(COUNT):
+        pixels = rng.integers(0, 256, (30 + index, 45, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{index}.jpg")
+        Image.fromarray(pixels[..., 0] // 128).save(tmp_path / f"{index}.png")
+    return [tmp_path / f"{index}.jpg" for index in range(COUNT)]
+
+
+@pytest.fixture
+def opened(tmp_path, monkeypatch):
+    "The number of files that any process has opened since the last call"
+    log, real = tmp_path / "opened", Image.open
+
+    def noting(*args):
+        with log.open("a") as file:
+            file.write(".")
+        return real(*args)
+
+    def count():
+        number = len(log.read_text())
+        log.write_text("")
+        return number
+
+    log.touch()
+    monkeypatch.setattr(Image, "open", noting)
+    return count
+
+
+def scribble(image: fv.PILImage):
+    image.putpixel((random.randrange(9), 3), (int(np.random.randint(256)), 0, 0))
+    return image
+
+
+TASKS = {
+    "classes": (fv.CategoryBlock, lambda path: int(path.stem) % 2, lambda: [fv.Resize(16)]),
+    "squished": (fv.RegressionBlock, lambda path: random.random(), lambda: [fv.Resize(16, "squish")]),
+    "masks": (fv.MaskBlock(["a", "b"]), lambda path: path.with_suffix(".png"), lambda: [fv.RandomResizedCrop(16)]),
+    "points": (fv.PointBlock, lambda path: [5.0, int(path.stem)], lambda: [fv.Resize(16, "pad")]),
+    "boxes": (fv.BBoxBlock, lambda path: [[1.0, 2, 20, 25]], lambda: [fv.Resize(16), fv.FlipItem()]),
+    "own transform": (fv.CategoryBlock, lambda path: 0, lambda: [scribble, fv.Resize(16)]),
+}
+
+
+def make(files, task="classes", workers=0):
+    fv.set_seed(0)
+    target, get_y, item_tfms = TASKS[task]
+    block = fv.DataBlock(
+        (fv.ImageBlock, target),
+        get_y=get_y,
+        splitter=fv.IndexSplitter(range(8)),
+        item_tfms=item_tfms(),
+        batch_tfms=fv.Flip(),
+    )
+    block.dls_kwargs = {}
+    dls = block.dataloaders(files, bs=4, num_workers=workers, device="cpu")
+    learn = silent(fv.Learner(dls, nn.Conv2d(3, 1, 3), lambda output, target: output.mean()))
+    learn.batches = []
+    return learn.add_cb(fv.Callback(before_batch=lambda cb: cb.learn.batches.append((*cb.xb, *cb.yb))))
+
+
+def assert_same_batches(ours, stock):
+    assert len(ours.batches) == len(stock.batches) > 0
+    for a, b in zip(sum(ours.batches, ()), sum(stock.batches, ()), strict=True):
+        assert (type(a), a.dtype, a.stride(), vars(a)) == (type(b), b.dtype, b.stride(), vars(b)) and torch.equal(a, b)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("task", TASKS)
+def test_the_same_batches_with_each_file_decoded_once_across_two_fits(files, opened, task, workers):
+    def run(convert):
+        learn = convert(make(files, task, workers))
+        learn.fit(1)
+        opened()
+        learn.fit(2)
+        return learn, opened(), (random.random(), np.random.rand(), float(torch.rand(())))
+
+    (ours, reopened, draws), (stock, _, expected) = run(lambda learn: learn.to_mpt()), run(lambda learn: learn)
+    assert_same_batches(ours, stock)
+    assert draws == expected and reopened == 0
+    assert "kept in host memory" in ours.mpt.plan.reasons["loader"]
+    assert vars(ours.dls.valid).keys() == vars(stock.dls.valid).keys()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_changed_file_is_read_again_and_a_broken_one_fails_at_the_same_batch(files, workers):
+    def run(convert):
+        for index in (0, 20):
+            Image.new("RGB", (45, 30), "red").save(files[index])
+        learn = convert(make(files, workers=workers))
+        learn.fit(1)
+        for index in (0, 20):
+            Image.new("RGB", (45, 30), "blue").save(files[index])
+        learn.fit(1)
+        files[20].write_text("not a picture")
+        with pytest.raises(UnidentifiedImageError):
+            learn.fit(1)
+        return learn
+
+    assert_same_batches(run(lambda learn: learn.to_mpt()), run(lambda learn: learn))
+
+
+def test_a_transform_that_is_changed_during_an_epoch_takes_effect(files):
+    def run(convert):
+        learn = convert(make(files, "squished"))
+        learn.dls.train.dataset.tls[1].tfms.fs[0] = fv.Transform(lambda path: 0.0)
+        learn.fit(
+            2, cbs=At("after_batch", lambda learn: setattr(learn.dls.train.after_item.fs[0], "size", (12, 12)), 5)
+        )
+        return learn
+
+    assert_same_batches(run(lambda learn: learn.to_mpt()), run(lambda learn: learn))
+
+
+def test_the_ceiling_holds_and_the_part_that_fits_is_used(files, opened):
+    learn = make(files).to_mpt(loader="45 kb")
+    learn.fit(1)
+    opened()
+    learn.fit(1)
+    assert 35e3 < CACHE.nbytes <= 45e3 and 8 < opened() < COUNT - 5
+    report = learn.mpt_report()
+    assert "did not fit" in report.notes["loader"] and "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
+
+
+@pytest.mark.parametrize("arguments", [{"loader": False}, {"memory": "least"}, {}])
+def test_nothing_is_held_when_it_is_off_or_steps_do_not_wait(files, opened, monkeypatch, arguments):
+    monkeypatch.setattr(loader_module, "WORTH", 0 if arguments else 0.5)
+    learn = make(files).to_mpt(**arguments)
+    learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
+    opened()
+    learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
+    assert CACHE.nbytes == 0 and opened() == COUNT and not learn.mpt.plan.loader
+
+
+def random_transforms(pick):
+    first = [fv.RatioResize(40), fv.FlipItem(), fv.CropPad(34), fv.RandomCrop(28), scribble]
+    last = [
+        fv.Resize(16, pick.choice(["crop", "pad", "squish"])),
+        fv.RandomResizedCrop(16),
+        fv.RandomCrop(16),
+        fv.CropPad(16),
+    ]
+    return [*pick.sample(first, pick.randint(0, 3)), pick.choice(last)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_pipelines_give_stock_fastais_batches(files, opened, monkeypatch, seed):
+    target, get_y, _ = TASKS[["classes", "masks"][seed % 2]]
+    monkeypatch.setitem(TASKS, "random", (target, get_y, lambda: random_transforms(random.Random(seed))))
+    (stock := make(files, "random")).fit(2)
+    ours = make(files, "random", workers=0).to_mpt()
+    opened()
+    ours.fit(2)
+    assert_same_batches(ours, stock)
+    assert opened() == COUNT * (1 + seed % 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_folds_and_predictions_share_the_cache_and_no_learner_is_kept(files, opened, workers):
+    (first := make(files, workers=workers).to_mpt()).fit(1)
+    second, first = make(files[::-1], workers=workers).to_mpt(), weakref.ref(first)
+    test = second.dls.test_dl(files)
+    opened()
+    second.fit(1), second.get_preds(dl=test), second.tta(n=1)
+    gc.collect()
+    assert opened() == 0 and first() is None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_this_fit_has_not_read_gives_way(files, opened, tmp_path, workers):
+    others = [shutil.copy(file, tmp_path / f"{COUNT + index}.jpg") for index, file in enumerate(files)]
+    make(files, workers=workers).to_mpt(loader="200kB").fit(1)
+    (learn := make(others, workers=workers).to_mpt(loader="200kB")).fit(3)
+    opened()
+    learn.fit(1)
+    assert opened() == 0 and CACHE.nbytes <= 200e3
+
+
+def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
+    monkeypatch.setattr("fastai_mpt.speed.cache.Block.__init__", raising(OSError("Cannot allocate memory")))
+    (stock := make(files, workers=2)).fit(1)
+    (ours := make(files, workers=2).to_mpt()).fit(1)
+    assert_same_batches(ours, stock)
+
+
+def test_the_size_that_is_advised_is_that_of_the_data(files):
+    (learn := make(files).to_mpt(loader="20kB")).fit(2)
+    run = SimpleNamespace(seconds={"loader": 1}, total=1, loads_files=True, options=learn.mpt.options)
+    advised = parse_size("loader", learn.mpt.levers["loader"].advise(run)[2]["loader"])
+    make(files).to_mpt().fit(1)
+    assert CACHE.nbytes <= advised < 1.2 * CACHE.nbytes
+
+
+def read_scan(path):
+    READ.append(path)
+    time.sleep(0.005)
+    return torch.as_tensor(np.load(path)["pixels"])
+
+
+READ = []
+
+
+def scans(folder, reader, workers=0):
+    paths = [folder / f"{index}.npz" for index in range(16)]
+    for path in paths:
+        np.savez(path, pixels=np.ones((3, 4, 4), "float32"))
+    block = fv.DataBlock((fv.TransformBlock(reader), fv.RegressionBlock), get_y=lambda path: 1.0)
+    dls = block.dataloaders(paths, bs=2, num_workers=workers, device="cpu")
+    return silent(fv.Learner(dls, nn.Conv2d(3, 1, 3), lambda output, target: output.mean()))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, workers):
+    with pytest.warns(UserWarning, match=r"slowest stage is read_scan, with about \d+% of the loading") as caught:
+        scans(tmp_path, read_scan, workers).to_mpt(loader="1GB").fit(1)
+    names = {"joblib": joblib, "read_scan": read_scan}
+    exec(str(caught[-1].message).splitlines()[-1], names)
+    (learn := scans(tmp_path, names["read_scan"]).to_mpt()).fit(2)
+    READ.clear()
+    learn.fit(1)
+    assert len(READ) <= 1  # the last batch of an epoch may have been dropped so far
+
+
+def test_workers_that_are_not_forked_are_named(files, monkeypatch):
+    monkeypatch.setattr("fastai.data.load.multiprocessing.get_start_method", lambda: "spawn")
+    with pytest.warns(UserWarning, match="(?s)started by spawn cannot share it.*slowest stage is"):
+        make(files * 4, workers=1).to_mpt(loader="1GB").fit(1)
