@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.workloads import DEVICE, ON_GPU, Workload
 from fastai_mpt.core.device import now
 from fastai_mpt.core.tensors import widen
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.options import DTYPES
 
 LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph
 GPU_PASS = 100  # batches; to_mpt() records no graph for a pass that is too short to repay it

@@ -31,7 +31,7 @@ from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE
 from fastai_mpt.core.device import now
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.options import DTYPES
 from fastai_mpt.planner.planner import amended
 
 

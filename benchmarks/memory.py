@@ -27,7 +27,7 @@ from fastai_mpt.core.hardware import describe
 from fastai_mpt.core.memory_use import Peak
 from fastai_mpt.core.tensors import storage_bytes
 from fastai_mpt.measure.memory import NewTensors
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.options import DTYPES
 
 
 class SmallGpt2(nn.Module):

@@ -6,25 +6,16 @@
 __all__ = []
 
 # %% ../nbs/package.ipynb #6136d02a
-import importlib
-import pkgutil
-
-from fastai_mpt import (
-    learner,  # noqa: F401
-    levers,
-    seam,
-)
-from fastai_mpt.ask import batch_size, compare, numerics, report  # noqa: F401  (they add the methods)
+from fastai_mpt import learner, seam  # noqa: F401  (`learner` adds `to_mpt`)
 from fastai_mpt.ask.doctor import doctor
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights
-from fastai_mpt.callback.memory_meter import MemoryMeter
+from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
-from fastai_mpt.callback.throughput_meter import ThroughputMeter
 from fastai_mpt.core.messages import NonFiniteError
 
-# %% ../nbs/package.ipynb #b4bcfdb3
-__version__ = "0.1.0"
+# %% ../nbs/package.ipynb #c7674a57
+__version__ = "0.2.0"
 __all__ = [
     "LossScaling",
     "MasterWeights",
@@ -35,10 +26,4 @@ __all__ = [
     "doctor",
 ]
 
-for _module in pkgutil.walk_packages(levers.__path__, "fastai_mpt.levers."):  # so a new file is all that a lever takes
-    importlib.import_module(_module.name)
-for (
-    _name
-) in "speed.layout speed.fused_step speed.compile speed.depthwise speed.lstm speed.loader memory.ceiling".split():
-    importlib.import_module(f"fastai_mpt.{_name}")
 seam.install()

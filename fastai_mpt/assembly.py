@@ -14,12 +14,16 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision, ModelToHalf, NonNative
 from fastai.learner import Learner
 
 from fastai_mpt.callback.loss_scaling import LossScaling, Scaler
+from fastai_mpt.core.half_weights import widen_weights
 from fastai_mpt.core.scopes import Scoped
-from fastai_mpt.loop.callback import AutoMixedPrecision
-from fastai_mpt.plan.options import Options, lever_arguments
+from fastai_mpt.options import Options
+from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 
 # %% ../nbs/assembly.ipynb #4b221650
 _STOCK = (MixedPrecision, NonNativeMixedPrecision, ModelToHalf)
+
+
+_NOTHING_ELSE: dict[str, Any] = dict(channels_last=False, fused=False, kernels=(), loader=False, verbose=False)
 
 
 class BareMixedPrecision(AutoMixedPrecision):
@@ -31,12 +35,8 @@ class BareMixedPrecision(AutoMixedPrecision):
         scaling = {
             name: value for name, value in (stock.kwargs if stock else {}).items() if name not in ("enabled", "device")
         }
-        automatic = [
-            name for name, lever in lever_arguments().items() if lever.default == "auto" and lever.plain is not None
-        ]
-        arguments = {name: lever_arguments()[name].plain for name in automatic} | {"precision": precision}
         companions: list[Scoped] = [LossScaling(**scaling)] if precision == "fp16" else []
-        super().__init__(Options.of(**arguments, meters=False, verbose=False), companions)
+        super().__init__(Options(precision, **_NOTHING_ELSE), companions)
         self.replaced, self.scaled_types = replaced, ("fp16", "bf16")
 
 
@@ -98,6 +98,8 @@ def remove_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     if not isinstance(cb, Scoped):
         return stock(learn, cb)
     _take_out(learn, [*(_dependants(learn) if cb is mpt else []), cb])
+    if cb is mpt:
+        widen_weights(learn.model, learn.opt, frozen_too=True)
     if isinstance(mpt, BareMixedPrecision) and cb is not mpt and cb.needs_mixed_precision and not _dependants(learn):
         _take_out(learn, [mpt])
         learn.add_cbs(mpt.replaced)

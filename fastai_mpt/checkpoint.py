@@ -9,9 +9,9 @@ __all__ = []
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from fastai.learner import Learner
@@ -19,45 +19,45 @@ from fastai.torch_core import get_model
 
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.core.arguments import check_choice, check_number
+from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.messages import first_line, warn
 from fastai_mpt.core.scopes import assigned, find_callback
-from fastai_mpt.core.tensors import SCALARS
-from fastai_mpt.plan.options import DTYPES, LEVERS, Options, lever_arguments
-from fastai_mpt.plan.plan import SOURCES, Choice, Plan, Workload, argument_of, fastais_way
+from fastai_mpt.options import DTYPES, KERNELS, Options
+from fastai_mpt.plan import Plan, Source, Workload
 
 # %% ../nbs/checkpoint.ipynb #08bd7c73
 RECORD, VERSION = "fastai_mpt", 1
 
-# %% ../nbs/checkpoint.ipynb #232a261d
-# What format 1 holds under 'plan'. Further levers are kept under 'choices'.
-_VALUE_KEYS = ("precision", "master_weights", "channels_last", "fused")
-_PLAN_KEYS = (*_VALUE_KEYS, *"kernels fp32_layers reasons error speedup written workload replay_from".split())
+# %% ../nbs/checkpoint.ipynb #382055ed
+_FIELDS = ("precision", "master_weights", "channels_last", "fused")  # with the kernels, all that a file's plan decides
+_ROUNDING_OPTIONS = ("precision", "keep_fp32", "master_weights", "channels_last", "kernels")
 
 
 def _asked(options: Options) -> dict[str, str]:
-    return {name: repr(getattr(options, name)) for name in ("precision", "keep_fp32", *lever_arguments())}
+    return {name: repr(getattr(options, name)) for name in (*_ROUNDING_OPTIONS, "fused")}
 
 
 def _record(mpt: Any) -> dict[str, Any]:
-    plan, scaling = mpt.plan, mpt.scaling
-    plain = (
-        {
-            name: c
-            for name, c in plan.choices.items()
-            if (name == "precision" or LEVERS[name].portable) and type(c.value) in SCALARS
+    plan, scaling = mpt.plan, mpt.scaling_in(mpt.precision)
+    record = {"version": VERSION, "asked": _asked(mpt.options), "plan": None}
+    for name in ("scale", "good_batches", "usual_scale", "fitted_size"):
+        record[name] = getattr(scaling, name) if scaling else None
+    if plan:
+        stored = (*_FIELDS, "kernels", "fp32_layers", "reasons", "error", "written", "workload")
+        record["plan"] = {key: value for key, value in plan.to_dict().items() if key in stored}
+        record["plan"] |= {"speedup": None, "replay_from": None}  # format 1 has these, from when set-ups were timed
+        record["choices"] = {
+            name: {
+                "value": plan.value(name),
+                "source": source,
+                "why": plan.reasons[name],
+                "gain": None,
+                "pays_from": None,
+            }
+            for name, source in plan.sources.items()
+            if name in (*_FIELDS, *KERNELS)
         }
-        if plan
-        else {}
-    )
-    return {
-        "version": VERSION,
-        "scale": scaling.scale if scaling else None,
-        "good_batches": scaling.good_batches if scaling else None,
-        "asked": _asked(mpt.options),
-        "plan": plan and {key: value for key, value in plan.to_dict().items() if key in _PLAN_KEYS},
-        "choices": {name: asdict(choice) for name, choice in plain.items()},
-        "tried": plan.tried if plan else {},
-    }
+    return record
 
 
 @contextmanager
@@ -106,67 +106,46 @@ def _resume(learn: Learner, record: Any) -> None:
     check_choice("version", record["version"], (VERSION,))
     mpt, scale, plan = learn.mpt, record["scale"], None if record["plan"] is None else _read_plan(record)
     if scale is not None:
+        progress = record["good_batches"], record.get("usual_scale", scale), record.get("fitted_size", 0.0)
         check_number("scale", scale, below=torch.finfo().max)
-        check_number("good_batches", record["good_batches"], above=-1, whole=True)
-    differing = {name for name, value in _asked(mpt.options).items() if record["asked"].get(name, value) != value}
+        check_number("good_batches", progress[0], above=-1, whole=True)
+        check_number("usual_scale", progress[1])
+        check_number("fitted_size", progress[2], above=-1)
+    asked = _asked(mpt.options)
+    is_same = all(record["asked"].get(name, asked[name]) == asked[name] for name in _ROUNDING_OPTIONS)
     # Loading during a fit, as lr_find and SaveModelCallback do, must not bring back a layer that overflowed.
-    if plan and plan.workload and plan.workload.hardware == mpt.hardware.name and not mpt.fitting:
-        if not differing & {"precision", "keep_fp32", *(lever.argument for lever in LEVERS.values() if lever.checked)}:
-            mpt.schedule.seen.clear()
-            mpt.adopt(plan.without([name for name in plan.choices if argument_of(name) in differing]))
-    if scale is not None and (scaling := mpt.scaling or find_callback(learn, LossScaling)):
-        scaling.resume(scale, record["good_batches"])
+    if plan and plan.workload and plan.workload.hardware == hardware_of(learn).name and is_same and not mpt.fitting:
+        mpt.plans.schedule.seen.clear()
+        mpt.plans.adopt(plan, training=True)
+    if scale is not None and (scaling := mpt.scaling_in(mpt.precision) or find_callback(learn, LossScaling)):
+        scaling.resume(scale, *progress)
 
-# %% ../nbs/checkpoint.ipynb #b9576fe3
+
 def _typed(value: Any, *kinds: type | None) -> Any:
     if not any(value is None if kind is None else type(value) is kind for kind in kinds):
         raise TypeError(f"{value!r} is not a {getattr(kinds[0], '__name__', None)}")
     return value
 
 
-def _read_choices(stored: dict[str, Any], details: dict[str, Any] | None) -> dict[str, Choice]:
-    reasons = {_typed(name, str): _typed(why, str) for name, why in stored["reasons"].items()}
-    values = {name: stored[name] for name in _VALUE_KEYS if name in reasons or stored[name] != fastais_way(name)}
-    values |= dict.fromkeys(stored["kernels"], True)
-    if details is None:  # the first release kept only the values and the reasons
-        details = {}
-        for name in values | ({"cuda_graph": False} if stored.get("replay_from") else {}):
-            why = reasons.get(name) or reasons.get("kernels", "")
-            source = "asked" if why == "as asked" else "measured" if stored["speedup"] else "hardware"
-            pays_from = stored.get("replay_from") if name == "cuda_graph" else None
-            details[name] = {
-                "value": False,
-                "source": source,
-                "why": why,
-                "gain": stored["speedup"],
-                "pays_from": pays_from,
-            }
-    return {
-        name: Choice(
-            _typed(values.get(name, detail["value"]), type(fastais_way(name))),
-            check_choice("source", detail["source"], SOURCES),
-            _typed(detail["why"], str),
-            _typed(detail["gain"], float, None),
-            _typed(detail["pays_from"], int, None),
-        )
-        for name, detail in details.items()
-        if name == "precision" or name in LEVERS
-    }
-
-
 def _read_plan(record: dict[str, Any]) -> Plan | None:
-    stored = record["plan"]
+    stored, plan = record["plan"], Plan()
     check_choice("precision", stored["precision"], DTYPES)
-    if any(_typed(kernel, str) not in LEVERS for kernel in _typed(stored["kernels"], list)):
+    if any(_typed(kernel, str) not in KERNELS for kernel in _typed(stored["kernels"], list)):
         return None  # another release's kernel: the record is sound, but the plan has to be made again
-    kinds: dict[str, Any] = Workload.__annotations__
-    return Plan(
-        _read_choices(stored, record.get("choices")),
-        {_typed(name, str): _typed(why, str) for name, why in stored["fp32_layers"].items()},
-        _typed(stored["error"], float, None),
-        tuple(_typed(name, str) for name in _typed(stored["written"], list)),
-        None
-        if stored["workload"] is None
-        else Workload(**{k: _typed(v, kinds[k]) for k, v in stored["workload"].items()}),
-        {_typed(key, str): _typed(lead, float) for key, lead in record.get("tried", {}).items()},
+    choices, reasons = record.get("choices", {}), stored["reasons"]
+    for name in dict.fromkeys([*choices, *reasons, "precision", *stored["kernels"]]):
+        if name not in (*_FIELDS, *KERNELS):
+            continue
+        value = name in stored["kernels"] if name in KERNELS else _typed(stored[name], type(getattr(Plan, name)))
+        why = _typed(reasons.get(name) or reasons.get("kernels", ""), str)
+        # A file without sources has its values kept as they are, so that the run goes on as it was.
+        source = choices[name]["source"] if name in choices else "asked" if why == "as asked" else "measured"
+        plan = plan.having(name, value, check_choice("source", source, get_args(Source)), why)
+    kinds, workload = Workload.__annotations__, stored["workload"]
+    return replace(
+        plan,
+        fp32_layers={_typed(name, str): _typed(why, str) for name, why in stored["fp32_layers"].items()},
+        error=_typed(stored["error"], float, None),
+        written=tuple(_typed(name, str) for name in _typed(stored["written"], list)),
+        workload=workload and Workload(**{key: _typed(value, kinds[key]) for key, value in workload.items()}),
     )

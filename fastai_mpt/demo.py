@@ -29,7 +29,7 @@ from sklearn.datasets import load_digits
 from fastai_mpt.core.display import Table
 from fastai_mpt.core.messages import format_bytes, say
 from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.plan.options import Options
+from fastai_mpt.options import Options
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import plan_of, rehearse
 

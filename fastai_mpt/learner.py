@@ -7,27 +7,28 @@ __all__ = []
 
 # %% ../nbs/learner.ipynb #186ee7f2
 import inspect
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
+from fastcore.basics import patch_to
 from torch import nn
 
 from fastai_mpt.callback.column import SkippedBatches
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights
-from fastai_mpt.callback.memory_meter import MemoryMeter
+from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
-from fastai_mpt.callback.throughput_meter import ThroughputMeter
-from fastai_mpt.core.hardware import describe
+from fastai_mpt.core.half_weights import widen_weights
+from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import select_layers, unwrap
-from fastai_mpt.core.messages import warn
-from fastai_mpt.core.scopes import Scoped, learner_device
-from fastai_mpt.loop.callback import AutoMixedPrecision
-from fastai_mpt.plan.half_weights import widen_trained
-from fastai_mpt.plan.options import Options
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.core.messages import did_you_mean, warn
+from fastai_mpt.core.scopes import Scoped
+from fastai_mpt.options import Options
+from fastai_mpt.plan import Plan
+from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 
 # %% ../nbs/learner.ipynb #fb5c2f12
 _SCALING = {name: p.default for name, p in list(inspect.signature(LossScaling.__init__).parameters.items())[1:6]}
@@ -43,13 +44,21 @@ _REPLACEMENTS = {
 }
 
 
-def _refuse_old_arguments(arguments: dict[str, Any]) -> None:
-    if old := [
-        f"{name}={value!r} is not an argument of to_mpt. {_REPLACEMENTS[name].format(value)}"
-        for name, value in arguments.items()
-        if name in _REPLACEMENTS
-    ]:
-        raise TypeError("\n".join(old))
+def _naming_replacements(method: Callable) -> Callable:
+    "Python's own error for an unknown argument does not say what to write instead"
+    known = list(inspect.signature(method).parameters)[1:]
+
+    @wraps(method)
+    def checked(self: Learner, *args: Any, **kwargs: Any) -> Learner:
+        lines = []
+        for name in (name for name in kwargs if name not in known):
+            fix = _REPLACEMENTS[name].format(kwargs[name]) if name in _REPLACEMENTS else did_you_mean(name, known)
+            lines.append(f"{name}={kwargs[name]!r} is not an argument of to_mpt. {fix}")
+        if lines:
+            raise TypeError("\n".join(lines))
+        return method(self, *args, **kwargs)
+
+    return checked
 
 
 def _check_plan(options: Options) -> None:
@@ -63,7 +72,8 @@ def _check_plan(options: Options) -> None:
         )
 
 # %% ../nbs/learner.ipynb #b609b5fc
-@patch
+@patch_to(Learner)
+@_naming_replacements
 def to_mpt(
     self: Learner,
     precision: str | torch.dtype = "auto",  # 'auto', 'bf16', 'fp16' or 'fp32', in any usual spelling
@@ -84,21 +94,20 @@ def to_mpt(
     verbose: bool = True,  # Print the plan
     memory: str | float = "auto",  # 'auto': as fast as fits; 'least'; or a ceiling for the fit's tensors: '6GB', bytes
     loader: str | float | bool = "auto",  # Keep decoded files where steps wait for them; False; or a ceiling for that
-    plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps: nothing is timed
-    **others: Any,  # The arguments of further levers
+    plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps
+    part_size: int | None = None,  # Run the model on so many samples at a time, even if that changes the result
 ) -> Learner:
     "Set `Learner` to mixed precision; `to_fp32` undoes it"
-    given = {name: value for name, value in locals().items() if name not in ("self", "others")}
+    given = {name: value for name, value in locals().items() if name != "self"}
     if not isinstance(self.model, nn.Module) or next(self.model.parameters(), None) is None:
         raise ValueError(f"learn.model is a {type(self.model).__name__} without parameters. Use a trainable nn.Module.")
-    _refuse_old_arguments(others)
     scaling = {name: given.pop(name) for name in _SCALING}
     scaler = LossScaling(**scaling)
     scaling = {name: value for name, value in scaling.items() if value != _SCALING[name] and not isinstance(value, str)}
     given |= {"keep_fp32": select_layers(unwrap(self.model), keep_fp32), "scaling": scaling}
-    options = Options.of(**given, **others)
+    options = Options(**given)
     _check_plan(options)
-    hardware = describe(learner_device(self))
+    hardware = hardware_of(self)
     if hardware.missing_kernels:
         raise RuntimeError(hardware.missing_kernels)
     if options.precision != "auto" and (drawback := hardware.drawback(options.precision)):
@@ -108,5 +117,5 @@ def to_mpt(
     companions += [MasterWeights()] if master_weights or (plan and plan.master_weights) else []
     companions += [ThroughputMeter(), MemoryMeter(), SkippedBatches()] if meters else []
     self.add_cb(AutoMixedPrecision(options, companions))
-    widen_trained(self.model, self.opt)
+    widen_weights(self.model, self.opt)
     return self

@@ -8,6 +8,7 @@ __all__ = ['install']
 # %% ../nbs/seam.ipynb #11c0d49a
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
@@ -16,8 +17,7 @@ import torch
 from fastai.data import load
 from fastai.learner import AvgLoss, AvgMetric, Learner
 from fastai.losses import BaseLoss
-from fastai.optimizer import Optimizer
-from fastai.torch_core import apply, defaults
+from fastai.torch_core import apply, defaults, to_cpu
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fastcore.xtras import ContextManagers
@@ -26,42 +26,55 @@ from .assembly import add_cb, mpt_of, remove_cb
 from .callback.loss_scaling import Scaler
 from .checkpoint import reading_record, writing_record
 from .core.device import has_queue, upload
+from .core.half_weights import of_one_type
 from .core.scopes import BATCH_EVENTS, Run, Scoped, attributes_kept, is_fastais, is_stock
-from .guard.audience import Audience, hears
-from .loop.callback import RUNNING, AutoMixedPrecision
-from .plan.half_weights import of_one_type
 from .speed.decoding import load_image, pad_unless_empty
+from .step.epoch import Epoch
+from .step.listeners import Forgiving, hears
+from .step.mixed_precision import RUNNING, AutoMixedPrecision
 from .step.recovery import interlude
 
 # %% ../nbs/seam.ipynb #0ff9ae12
-_STAGES_OF_A_BATCH = ("batch", "backward", "step")
 _order = attrgetter("order")
 
 
 def _with_events(stock: Callable, learn: Learner, f: Run, event_type: str, ex: type, final: Run = noop) -> None:
-    during, around, in_batch = f"during_{event_type}", f"around_{event_type}", event_type in _STAGES_OF_A_BATCH
-    ours = [cb for cb in sorted(learn.cbs.items, key=_order)[::-1] if isinstance(cb, Scoped) and cb.runs(in_batch)]
-    if ours and not in_batch:
+    if event_type in ("backward", "step"):
+        return stock(learn, f, event_type, ex, final)
+    is_batch, mpt = event_type == "batch", mpt_of(learn)
+    ours = [cb for cb in sorted(learn.cbs.items, key=_order)[::-1] if isinstance(cb, Scoped) and cb.runs(is_batch)]
+    if ours and not is_batch:
         _shorten_vision()
+    if mpt and mpt in ours:
+        if is_batch:
+            f = mpt.one_batch_for(f)
+        elif event_type in ("train", "validate") and is_stock(learn, "all_batches") and f == learn.all_batches:
+            f = mpt.all_batches
     for callback in ours:
-        if wrapper := getattr(type(callback), during, None):
+        if wrapper := getattr(type(callback), f"during_{event_type}", None):
             f = partial(wrapper, callback, f)
     run = partial(stock, learn, f, event_type, ex, final)
-    for callback in ours:
-        if wrapper := getattr(type(callback), around, None):
+    for callback in ours if not is_batch else ():
+        if wrapper := getattr(type(callback), f"around_{event_type}", None):
             run = partial(wrapper, callback, run)
     run()
 
 
 def _call(stock: Callable, learn: Learner, event_name: Any) -> None:
-    if (mpt := mpt_of(learn)) is None or mpt.current is None:
+    epoch = mpt.running if (mpt := mpt_of(learn)) else None
+    if epoch is None or epoch.changeable is None:
         return stock(learn, event_name)
-    was_computing, mpt.is_computing = mpt.is_computing, False
-    if type(event_name) is str and event_name in BATCH_EVENTS and is_fastais(stock) and is_stock(learn, "_call_one"):
-        _dispatch(learn, event_name)
-    else:
-        stock(learn, event_name)
-    mpt.is_computing = was_computing  # not after an error, which is then known to be a callback's
+    with epoch.own_batch.unwrapped(in_callback=True) if epoch.own_batch else nullcontext():
+        if (
+            type(event_name) is str
+            and event_name in BATCH_EVENTS
+            and is_fastais(stock)
+            and is_stock(learn, "_call_one")
+        ):
+            _dispatch(learn, event_name, epoch)
+        else:
+            with Forgiving() if epoch.plan.departures else nullcontext():
+                stock(learn, event_name)
 
 
 def _add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
@@ -112,38 +125,23 @@ def _export(stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
             return stock(learn, *args, **kwargs)
 
 # %% ../nbs/seam.ipynb #33a52a37
-def _dispatch(learn: Learner, event: str) -> None:
+def _dispatch(learn: Learner, event: str, epoch: Epoch) -> None:
     is_the_models = hasattr(type(learn.model), event)  # fastai looks there too
     for callback in sorted(learn.cbs.items, key=_order):
         if is_the_models or hears(callback, event):
-            callback(event)
+            if id(callback) in epoch.listeners.callbacks and epoch.plan.departures:
+                with Forgiving():
+                    callback(event)
+            else:
+                callback(event)
 
 
-def _step(mpt: AutoMixedPrecision, stock: Callable, opt: Optimizer, closure: Any = None) -> None:
-    if closure is not None or not mpt.fused_step(opt):
-        stock(opt, closure)
-
-
-def _zero_grad(mpt: AutoMixedPrecision, stock: Callable, opt: Optimizer) -> None:
-    if not (
-        (attempt := mpt.attempt) and attempt.stage == "done" and opt is mpt.learn.opt and is_stock(opt, "all_params")
-    ):
-        return stock(opt)
-    weights = [p for group in opt.param_lists for p in group]
-    is_unheld = (
-        attempt.tracked.audience is not Audience.WATCHING
-        and type(opt) is Optimizer
-        and is_stock(opt, "step", "zero_grad")
-    )
-    attempt.gradients.release(weights) if is_unheld else attempt.gradients.zero(weights)
-
-
-def _contiguous(mpt: AutoMixedPrecision, stock: Callable, loss: BaseLoss, x: Any) -> Any:
+def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
     # Other losses may count on getting a `TensorBase`, which also narrows float64.
     is_known = type(loss).__module__ == "fastai.losses" and type(loss.func).__module__ in _STOCK_LOSSES
     if (
         is_known
-        and mpt.is_computing
+        and loss is epoch.learn.loss_func
         and type(x) is torch.Tensor
         and x.dtype != torch.float64
         and torch.is_grad_enabled()
@@ -163,15 +161,21 @@ class _OnDevice:
         self.to_detach = partial(learn.to_detach, cpu=False)
 
 
-def _accumulate(mpt: AutoMixedPrecision, stock: Callable, metric: Any, learn: Learner) -> None:
-    current, is_ours = mpt.current, learn is mpt.learn and type(metric) in (AvgLoss, AvgMetric) and not learn.training
-    if not (is_ours and current and current.tracked and current.tracked.audience is not Audience.WATCHING):
+def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
+    is_ours = learn is epoch.learn and type(metric) in (AvgLoss, AvgMetric) and not learn.training
+    if not (is_ours and epoch.changeable and not epoch.listeners.is_anyone):
         return stock(metric, learn)
-    current.on_device.add(metric)
+    epoch.metrics_on_device.add(metric)
+    earlier, metric.total = metric.total, 0.0
     stock(metric, _OnDevice(learn))
+    # Not in place, and on the host unless both are single numbers: a metric may give a constant for some batches.
+    parts = [earlier, metric.total]
+    if any(getattr(part, "ndim", 0) for part in parts):
+        parts = to_cpu(parts)
+    metric.total = parts[0] + parts[1]
 
 
-def _to_device(mpt: AutoMixedPrecision, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
+def _to_device(epoch: Epoch, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
     if device is None or defaults.use_cuda is False or not has_queue(device := torch.device(device)):
         return stock(batch, device, *others)
     return apply(lambda part: upload(part, device) if isinstance(part, torch.Tensor) else part, batch)
@@ -194,7 +198,7 @@ def _is_wrapped(function: Any) -> bool:
 
 
 def _if_running(shortcut: Callable, stock: Callable, *args: Any, **kwargs: Any) -> Any:
-    return shortcut(mpt, stock, *args, **kwargs) if (mpt := RUNNING.get()) else stock(*args, **kwargs)
+    return shortcut(epoch, stock, *args, **kwargs) if (epoch := RUNNING.get()) else stock(*args, **kwargs)
 
 
 def _shorten(owner: Any, name: str, shortcut: Callable) -> None:
@@ -205,7 +209,7 @@ def _shorten(owner: Any, name: str, shortcut: Callable) -> None:
 def _shorten_vision() -> None:
     "Importing `fastai.vision` is slow, so these wait until the user has"
     if (core := sys.modules.get("fastai.vision.core")) and not _is_wrapped(core.load_image):
-        _shorten(core, "load_image", lambda mpt, *call, **kwargs: load_image(*call, **kwargs))
+        _shorten(core, "load_image", lambda epoch, *call, **kwargs: load_image(*call, **kwargs))
     if (augment := sys.modules.get("fastai.vision.augment")) and not _is_wrapped(augment.tvpad):
         if augment.tvpad is sys.modules["torchvision.transforms.functional"].pad:
             _wrap(augment, "tvpad", pad_unless_empty)
@@ -232,8 +236,6 @@ def install() -> None:
     _wrap(Learner, "validation_context", _validation_context)
     _wrap(Learner, "export", _export)
     _wrap_checkpoints(Learner)
-    _shorten(Optimizer, "step", _step)
-    _shorten(Optimizer, "zero_grad", _zero_grad)
     _shorten(BaseLoss, "_contiguous", _contiguous)
     _shorten(AvgLoss, "accumulate", _accumulate)
     _shorten(AvgMetric, "accumulate", _accumulate)

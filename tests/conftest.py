@@ -7,8 +7,8 @@ import matplotlib
 import pytest
 import torch
 
-from fastai_mpt.planner.race import Race
 from fastai_mpt.speed.graph_capture import RECORDERS
+from support import PATCHES
 from tape import TapeRecorder
 
 matplotlib.use("Agg")
@@ -77,22 +77,9 @@ def mode(request):
     return {"precision": precision, "master_weights": bool(masters), **scale}
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    "Steps really run, but the race is told that they took `clock.cost(plan)` seconds, and a set-up `clock.setup` more"
-    real, clock = Race.add, SimpleNamespace(plans=[], setup=0.0)
-    clock.cost = lambda plan: 1.0 if plan.precision == "fp32" else 0.5
-
-    def add(race, seconds, settled, batches):
-        clock.plans.append(race.running)
-        real(race, clock.cost(race.running) + clock.setup * (not settled) / 2, settled, batches)
-
-    monkeypatch.setattr(Race, "add", add)
-    return clock
-
-
 @pytest.fixture(autouse=True)
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
+    PATCHES.undo()
     matplotlib.pyplot.close("all")

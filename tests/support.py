@@ -1,8 +1,9 @@
 "Small Learners, faults to inject, and checks that several test files share"
 
 import copy
-from contextlib import contextmanager
+from types import SimpleNamespace
 
+import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
@@ -13,11 +14,14 @@ from fastai.torch_core import set_seed
 from torch import nn
 
 from fastai_mpt.core.hardware import describe_cpu
-from fastai_mpt.core.layers import wrapped
+from fastai_mpt import choose
+from fastai_mpt.computation import Computation, Speedups
+from fastai_mpt.core import hardware
+from fastai_mpt.core.hardware import describe_cpu
 from fastai_mpt.core.scopes import is_aside
-from fastai_mpt.plan.execution import Execution
-from fastai_mpt.plan.options import DTYPES, LEVERS
+from fastai_mpt.options import DTYPES
 
+PATCHES = pytest.MonkeyPatch()  # undone after each test
 NATIVE = describe_cpu("a bf16 CPU", {"amx_bf16"})
 
 
@@ -75,28 +79,26 @@ def toy(device="cpu", model=mlp, data=None, valid=None, bs=8, shuffle=False, bar
     return learn if bars else silent(learn)
 
 
-def on(hardware, learn, *args, **kwargs):
-    "`learn.to_mpt(...)`, as it would decide on `hardware`"
-    learn.to_mpt(*args, **kwargs).mpt.assumed_hardware = hardware
-    return learn
+def described_as(described):
+    "For the rest of the test, every device is `described`, and no model is too small for 16 bits"
+    PATCHES.setattr(hardware, "describe", lambda device: described)
+    PATCHES.setattr(choose, "FEWEST_MULTIPLICATIONS", 0.1)
 
 
-@contextmanager
+def on(described, learn, *args, **kwargs):
+    "`learn.to_mpt(...)`, as it would decide on the hardware `described`"
+    described_as(described)
+    return learn.to_mpt(*args, **kwargs)
+
+
 def following(plan, model, device):
     "A context in which calls of `model` follow `plan`"
-    with Execution(plan, model, None, device) as execution:
-        with wrapped([(model, lambda model, *call: execution.forward(*call))]):
-            yield
-
-
-def kernel_wrappers(model, names):
-    return [
-        (module, LEVERS[name]().route) for name in names for module in model.modules() if LEVERS[name]().takes(module)
-    ]
+    learn = SimpleNamespace(model=model, loss_func=None, dls=SimpleNamespace(device=device))
+    return Computation(learn, plan, Speedups()).wrappers
 
 
 def replays(learn):
-    return learn.mpt.levers["cuda_graph"].last
+    return learn.mpt.speedups.graph.last
 
 
 def pinned(text, learn):
@@ -105,7 +107,7 @@ def pinned(text, learn):
 
 
 class Spy(nn.Module):
-    "Notes what passes through it, in rehearsals too, which mute hooks and put attributes back"
+    "Notes what passes through it, in extra passes too, which mute hooks and put attributes back"
 
     seen = []
 
@@ -186,6 +188,7 @@ def fit_in_16_bits(learn, *args, layer=0, **kwargs):
 def assert_at_rest(learn):
     "An ordinary, finite fp32 Learner, in a process with nothing switched on"
     assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled() and not is_aside()
+    assert not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
     assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
     assert torch.backends.cuda.flash_sdp_enabled()
     for p in learn.model.parameters():

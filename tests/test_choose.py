@@ -12,7 +12,7 @@ from torch import nn
 
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
 from fastai_mpt.levers.lever import Trial
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.race import Duel
 from fastai_mpt.speed.depthwise import DepthwiseBackward
 from support import (

@@ -27,7 +27,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 from fastai_mpt.core.layers import has_matrix
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.options import DTYPES
 from support import assert_at_rest, silent, toy
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), dtype=np.uint8)

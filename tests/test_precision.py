@@ -8,8 +8,8 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from fastai_mpt.plan.options import DTYPES
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import DTYPES
+from fastai_mpt.plan import Plan
 from support import (
     At,
     assert_at_rest,
@@ -183,7 +183,7 @@ def test_under_cuda_autocast_rules(monkeypatch, masters):
         linears = [nn.Linear(8, 8, device="cuda") for _ in range(3)]
         model = nn.Sequential(linears[0], nn.LayerNorm(8, device="cuda"), linears[1], linears[2], nn.Sigmoid())
         seen, x = [watch_dtypes(layer) for layer in model], torch.ones(4, 8, device="cuda")
-        with following(Plan.of("fp16", master_weights=masters).keeping({"2": ""}), model, x.device):
+        with following(Plan("fp16", master_weights=masters).keeping({"2": ""}), model, x.device):
             assert nn.BCELoss()(model(x), x).dtype == torch.float32
         assert seen == [{torch.float16}, {torch.float32}, {torch.float32}, {torch.float16}, {torch.float16}]
         with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):

@@ -15,8 +15,8 @@ import torch
 
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.levers.lever import offers
-from fastai_mpt.plan.options import Options, new_levers, wants_determinism
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import Options, new_levers, wants_determinism
+from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/advice.ipynb #3d93d758
 @dataclass

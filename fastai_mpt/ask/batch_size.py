@@ -27,7 +27,7 @@ from fastai_mpt.core.scopes import learner_device
 from fastai_mpt.core.tensors import batch_size, storage_bytes
 from fastai_mpt.measure.memory import step_peak
 from fastai_mpt.measure.step import step_parts
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import analysis, loader_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal

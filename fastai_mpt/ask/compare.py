@@ -23,8 +23,8 @@ from fastai_mpt.measure.learning import losses, predicted_classes
 from fastai_mpt.measure.loading import time_loading
 from fastai_mpt.measure.memory import step_peak
 from fastai_mpt.measure.step import step_parts
-from fastai_mpt.plan.options import Options, lever_arguments
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import Options, lever_arguments
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import analysis, hardware_of, is_export, loader_of, plan_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal

@@ -24,7 +24,7 @@ from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import describe, describe_gpu
 from fastai_mpt.core.messages import format_bytes
-from fastai_mpt.plan.options import DTYPES
+from fastai_mpt.options import DTYPES
 
 # %% ../../nbs/ask/doctor.ipynb #f9280f23
 @dataclass(repr=False)

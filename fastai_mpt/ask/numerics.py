@@ -24,8 +24,8 @@ from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_e
 from fastai_mpt.core.layers import python_layers, wrapped
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.tensors import all_finite, floats_in
-from fastai_mpt.plan.options import DTYPES, Options, parse_precision
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import DTYPES, Options, parse_precision
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import analysis, plan_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal

@@ -22,9 +22,8 @@ from fastai_mpt.advice.picture import Bars, Picture
 from fastai_mpt.ask.advice import Change, Measured, changes, precision_ceiling, verdict
 from fastai_mpt.ask.peaks import matrix_peak
 from fastai_mpt.ask.shapes import shape_findings
-from fastai_mpt.callback.memory_meter import MemoryMeter
+from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.sensors import Reading
-from fastai_mpt.callback.throughput_meter import ThroughputMeter
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import Hardware
@@ -36,8 +35,8 @@ from fastai_mpt.levers.lever import offers
 from fastai_mpt.measure.loading import Loading, time_loading
 from fastai_mpt.measure.memory import held_for_backward
 from fastai_mpt.measure.step import dissect, step_parts
-from fastai_mpt.plan.options import DTYPES, new_levers
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import DTYPES, new_levers
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import analysis, hardware_of, loader_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal

@@ -23,8 +23,8 @@ from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.scopes import attributes_kept, find_callback
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.measure.tensor_cores import profile_tensor_cores, shape_seconds
-from fastai_mpt.plan.options import DTYPES
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import DTYPES
+from fastai_mpt.plan import Plan
 from fastai_mpt.planner.first_guess import plan_for_analysis
 from fastai_mpt.rehearsal.outside import analysis, hardware_of, rehearse, with_progress
 from fastai_mpt.rehearsal.stage import Rehearsal, few_rows

@@ -12,14 +12,14 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..core.hooks import hook_places, replaced_hooks
 from ..core.layers import GLOBAL_HOOKS
+from ..core.scopes import Mode
 from ..core.tensors import all_finite, map_tensors, tensors_in
 
 # %% ../../nbs/callback/hidden_scale.ipynb #6a155f7d
-class HiddenScale(TorchFunctionMode):
+class HiddenScale(Mode):
     "While entered, sees to the hooks that are put on activations"
 
     def __init__(self) -> None:

@@ -8,17 +8,14 @@ __all__ = ['weight_slots', 'MasterWeights']
 # %% ../../nbs/callback/master_weights.ipynb #69e61a4c
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..core.layers import has_matrix, kept_layers
 from ..core.scopes import Scoped
-from ..levers.lever import Lever
-from ..plan.execution import Execution
-from ..plan.plan import Plan
-from ..rehearsal.job import Job
+from ..core.writes import CopyOnWrite
+from ..plan import Plan
 
 # %% ../../nbs/callback/master_weights.ipynb #de95fae8
 _Slot = tuple[nn.Module, str]
@@ -35,60 +32,59 @@ def weight_slots(network: nn.Module, excluded: Collection[nn.Module] = ()) -> li
         if name.endswith(("weight", "bias")) and p.dtype == torch.float32
     ]
 
-# %% ../../nbs/callback/master_weights.ipynb #cac5f2c1
-class MasterWeights(Scoped, Lever):
-    "Train in mixed precision, with 16-bit weights in the layers while they compute"
+# %% ../../nbs/callback/master_weights.ipynb #1efb5629
+class HalfWeights:
+    "The 16-bit copies of the weights of `model`, and of the networks that its loss calls"
 
-    name, default, order, checked, needs_mixed_precision = "master_weights", False, 5, True, True
-
-    def __init__(self) -> None:
-        super().__init__()  # without fastai's arguments for event functions
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self.dtype = plan.dtype
+        self.excluded = {inner for layer in kept_layers(model, plan.keep_fp32) for inner in layer.modules()}
+        # A layer that writes its weight, as a max-norm constraint does, needs its master.
+        self.excluded.update(kept_layers(model, [name.rpartition(".")[0] for name in plan.written]))
+        self.slots: dict[nn.Module, list[_Slot]] = {}  # by network
         self.masters: dict[_Slot, Tensor] = {}  # those that are swapped out at present
-        self.in_graph: dict[_Slot, Tensor] = {}  # the stand-ins that the next backward pass goes through
+        self.in_graph: dict[_Slot, Tensor] = {}  # the copies that the next backward pass goes through
 
-    def decide(self, job: Job, plan: Plan) -> Plan:
-        if plan.precision == "fp32" or self not in job.learn.cbs:
-            return plan.without([self.name])
-        return plan if self.name in plan.choices else self.choose(plan, True, "asked", "as asked")
-
-    def apply(self, execution: Execution, value: bool) -> None:
-        model, plan = execution.model, execution.plan
-        excluded = {module for layer in kept_layers(model, plan.keep_fp32) for module in layer.modules()}
-        excluded.update(kept_layers(model, [name.rpartition(".")[0] for name in plan.written]))  # a copy would take it
-        if plan.precision != "fp32":
-            execution.undo.callback(self._put_back)  # in case an interrupt cut a swap short
-            execution.undo.callback(setattr, self, "in_graph", {})
-            execution.in_forward.append(partial(self._fresh_stand_ins, execution, excluded, {}))
-            execution.in_backward.append(partial(self._same_stand_ins, execution))
-
-    def _fresh_stand_ins(
-        self, execution: Execution, excluded: set, slots: dict[nn.Module, list[_Slot]], network: nn.Module
-    ) -> AbstractContextManager:
-        if network not in slots:
-            slots[network] = weight_slots(network, excluded)
+    def in_forward(self, network: nn.Module, writes: CopyOnWrite | None = None) -> AbstractContextManager:
+        "A context in which `network` holds fresh copies; `writes` learns whose they are"
+        if network not in self.slots:
+            self.slots[network] = weight_slots(network, self.excluded)
         with torch.enable_grad():  # hooks, such as those of `summary`, read `requires_grad`
-            fresh = {slot: getattr(*slot).to(execution.plan.dtype) for slot in slots[network]}
-        self.in_graph |= fresh if torch.is_grad_enabled() else {}
-        return self._swapped_in(execution, fresh)
+            copies = {slot: getattr(*slot).to(self.dtype) for slot in self.slots[network]}
+        if torch.is_grad_enabled():
+            self.in_graph |= copies
+        return self._swapped_in(copies, writes)
 
-    def _same_stand_ins(self, execution: Execution) -> AbstractContextManager:
+    def in_backward(self) -> AbstractContextManager:
+        "A context in which the layers hold the same copies, since gradient checkpointing runs them again"
         used, self.in_graph = self.in_graph, {}
-        return self._swapped_in(execution, used)  # gradient checkpointing runs layers again
+        return self._swapped_in(used, None)
 
     @contextmanager
-    def _swapped_in(self, execution: Execution, stand_ins: dict[_Slot, Tensor]) -> Iterator[None]:
-        slots = [slot for slot in stand_ins if slot not in self.masters]
+    def _swapped_in(self, copies: dict[_Slot, Tensor], writes: CopyOnWrite | None) -> Iterator[None]:
+        slots = [slot for slot in copies if slot not in self.masters]
         try:
             for layer, name in slots:
                 self.masters[layer, name] = master = getattr(layer, name)
-                vars(layer)["_parameters"][name] = stand_ins[layer, name]
-                if execution.writes:  # a layer that writes its weight, as a max-norm constraint does, needs its master
-                    execution.writes.stand_in(stand_ins[layer, name], master)
+                vars(layer)["_parameters"][name] = copies[layer, name]
+                if writes:
+                    writes.stand_in(copies[layer, name], master)
             yield
         finally:
-            self._put_back(slots)
+            self.put_back(slots)
 
-    def _put_back(self, slots: list[_Slot] | None = None) -> None:
-        for layer, name in [slot for slot in (self.masters if slots is None else slots) if slot in self.masters]:
-            vars(layer)["_parameters"][name] = self.masters[layer, name]
-            del self.masters[layer, name]
+    def put_back(self, slots: list[_Slot] | None = None) -> None:
+        "Give the layers the masters in `slots`, or all that an interrupt has left swapped out"
+        for layer, name in list(self.masters) if slots is None else slots:
+            if (layer, name) in self.masters:
+                vars(layer)["_parameters"][name] = self.masters[layer, name]
+                del self.masters[layer, name]
+
+# %% ../../nbs/callback/master_weights.ipynb #b2721a24
+class MasterWeights(Scoped):
+    "Train in mixed precision, with 16-bit weights in the layers while they compute"
+
+    needs_mixed_precision = True
+
+    def __init__(self) -> None:
+        super().__init__()  # without fastai's arguments for event functions

@@ -13,13 +13,12 @@ from fastai.torch_core import rank_distrib
 from .operations import Op, recording
 from .shape_rules import find_faults
 from ..core.arguments import check_choice
-from ..core.hardware import Hardware, gpu_named
+from ..core.hardware import Hardware, gpu_named, hardware_of
 from ..core.layers import unwrap
 from ..core.messages import warn
 from ..core.scopes import Run, Scoped, find_callback
 from ..core.tensors import batch_size
-from ..plan.options import DTYPES, parse_precision
-from ..rehearsal.outside import hardware_of, plan_of
+from ..options import DTYPES, parse_precision
 
 # %% ../../nbs/callback/tensor_core_check.ipynb #b2c700af
 _ASSUMED_GPU = "RTX 3090"
@@ -31,7 +30,9 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
     card = gpu_named(gpu) if gpu is not None else present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
     if precision is None:
         stock = None if hasattr(learn, "mpt") else find_callback(learn, MixedPrecision)
-        precision = AMPMode(stock.amp_mode).value if stock else plan_of(learn).precision
+        precision = (
+            AMPMode(stock.amp_mode).value if stock else (learn.mpt.precision if hasattr(learn, "mpt") else "fp32")
+        )
         precision = precision if precision in card.native else card.candidate or "fp16"
     precision = parse_precision(precision)
     check_choice("precision", precision, DTYPES)
@@ -60,7 +61,10 @@ class TensorCoreCheck(Scoped):
         self.gpu, self.only_on_tensor_cores, self.checked = gpu, only_on_tensor_cores, False
 
     def _applies(self) -> bool:
-        is_on = hardware_of(self.learn).tensor_cores and plan_of(self.learn).precision != "fp32"
+        is_on = (
+            hardware_of(self.learn).tensor_cores
+            and getattr(getattr(self.learn, "mixed_precision", None), "precision", "fp32") != "fp32"
+        )
         return not rank_distrib() and (is_on or not self.only_on_tensor_cores)
 
     def during_batch(self, run: Run) -> None:

@@ -15,8 +15,10 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from fastai.learner import Learner
 
 from fastai_mpt.core.messages import did_you_mean
+from fastai_mpt.core.scopes import learner_device
 
 # %% ../../nbs/core/hardware.ipynb #cbf1ac43
 def install_command(capability: tuple[int, int], driver: int = 580) -> str:
@@ -154,3 +156,8 @@ def describe(device: torch.device) -> Hardware:
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         flags = set()  # the instructions are of no use without oneDNN's kernels
     return describe_cpu(name, flags, os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", ""))
+
+# %% ../../nbs/core/hardware.ipynb #f0f7fdd1
+def hardware_of(learn: Learner) -> Hardware:
+    "The hardware that `learn` trains on"
+    return describe(learner_device(learn))

@@ -6,8 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/layers.ipynb #f363b9da
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
@@ -134,68 +133,76 @@ def modules_of(value: Any, depth: int = 3) -> list[nn.Module]:
         return []
     return [module for item in references(value) for module in modules_of(item, depth - 1)]
 
-# %% ../../nbs/core/layers.ipynb #ebcfe8e9
-class _Forward:
-    def attach(self, module: nn.Module, around: Callable[..., Any]) -> None:
-        self.module, self.around = module, around
-        if vars(self).get("inner") != module.forward:  # each look-up makes a new bound method, which torch 2.6 minds
-            self.inner = module.forward
-        self.replaced, self.closed = vars(module).get("forward"), False
-        self.__wrapped__ = self.inner  # for inspect.signature
+# %% ../../nbs/core/layers.ipynb #e74d7e9a
+class WrappedForward(partial):
+    "A module's `forward` with a function of ours around it"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.closed:  # under another wrapper, which is still open
-            return self.inner(*args, **kwargs)
-        return self.around(self.module, self.inner, *args, **kwargs)
+    module: nn.Module
+    replaced: Callable | None  # the `forward` that this one instance had before
 
     def __reduce__(self) -> tuple:
-        return partial, (self.replaced,) if self.replaced else (type(self.module).forward, self.module)
+        own = _without_ours(self)
+        return partial, (own,) if own else (type(self.module).forward, self.module)
 
 
-@contextmanager
-def wrapped(
-    wrappers: Iterable[tuple[nn.Module, Callable[..., Any]]],
-    kept: dict[int, Any] | None = None,  # Holds the wrappers for next time: torch.compile knows them by identity
-) -> Iterator[None]:
-    "Route each module's calls through `around(module, forward, *args, **kwargs)`; later pairs go outside"
-    installed: list[_Forward] = []
-    kept = {} if kept is None else kept
-    try:
-        for module, around in wrappers:
-            forward = kept.setdefault(len(installed), _Forward())
-            forward.attach(module, around)
-            installed.append(forward)
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for forward in installed:
-            forward.closed = True
-        for forward in installed:
-            _peel(vars(forward.module))
-
-
-def _peel(attributes: dict[str, Any]) -> None:
-    # After an interrupt, wrappers can close out of order.
-    while isinstance(outermost := attributes.get("forward"), _Forward) and outermost.closed:
-        if outermost.replaced is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = outermost.replaced
-
-
-def own_forward(module: nn.Module) -> Callable | None:
-    "The `forward` that the user has given this one instance, if any"
-    forward = vars(module).get("forward")
-    while isinstance(forward, _Forward):
+def _without_ours(forward: Any) -> Callable | None:
+    while isinstance(forward, WrappedForward):
         forward = forward.replaced
     return forward
 
 
+def _set_forward(attributes: dict[str, Any], forward: Callable | None) -> None:
+    if forward is None:
+        attributes.pop("forward", None)
+    else:
+        attributes["forward"] = forward
+
+# %% ../../nbs/core/layers.ipynb #289ab0c5
+class Wrappers:
+    "While entered, each module's calls go through `around(module, forward, *args, **kwargs)`; later ones go outside"
+
+    def __init__(self, pairs: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> None:
+        self.forwards: dict[nn.Module, WrappedForward] = {}
+        self.hidden: list[tuple[dict, Callable | None]] = []  # each module's attributes, and what stood there
+        for module, around in pairs:
+            self.add(module, around)
+
+    def add(self, module: nn.Module, around: Callable[..., Any]) -> None:
+        "Put `around` outside the wrappers that `module` has so far"
+        inner = module.forward if module not in self.forwards else self.forwards[module]
+        self.forwards[module] = forward = WrappedForward(around, module, inner)
+        # `inspect.signature` follows `__wrapped__`.
+        vars(forward).update(module=module, replaced=vars(module).get("forward"), __wrapped__=inner)
+
+    def is_current(self) -> bool:
+        "Whether each module still has the `forward` that was wrapped"
+        return all([module.__dict__.get("forward") is ours.replaced for module, ours in self.forwards.items()])
+
+    def __enter__(self) -> "Wrappers":
+        self.hidden = [(module.__dict__, module.__dict__.get("forward")) for module in self.forwards]
+        for module, forward in self.forwards.items():
+            module.__dict__["forward"] = forward
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        hidden, self.hidden = self.hidden, []
+        for attributes, forward in hidden:
+            if isinstance(attributes.get("forward"), WrappedForward):  # or the model has set another meanwhile
+                _set_forward(attributes, forward)
+
+
+wrapped = Wrappers
+
+# %% ../../nbs/core/layers.ipynb #95bd6c1b
+def own_forward(module: nn.Module) -> Callable | None:
+    "The `forward` that the user has given this one instance, if any"
+    return _without_ours(vars(module).get("forward"))
+
+
 def wraps_the_same(old: Any, new: Any) -> bool:
     "Whether both are wrappers of ours around one `forward`"
-    if not (isinstance(old, _Forward) and isinstance(new, _Forward)):
-        return False
-    return old.replaced is new.replaced or wraps_the_same(old.replaced, new.replaced)
+    both_ours = isinstance(old, WrappedForward) and isinstance(new, WrappedForward)
+    return both_ours and _without_ours(old) is _without_ours(new)
 
 
 def stock_forward(module: nn.Module) -> Callable:
@@ -204,8 +211,6 @@ def stock_forward(module: nn.Module) -> Callable:
 
 
 def remove_wrappers(model: nn.Module) -> None:
-    "Take off whatever an interrupt kept `wrapped` from taking off"
-    for attributes in map(vars, model.modules()):
-        while isinstance(outermost := attributes.get("forward"), _Forward):
-            outermost.closed = True
-            _peel(attributes)
+    "Take off whatever an interrupt kept `Wrappers` from taking off"
+    for module in model.modules():
+        _set_forward(vars(module), own_forward(module))

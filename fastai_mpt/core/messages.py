@@ -13,7 +13,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 
 from fastprogress.fastprogress import progress_bar
@@ -23,6 +23,10 @@ class NonFiniteError(RuntimeError):
     "Training cannot go on; the message names the input, layer or loss, the cause and the fix"
 
 # %% ../../nbs/core/messages.ipynb #c27375b2
+class Unsuitable(Exception):
+    "A speed-up or a saving has met something that it cannot serve"
+
+
 def say(text: str) -> None:
     "Print lines of at most 100 columns, over a terminal's progress bar if there is one"
     lines = [textwrap.fill(line, 100, break_on_hyphens=False, break_long_words=False) for line in text.split("\n")]
@@ -79,7 +83,10 @@ def clear_frames(error: BaseException | None) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
+                len(frame.f_locals)  # whoever read them made a copy, which reading again empties
         error = error.__cause__ or error.__context__
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -24,7 +25,8 @@ class Ranks:
         self.group: Any = vars(model).get("process_group")
         distributed = isinstance(model, nn.parallel.DistributedDataParallel)
         self.count = dist.get_world_size(self.group) if distributed else 1
-        self.is_first = not distributed or dist.get_rank(self.group) == 0
+        self.index = dist.get_rank(self.group) if distributed else 0
+        self.is_first = self.index == 0
 
     def gather(self, value: T) -> list[T]:
         "Every rank's `value`, the first rank's first"
@@ -33,12 +35,12 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def all_true(self, flags: Tensor) -> Tensor:
-        "For each of `flags`, whether it is true on every rank"
+    def highest(self, values: Tensor) -> Tensor:
+        "For each of `values`, the highest of any rank; stays on the device"
         if self.count > 1:
-            flags = flags.int()
-            dist.all_reduce(flags, dist.ReduceOp.MIN, group=self.group)
-        return flags
+            values = values.nan_to_num(torch.inf, torch.inf)
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=self.group)
+        return values
 
 # %% ../../nbs/core/ranks.ipynb #4972fbe3
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_reduce", "all_to_all", "barrier", "broadcast")
@@ -49,7 +51,7 @@ def alone(model: nn.Module) -> Iterator[None]:
     "Keep `model` from talking to other ranks"
 
     def refuse(*args: Any, **kwargs: Any) -> None:
-        raise RuntimeError("it talks to other ranks, which a rehearsal cannot do")
+        raise RuntimeError("it talks to other ranks, which an extra pass cannot do")
 
     def local_norm(module: Any, forward: Any, x: Tensor) -> Tensor:
         return nn.modules.batchnorm._BatchNorm.forward(module, x)

@@ -11,7 +11,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import fastai
 import torch
@@ -28,6 +28,9 @@ from fastai.callback.core import (
 from fastai.learner import Learner
 from fastai.torch_core import default_device
 from torch import nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
+
+from fastai_mpt.core.messages import clear_frames
 
 # %% ../../nbs/core/scopes.ipynb #2ba63669
 Run = Callable[[], None]
@@ -52,11 +55,11 @@ BATCH_EVENTS = {
 
 
 class Again(Exception):
-    "The batch has to run once more"
+    "The batch has to run once more, as it did: whoever raises this has noted what to do differently"
 
 
 class Scoped(Callback):
-    "A callback that can wrap the stages of the training loop"
+    "A callback that can wrap the phases of the training loop"
 
     needs_mixed_precision = False  # if so, adding it to a Learner turns that on
     __setattr__ = object.__setattr__  # fastai's version searches the Learner and the model on every assignment
@@ -125,7 +128,10 @@ def assigned(table: dict, key: str, value: Any) -> Iterator[None]:
         table[key] = value
         yield
     finally:
-        table.update(before) if before else table.pop(key, None)
+        if before:
+            table.update(before)
+        else:
+            table.pop(key, None)
 
 
 @contextmanager
@@ -199,8 +205,9 @@ def closing_all(device_type: str) -> Iterator[None]:
         pass  # it now knows whether they were on, and puts that back each time that it is left
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         with uninterrupted():
+            clear_frames(error)  # first: a context that the traceback kept open may switch a mode on as it is freed
             overrides.__exit__(None, None, None)
             _thread.aside = was_aside
             for context in reversed([context for context in open_contexts() if context not in outer]):
@@ -222,3 +229,19 @@ def _autocast_nesting() -> int:
     with uninterrupted():
         torch.autocast_increment_nesting()  # torch has no way to only read it
         return torch.autocast_decrement_nesting()
+
+# %% ../../nbs/core/scopes.ipynb #1e4a0e85
+class Mode(TorchFunctionMode):
+    "A function mode that Ctrl-C cannot confuse"
+
+    def __exit__(self, *error: Any) -> None:
+        if _get_current_function_mode() is self:
+            super().__exit__(*error)
+
+# %% ../../nbs/core/scopes.ipynb #318268f9
+class Patched:
+    "The base of a class that gets further methods from `@patch`"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...

@@ -178,3 +178,8 @@ def batch_size(batch: Any) -> int:
 def is_batch_first(batch: Any) -> bool:
     "Whether all the tensors of `batch` have one length, so that it can be cut along the first axis"
     return len({len(tensor) for tensor in tensors_in(batch) if tensor.ndim}) == 1
+
+# %% ../../nbs/core/tensors.ipynb #a7d9eb59
+def noise(*shape: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    "Normal noise that is the same on every call"
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)

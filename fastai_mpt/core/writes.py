@@ -8,13 +8,19 @@ __all__ = []
 # %% ../../nbs/core/writes.ipynb #fc014eb1
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
+from fastai_mpt.core.hooks import ModelHooks
+from fastai_mpt.core.layers import Wrappers, weights_of
+from fastai_mpt.core.ranks import alone
+from fastai_mpt.core.scopes import Mode, Reversible
+from fastai_mpt.core.snapshot import RandomState, Snapshot
 from fastai_mpt.core.tensors import floats_in, storages_in, tensors_in
 
 # %% ../../nbs/core/writes.ipynb #30f4ba7e
@@ -31,7 +37,7 @@ def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
-class CopyOnWrite(TorchFunctionMode):
+class CopyOnWrite(Mode):
     "While entered, keeps the values of those of `tensors` that get written"
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -81,3 +87,22 @@ class CopyOnWrite(TorchFunctionMode):
         for tensor, values in self.copies.items():
             if not torch.equal(self.places[tensor].cpu(), values):
                 self.places[tensor].copy_(values)
+
+# %% ../../nbs/core/writes.ipynb #9fd8e959
+class Untouched(Reversible):
+    "A context after which `model` and the `others` are as they were, and in which no hook that only watches is called"
+
+    def __init__(self, model: nn.Module, others: Iterable[Any] = ()) -> None:
+        self.model, self.others = model, list(others)
+
+    def change(self, undo: ExitStack) -> None:
+        modules = list(self.model.modules())
+        self.hooks = ModelHooks(modules)
+        self.state = Snapshot([*modules, *self.others, *self.hooks.owners], thorough=True).capture()
+        self.writes = CopyOnWrite([*weights_of(self.model), *self.state.uncopied])  # to be entered around the pass
+        self.random = RandomState(next(self.model.parameters()).device)
+        for step in (self.random.restore, self.state.restore, self.writes.restore, self.hooks.unmute):
+            undo.callback(step)
+        self.hooks.mute()
+        undo.enter_context(alone(self.model))
+        undo.enter_context(Wrappers(frozen_16_bit_wrappers(modules)))

@@ -17,7 +17,7 @@ import torch
 
 from ..callback.loss_scaling import HEADROOM, largest_gradient
 from ..core.tensors import all_finite, floats_in, plain
-from ..plan.plan import Plan
+from ..plan import Plan
 from ..rehearsal.outside import each_batch, loader_kept
 from ..rehearsal.stage import Rehearsal
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.device import allocator
 from fastai_mpt.core.tensors import storage_bytes, storages_in
-from fastai_mpt.plan.plan import Plan, checked_part
+from fastai_mpt.plan import Plan, checked_part
 from fastai_mpt.rehearsal.stage import Rehearsal
 from fastai_mpt.shadow.watch import Watch
 

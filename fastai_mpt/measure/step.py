@@ -22,8 +22,8 @@ from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import python_layers, wrapped
 from fastai_mpt.core.tensors import storage_bytes
 from fastai_mpt.measure.memory import held_for_backward
-from fastai_mpt.plan.options import dtype_name
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import dtype_name
+from fastai_mpt.plan import Plan
 from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/measure/step.ipynb #0cab6776

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from fastai_mpt.ask.peaks import best_seconds, noise
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/measure/tensor_cores.ipynb #6bdf471e

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fastai_mpt.core.device import has_queue
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import HALF_TYPES, call_plainly, is_transformed, map_tensors, plain
 from fastai_mpt.memory.tape import Tape, unpack
 
@@ -73,7 +73,7 @@ def _is_large(output: Tensor) -> bool:
     return output.dtype in HALF_TYPES and is_wide and output.requires_grad and output.is_contiguous()
 
 
-class LeanLogits(TorchFunctionMode):
+class LeanLogits(Mode):
     "While entered, large calls of `F.cross_entropy` go chunk by chunk"
 
     def __init__(self, tape: Tape) -> None:

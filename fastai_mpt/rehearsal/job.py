@@ -21,8 +21,8 @@ from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.messages import say, waiting
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size, elements, is_batch_first
-from fastai_mpt.plan.options import Options
-from fastai_mpt.plan.plan import Workload
+from fastai_mpt.options import Options
+from fastai_mpt.plan import Workload
 from fastai_mpt.rehearsal.stage import Rehearsal
 
 # %% ../../nbs/rehearsal/job.ipynb #25a54274

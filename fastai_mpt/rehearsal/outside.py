@@ -29,8 +29,8 @@ from fastai_mpt.core.hardware import Hardware, describe
 from fastai_mpt.core.messages import first_line
 from fastai_mpt.core.scopes import attributes_kept, closing_all, find_callback, learner_device
 from fastai_mpt.core.snapshot import RandomState
-from fastai_mpt.plan.options import Options, new_levers
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import Options, new_levers
+from fastai_mpt.plan import Plan
 from fastai_mpt.rehearsal.job import Job
 from fastai_mpt.rehearsal.stage import Rehearsal, few_rows
 

@@ -36,9 +36,9 @@ from fastai_mpt.core.tensors import (
     tensors_in,
 )
 from fastai_mpt.core.writes import CopyOnWrite
+from fastai_mpt.options import new_levers
+from fastai_mpt.plan import Plan
 from fastai_mpt.plan.execution import Execution
-from fastai_mpt.plan.options import new_levers
-from fastai_mpt.plan.plan import Plan
 from fastai_mpt.rehearsal.loss_makers import loss_makers, loss_with_callbacks
 
 # %% ../../nbs/rehearsal/stage.ipynb #bd2533a4

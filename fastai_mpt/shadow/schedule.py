@@ -14,19 +14,24 @@ from torch import Tensor, nn
 from ..core.device import Download
 from ..core.layers import weights_of
 from ..core.tensors import elements, tensors_in
-from ..plan.plan import Plan, checked_part
+from ..plan import Plan
 
 # %% ../../nbs/shadow/schedule.ipynb #d20d7f8a
 class Reach:
-    "The size of the inputs `xb`, and the largest magnitude in each; making one does not wait for `device`"
+    "The size of the inputs `xb`, and the largest magnitude in each; making one does not wait for the device"
 
-    def __init__(self, xb: tuple, device: torch.device) -> None:
+    def __init__(self, xb: tuple) -> None:
         self.xb = xb
         with torch._C.DisableTorchFunctionSubclass():
             dense = [t.detach() for t in tensors_in(xb) if t.layout == torch.strided and not t.is_nested and t.numel()]
-            numbers = [t for t in dense if t.device == device and t.dtype.is_signed and not t.is_complex()]
-            ends = [end.float() for t in numbers for end in (t.amin(), t.amax())]
+            numbers = [t for t in dense if t.dtype.is_signed and not t.is_complex()]
+            ends = [end.to(numbers[0].device, torch.float32) for t in numbers for end in (t.amin(), t.amax())]
         self.download = Download(torch.stack(ends) if ends else torch.zeros(0))
+
+    @property
+    def has_arrived(self) -> bool:
+        "Whether `get` would not wait"
+        return self.download.arrival.has_passed()
 
     def get(self) -> list[float]:
         "The figures, once they have arrived"
@@ -41,17 +46,19 @@ class Schedule:
     def __init__(self) -> None:
         self.seen: dict[tuple, list[float]] = {}  # by training or not and by plan, the furthest reach
         self.steps, self.sizes = 0, torch.zeros(0)  # when predictions were last watched
+        self.expects_infinity = False  # in the outputs: fp32 gives it too, and batches have trained all the same
+        self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
     def is_due(self, training: bool, plan: Plan, reach: Reach | None) -> bool:
         "Whether a batch has to be watched; without a `reach`, for its plan alone"
-        if (seen := self.seen.get((training, checked_part(plan).key))) is None:
+        if (seen := self.seen.get((training, plan.rounding))) is None:
             return True
         figures = reach.get() if reach else seen
         return len(figures) != len(seen) or any(new > 2 * old for new, old in zip(figures, seen, strict=True))
 
     def note(self, training: bool, plan: Plan, reach: Reach | None) -> None:
         "A batch has been watched"
-        key, figures = (training, checked_part(plan).key), reach.get() if reach else []
+        key, figures = (training, plan.rounding), reach.get() if reach else []
         seen = self.seen.get(key, figures)
         self.seen[key] = list(map(max, seen, figures)) if len(seen) == len(figures) else figures
 

@@ -8,15 +8,22 @@ __all__ = ['Twins', 'Shadow', 'saving_aliases']
 # %% ../../nbs/shadow/twins.ipynb #a3c7bce1
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from fastcore.basics import patch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.scopes import aside
+from ..core.scopes import Mode, Patched, aside, is_aside
 from ..core.snapshot import SMALL
 from ..core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
 from ..core.writes import written_by
@@ -34,6 +41,14 @@ def _may_repeat(function: Callable, kwargs: dict) -> bool:
     module = str(getattr(function, "__module__", None) or "torch")
     is_extension = module.startswith("torch._ops.") and not module.startswith("torch._ops.aten")
     return not (is_extension or module.startswith("torch.distributed") or kwargs.get("generator") is not None)
+
+
+def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
+    "cuDNN draws those masks from a state of its own, so torch's generator does not show it"
+    if function not in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+        return False
+    layers, dropout, training = args[5:8] if len(args) > 8 and isinstance(args[3], (list, tuple)) else args[4:7]
+    return layers > 1 and dropout > 0 and training
 
 
 def _generator_state(device: torch.device) -> Tensor:
@@ -108,8 +123,8 @@ class Twins:
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #68099b0f
-class Shadow(TorchFunctionMode):
+# %% ../../nbs/shadow/twins.ipynb #d5fbdf5e
+class Shadow(Mode, Patched):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
@@ -117,15 +132,30 @@ class Shadow(TorchFunctionMode):
         self.device, self.twins, self.is_partial = device, Twins(), False
         self.is_frugal = False  # if so, vast feature maps get short twins, and a language model's logits none
         self.too_many, self.input_size = math.inf, 0  # elements: of those logits, and of the first input
-        self.on_call = on_call  # gets the name, the arguments' tensors and the results of each call that was followed
+        self.on_call = on_call  # gets each call's name, its arguments' tensors, its results, and whether it was lost
+        self.below = _BelowPython()
+
+    def __enter__(self) -> "Shadow":
+        self.below.follow = self.call
+        self.below.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.below.follow = None
+        self.below.__exit__(*error)
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if is_transformed():
-            self.is_partial = True
-            return function(*args, **kwargs)
+        if is_transformed():  # its tensors are wrappers, so the operations on what they wrap are followed
+            return function(*args, **(kwargs or {}))
+        with self.below.paused():
+            return self.call(function, args, kwargs or {})
+
+    def call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        "The real result of `function`, whose twins are then made"
         with torch._C.DisableTorchFunction(), aside():
-            given, written = tensors_in((args, kwargs)), written_by(function, args, kwargs)
+            given = tensors_in((args, kwargs))
+            written = written_by(getattr(function, "overloadpacket", function), args, kwargs)
             is_rounded = any([self.twins.get(tensor) is not None for tensor in given])
             for target in written if is_rounded else ():
                 if _is_plain_float(target) and self.twins.get(target) is None:
@@ -140,61 +170,85 @@ class Shadow(TorchFunctionMode):
             elif is_rounded or any(tensor.dtype in HALF_TYPES for tensor in made):
                 if any(tensor.is_floating_point() or tensor.is_complex() for tensor in made + written):
                     has_drawn = not torch.equal(random, _generator_state(self.device))
+                    has_drawn = has_drawn or _is_rnn_with_dropout(function, args)
                     self._follow(function, args, kwargs, given, made, written, has_drawn)
         return result
 
-    def _follow(
-        self, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
-    ) -> None:
-        name, is_safe = getattr(function, "__name__", ""), all(self.twins.get(t) is not None for t in written)
-        exact, count = None, sum(tensor.numel() for tensor in made)
-        self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
-        if self.is_frugal and made and given and _are_logits(made[0], given[0]):
-            self.too_many = min(self.too_many, count)
-        if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
-            self.is_partial = True
-            return
-        if self.is_frugal:  # otherwise no twin is short
-            is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
-            self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
-        batch, cut = self.twins.batch, self.twins.cut
-        if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:
-            exact = self.twins.argument(args[0]) * (cut(made[0]) != 0) / (1 - share)
-        elif "empty" in name:
-            exact = [torch.zeros_like(cut(tensor), dtype=torch.float32) for tensor in made]
-        elif is_safe and not has_drawn and _may_repeat(function, kwargs) and all(map(_is_plain_float, made[:1])):
-            if not (batch and "batch_norm" in name and kwargs.get("training")):  # its statistics need every sample
-                exact = self._in_fp32(_WIDENED.get(function, function), args, kwargs)
-        if batch and [t.shape for t in tensors_in(exact)] != [cut(t).shape for t in made]:
-            exact = None
-        for tensor in written if batch and exact is not None else ():
-            self.twins.table[tensor] = cut(self.twins.table[tensor])  # its other samples were not followed
-        if exact is None:
-            self.is_partial = True
-            for tensor in written:
-                self.twins.table.pop(tensor, None)
-            exact = [cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
-        self.twins.pair(made, tensors_in(exact), given)
-        self.on_call(name, given, made + written)
+# %% ../../nbs/shadow/twins.ipynb #96ccfa09
+class _BelowPython(TorchDispatchMode):
+    follow: Callable | None = None
 
-    def _in_fp32(self, function: Callable, args: tuple, kwargs: dict) -> list[Tensor] | None:
-        uses_cudnn = torch.backends.cudnn.enabled
-        try:
-            torch._C._set_cudnn_enabled(False)  # it would set up each fp32 shape, for this one call
-            with torch.no_grad(), torch._C._DisableAutocast():
-                args, kwargs = tree_map(self.twins.argument, (args, kwargs))
-                return tensors_in(function(*args, **kwargs))
-        except Exception:  # it needs gradients, has no fp32 form, or does not fit
-            return None
-        finally:
-            torch._C._set_cudnn_enabled(uses_cudnn)
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if self.follow is None or is_aside():
+                return op(*args, **(kwargs or {}))
+            return self.follow(op, args, kwargs or {})
+
+    def paused(self) -> AbstractContextManager:
+        return _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext()
+
+    def __exit__(self, *error: Any) -> None:
+        if _get_current_dispatch_mode() is not self:  # Ctrl-C came while it was paused
+            _push_mode(self)
+        super().__exit__(*error)
+
+# %% ../../nbs/shadow/twins.ipynb #68099b0f
+@patch
+def _follow(
+    self: Shadow, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
+) -> None:
+    name, is_safe = getattr(function, "__name__", ""), all(self.twins.get(t) is not None for t in written)
+    exact, count = None, sum(tensor.numel() for tensor in made)
+    self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
+    if self.is_frugal and made and given and _are_logits(made[0], given[0]):
+        self.too_many = min(self.too_many, count)
+    if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
+        self.is_partial = True
+        return
+    if self.is_frugal:  # otherwise no twin is short
+        is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
+        self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
+    batch, cut = self.twins.batch, self.twins.cut
+    if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:
+        exact = self.twins.argument(args[0]) * (cut(made[0]) != 0) / (1 - share)
+    elif "empty" in name:
+        exact = [torch.zeros_like(cut(tensor), dtype=torch.float32) for tensor in made]
+    elif is_safe and not has_drawn and _may_repeat(function, kwargs) and all(map(_is_plain_float, made[:1])):
+        if not (batch and "batch_norm" in name and kwargs.get("training")):  # its statistics need every sample
+            exact = self._in_fp32(_WIDENED.get(function, function), args, kwargs)
+    if batch and [t.shape for t in tensors_in(exact)] != [cut(t).shape for t in made]:
+        exact = None
+    for tensor in written if batch and exact is not None else ():
+        self.twins.table[tensor] = cut(self.twins.table[tensor])  # its other samples were not followed
+    is_lost = exact is None
+    if exact is None:
+        self.is_partial = True
+        for tensor in written:
+            self.twins.table.pop(tensor, None)
+        exact = [cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
+    self.twins.pair(made, tensors_in(exact), given)
+    self.on_call(name, given, made + written, is_lost)
+
+
+@patch
+def _in_fp32(self: Shadow, function: Callable, args: tuple, kwargs: dict) -> list[Tensor] | None:
+    uses_cudnn = torch.backends.cudnn.enabled
+    try:
+        torch._C._set_cudnn_enabled(False)  # it would set up each fp32 shape, for this one call
+        with torch.no_grad(), torch._C._DisableAutocast():
+            args, kwargs = tree_map(self.twins.argument, (args, kwargs))
+            return tensors_in(function(*args, **kwargs))
+    except Exception:  # it needs gradients, has no fp32 form, or does not fit
+        return None
+    finally:
+        torch._C._set_cudnn_enabled(uses_cudnn)
 
 # %% ../../nbs/shadow/twins.ipynb #e4b001b6
 def saving_aliases() -> torch.autograd.graph.saved_tensors_hooks:
     "A context in which the backward pass keeps the values of tensors, and not the tensors"
 
     def pack(tensor: Tensor) -> tuple[Tensor, int]:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), aside():
             return tensor.detach(), tensor._version
 
     def unpack(kept: tuple[Tensor, int]) -> Tensor:

@@ -6,27 +6,22 @@
 __all__ = []
 
 # %% ../../nbs/speed/compile.ipynb #89304313
-import inspect
-import math
 import time
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from types import FunctionType
 from typing import Any
 
 import torch
+from fastai.learner import Learner
+from fastcore.basics import patch_to
+from torch import nn
 
-from fastai_mpt.core.arguments import check_choice
-from fastai_mpt.core.messages import first_line, warn
+from fastai_mpt.core.messages import first_line, say, warn
+from fastai_mpt.core.ranks import Ranks
+from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import batch_size
-from fastai_mpt.levers.lever import Lever, Trial
-from fastai_mpt.plan.cost import Cost
-from fastai_mpt.plan.execution import Execution
-from fastai_mpt.plan.options import LEVERS, Options
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.job import Job
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.plan import Plan
 
 # %% ../../nbs/speed/compile.ipynb #017d03ec
 _NUMBERS = count()
@@ -35,99 +30,64 @@ _NUMBERS = count()
 def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
-
-def _eager(plan: Plan) -> tuple:
-    "What the compiled code depends on"
-    return plan.without([name for name in plan.choices if name in LEVERS and LEVERS[name].opaque]).key
-
-# %% ../../nbs/speed/compile.ipynb #91b3dc5f
-class Compile(Lever):
+# %% ../../nbs/speed/compile.ipynb #d0ecaf5a
+class Compiler(Patched):
     "The compiled route through one Learner's model"
-
-    name, default, order, opaque = "compile", False, 60, True
 
     def __init__(self) -> None:
         self.function: Callable | None = None
-        self.made_for: tuple | None = None  # the plan and the workload
+        self.arguments: dict[str, Any] = {}  # of `torch.compile`
+        self.made_for: tuple | None = None  # the plan's rounding and its workload
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
-        self.wrappers: dict[int, Any] = {}  # around the model's layers; new ones would mean compiling again
-        self.forward: Callable | None = None  # likewise for torch 2.6, although it is an equal bound method
+        self.forward: Callable | None = None  # torch 2.6 compiles again for an equal bound method
         self.failure: str | None = None
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
+        self.verbose = False
 
-    @classmethod
-    def parse(cls, value: Any) -> Any:
-        if not isinstance(value, (bool, dict)):
-            raise ValueError(f"compile={value!r} is not allowed. Use True, False or a dict: {{'mode': ...}}.")
-        for key in value if isinstance(value, dict) else ():
-            check_choice("compile: key", key, list(inspect.signature(torch.compile).parameters)[1:])
-        return value
+    def prepare(self, learn: Learner, plan: Plan) -> bool:
+        "Whether batches of `learn` may take the compiled route under `plan`"
+        if plan.memory:
+            return False
+        is_main_work = plan.workload is not None and plan.workload.training == learn.training
+        is_long_enough = learn.training or vars(learn).get("n_iter", 0) > 2
+        if is_main_work and is_long_enough and self.made_for != (plan.rounding, plan.workload):
+            self.made_for, self.serves = (plan.rounding, plan.workload), (learn.training, batch_size(learn.xb))
+            self.arguments, self.is_new = plan.compile if isinstance(plan.compile, dict) else {}, True
+            self.verbose = learn.mpt.options.verbose and Ranks(learn.model).is_first
+        return self.made_for is not None and self.made_for[0] == plan.rounding
 
-    def trial(self, job: Job, plan: Plan) -> Trial | None:
-        return Trial(False, hope=0.2, price=1.5, margin=1.05) if self.name in plan.on and not self.failure else None
-
-    def is_free(self, options: Options) -> bool:
-        return True  # with 'auto', a compiled model that is slower is dropped
-
-    def excludes(self, other: str, plan: Plan) -> bool:
-        given = plan.compile if isinstance(plan.compile, dict) else {}
-        has_graphs = given.get("backend") == "cudagraphs" or given.get("mode") in ("reduce-overhead", "max-autotune")
-        return other != "cuda_graph" or has_graphs or bool((given.get("options") or {}).get("triton.cudagraphs"))
-
-    def apply(self, execution: Execution, value: Any) -> None:
-        job, plan = execution.job, execution.plan
-        is_main_job = job and plan.workload and plan.workload.training == job.training
-        if is_main_job and (job.training or job.batches > 2) and self.made_for != (_eager(plan), plan.workload):
-            self.made_for, self.serves = (_eager(plan), plan.workload), (job.training, batch_size(job.xb))
-            self.is_new = True
-        if self.made_for and self.made_for[0] == _eager(plan):
-            execution.routes.insert(0, partial(self._run, execution, value if isinstance(value, dict) else {}))
-            execution.kept_wrappers = self.wrappers
-
-    def _run(self, execution: Execution, arguments: dict, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        is_served = self.serves == (torch.is_grad_enabled(), batch_size((args, kwargs)))
-        execution.unsettled, start = self.is_new, time.perf_counter()
-        if self.failure or execution.writes is not None or not is_served:
-            return forward(*args, **kwargs)
-        if self.function is None:
-            # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
-            code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
-            self.function = torch.compile(FunctionType(code, globals()), **arguments)
-        if self.is_new and execution.job:
-            execution.job.tell("to_mpt: compiling the model, which can take a minute or two.")
-        self.forward = self.forward if self.forward == forward else forward
-        try:
-            return self.function(self.forward, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            self._give_up(error)
-            return forward(*args, **kwargs)
-        finally:
-            self.seconds, self.is_new = self.seconds + self.is_new * (time.perf_counter() - start), False
-
-    def _give_up(self, error: Exception) -> None:
-        self.failure = first_line(getattr(error, "inner_exception", error))
-        warn(f"torch.compile failed, so the model runs without it: {self.failure}\nTo stop trying: compile=False")
-
-    def pin(self, plan: Plan, options: Options) -> dict[str, Any]:
-        return super().pin(plan, options) if self.name in plan.on else {}
-
-    def note(self, stage: Rehearsal, plan: Plan) -> str | None:
-        if self.failure or not self.made_for:
-            return self.failure and f"failed ({self.failure})"
-        took = f"took {self.seconds:.0f} s"
-        if self.name not in plan.on:
-            return f"{took}, and was slower, so the model runs without it"
-        rounds = [(stage.seconds(plan, also=[self]), stage.seconds(plan)) for _ in range(3)]
-        compiled, eager = map(min, zip(*rounds, strict=True))
-        steps = Cost(compiled, self.seconds).steps_to_beat(Cost(eager))
-        return f"{took}, and " + (f"pays for itself after about {steps} steps" if steps < math.inf else "is no faster")
-
-    def advise(self, run: Any) -> tuple[float, str, dict[str, Any]] | None:
-        if self.name in run.plan.choices or not run.can_compile:
-            return None
-        why = "Merge the small operations between matrix products. It pays on long fits only."
-        return 0.3 * run.limits()["memory traffic"], why, {self.name: True}
+    @property
+    def note(self) -> str | None:
+        "For the report"
+        if self.failure:
+            return f"failed ({self.failure})"
+        return f"took {self.seconds:.0f} s" if self.made_for else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None, "forward": None, "wrappers": {}}
+        return vars(self) | {"function": None, "forward": None}
+
+# %% ../../nbs/speed/compile.ipynb #62ace6ab
+@patch_to(Compiler)
+def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    "What `forward` gives, from compiled code if this batch is one that it serves"
+    if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
+        return forward(*args, **kwargs)
+    if self.function is None:
+        # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
+        code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
+        self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
+    if self.is_new and self.verbose:
+        say("to_mpt: compiling the model, which can take a minute or two.")
+    if self.forward != forward:
+        self.forward = forward
+    start = time.perf_counter()
+    try:
+        return self.function(self.forward, *args, **kwargs)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        self.failure = first_line(getattr(error, "inner_exception", error))
+        warn(f"torch.compile failed, so the model runs without it: {self.failure}\nTo stop trying: compile=False")
+        return forward(*args, **kwargs)
+    finally:
+        if self.is_new:
+            self.seconds, self.is_new = self.seconds + time.perf_counter() - start, False

@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.speed.kernels import Kernel, is_stock_conv
 
 # %% ../../nbs/speed/depthwise.ipynb #009fea11
 _STRIP = 3  # the widest filter whose gradient has fast code
@@ -84,18 +82,3 @@ def depthwise_backward(conv: Any, forward: Callable, /, input: Tensor) -> Tensor
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight, bias = x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
     return call_plainly(_Depthwise.apply, x, weight, bias, conv.stride, conv.padding)
-
-# %% ../../nbs/speed/depthwise.ipynb #9492c205
-class DepthwiseBackward(Kernel):
-    "A faster route to the gradients of depthwise convolutions that are strided or wider than 3"
-
-    name = "depthwise_backward"
-    route = staticmethod(depthwise_backward)  # type: ignore[assignment]
-
-    def takes(self, module: Any) -> bool:
-        is_per_channel = is_stock_conv(module) and module.groups == module.in_channels == module.out_channels > 1
-        return is_per_channel and module.dilation == (1, 1)
-
-    def is_promising(self, module: Any, plan: Plan) -> bool:
-        is_strided_16_bit = module.stride != (1, 1) and plan.precision != "fp32"
-        return plan.channels_last and (is_strided_16_bit or module.kernel_size[1] > _STRIP)

@@ -22,11 +22,7 @@ from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.scopes import is_fastais
 from fastai_mpt.core.tensors import laid_out_like
-from fastai_mpt.levers.lever import Lever
-from fastai_mpt.plan.execution import Execution
-from fastai_mpt.plan.options import Options
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.job import Job
+from fastai_mpt.plan import Plan
 
 # %% ../../nbs/speed/fused_step.ipynb #a29d3938
 _gradient = attrgetter("grad")
@@ -187,33 +183,15 @@ class FusedStepper:
 def _held(weights: list[Tensor], states: list[dict]) -> list[Any]:
     return [*weights, *states, *chain.from_iterable(map(dict.values, states))]
 
-
-class FusedStep(Lever):
-    "The optimizer's arithmetic, a parameter group at a time"
-
-    name, has_warned = "fused", False
-
-    def decide(self, job: Job, plan: Plan) -> Plan:
-        if job.options.fused is False:
-            return self.choose(plan, False, "asked", "as asked")
-        if not job.training or job.learn.opt is None:
-            return plan
-        if job.device.type not in _get_fused_kernels_supported_devices():
-            return self.choose(plan, False, "forced", f"torch has no fused step for {job.hardware.name}")
-        if can_fuse(job.learn.opt):
-            return self.choose(plan, True, "hardware", "the optimizer is fastai's Adam or SGD")
-        if job.options.fused is True and not self.has_warned:
-            self.has_warned = True
-            warn("fused=True covers fastai's Adam and SGD, so this optimizer takes its own step. Use opt_func=Adam.")
-        return self.choose(plan, False, "forced", "only fastai's Adam and SGD have a fused step")
-
-    def apply(self, execution: Execution, value: bool) -> None:
-        execution.step = FusedStepper()
-
-    def pin(self, plan: Plan, options: Options) -> dict[str, Any]:
-        return {} if self.is_free(options) else {self.name: options.fused}
-
-    def advise(self, run: Any) -> tuple[float, str, dict[str, Any]] | None:
-        if run.plan.fused or not run.can_fuse or run.options is None:
-            return None
-        return 0.75 * run.seconds["optimizer"] / run.total, "Fuse the optimizer step.", {self.name: True}
+# %% ../../nbs/speed/fused_step.ipynb #4d0334b0
+def with_fused_step(plan: Plan, opt: Any, wanted: str | bool, device: torch.device) -> Plan:
+    "`plan` with the step that `opt` can take; `wanted` is the argument `fused` of `to_mpt`"
+    if wanted is False:
+        return plan.having("fused", False, "asked", "as asked")
+    if device.type not in _get_fused_kernels_supported_devices():
+        return plan.giving_up(f"torch has no fused step for {device.type}", "fused")
+    if can_fuse(opt):
+        return plan.having("fused", True, "hardware", "the optimizer is fastai's Adam or SGD")
+    if wanted is True and plan.source("fused") != "forced":
+        warn("fused=True covers fastai's Adam and SGD, so this optimizer takes its own step. Use opt_func=Adam.")
+    return plan.giving_up("only fastai's Adam and SGD have a fused step", "fused")

@@ -7,19 +7,18 @@ __all__ = []
 
 # %% ../../nbs/speed/graph_passes.ipynb #de63e6b6
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_mpt.core.gradients import upstream
 from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import tensors_named
 from fastai_mpt.core.snapshot import RandomState, Snapshot
 from fastai_mpt.core.tensors import laid_out_like, plain, tensors_in
-from fastai_mpt.plan.execution import Execution
+from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay
 from fastai_mpt.speed.graph_purity import check_purity
 from fastai_mpt.speed.graph_settings import Settings, Slot, outline
@@ -33,14 +32,22 @@ def _sources(tensor: Tensor) -> set[Any]:
     return {node for node in upstream(tensor) if not node.name().startswith(_COPIES)}
 
 # %% ../../nbs/speed/graph_passes.ipynb #6ae82f39
-class Passes:
-    "The passes of `forward`, which computes the model of `execution`, as functions of tensors"
+class Subject(NamedTuple):
+    "What is recorded"
 
-    def __init__(self, execution: Execution, forward: Callable, device: torch.device) -> None:
-        self.execution, self.forward, self.device = execution, forward, device
-        self.is_library = check_purity(model := execution.model)
+    model: nn.Module
+    plan: Plan
+    in_backward: Callable[[], AbstractContextManager]
+
+
+class Passes:
+    "The passes of `forward`, which computes the model of `subject`, as functions of tensors"
+
+    def __init__(self, subject: Subject, forward: Callable, device: torch.device) -> None:
+        self.subject, self.forward, self.device = subject, forward, device
+        self.is_library = check_purity(model := subject.model)
         self.owners = [*model.modules(), *own_hooks(model)]
-        self.written = tensors_named(model, execution.plan.written)
+        self.written = tensors_named(model, subject.plan.written)
         self.carried: list[Slot] = []
         self.upstream: list[set[int]] = []  # for each result, the operations that it comes from
 
@@ -63,7 +70,8 @@ class Passes:
         if not live:
             return {}
         outputs, directions = [results[i] for i in live], [arriving[i] for i in live]
-        found = self.execution.backward(partial(torch.autograd.grad, outputs, weights, directions, allow_unused=True))
+        with self.subject.in_backward():
+            found = torch.autograd.grad(outputs, weights, directions, allow_unused=True)
         if any(gradient is not None and gradient.layout != torch.strided for gradient in found):
             raise CannotReplay("the model has sparse gradients")
         return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
@@ -73,7 +81,7 @@ class Passes:
         "Undo what the passes in the block write; gives a function that does so in between"
         # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
         constants = [
-            tensor for tensor in self.execution.model.state_dict(keep_vars=True).values() if not tensor.requires_grad
+            tensor for tensor in self.subject.model.state_dict(keep_vars=True).values() if not tensor.requires_grad
         ]
         settings, state = Settings(self.owners), Snapshot(self.owners, [*self.written, *constants]).capture()
         random = RandomState(self.device)

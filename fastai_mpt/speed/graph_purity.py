@@ -19,7 +19,7 @@ from fastai.callback.hook import Hook
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
-from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, layer_label
+from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, WrappedForward, layer_label
 from fastai_mpt.core.tensors import is_lookup_table
 from fastai_mpt.speed.graph_capture import CannotReplay
 
@@ -64,12 +64,12 @@ class _Reader:
         if isinstance(value, (tuple, list, set, frozenset, dict)):
             items = value.values() if isinstance(value, dict) else value
             return not is_lookup_table(value) and all([self.is_known(item) for item in items])
+        if isinstance(value, WrappedForward):
+            return self.is_known(value.replaced)
         if isinstance(value, partial):
             return self.is_known([value.func, value.args, value.keywords])
         if isinstance(value, MethodType):
             return self.is_known([value.__func__, value.__self__])
-        if type(value).__module__.startswith("fastai_mpt.") and callable(value):
-            return self.is_known(value.__wrapped__)
         return self.is_code(value)
 
     def is_code(self, value: Any) -> bool:

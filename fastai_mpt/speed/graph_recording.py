@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from fastai_mpt.core.scopes import assigned
 from fastai_mpt.core.snapshot import Snapshot
 from fastai_mpt.core.tensors import map_tensors, tensors_in
-from fastai_mpt.plan.execution import Execution
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
-from fastai_mpt.speed.graph_passes import Passes
+from fastai_mpt.speed.graph_passes import Passes, Subject
 from fastai_mpt.speed.graph_settings import Settings, outline
 
 # %% ../../nbs/speed/graph_recording.ipynb #0bc87e0e
@@ -71,16 +70,16 @@ class _Graphs:
 
 # %% ../../nbs/speed/graph_recording.ipynb #97308d52
 class Recording:
-    "The passes of `forward(*inputs)`, which computes the model of `execution`"
+    "The passes of `forward(*inputs)`, which computes the model of `subject`"
 
-    def __init__(self, recorder: GraphRecorder, execution: Execution, forward: Callable, inputs: tuple) -> None:
-        self.passes = passes = Passes(execution, forward, recorder.device)
+    def __init__(self, recorder: GraphRecorder, subject: Subject, forward: Callable, inputs: tuple) -> None:
+        self.passes = passes = Passes(subject, forward, recorder.device)
         self.generator, self.covers = recorder.generator, cache(passes.covers)
-        self.weights = [p for p in execution.model.parameters() if p.requires_grad and torch.is_grad_enabled()]
+        self.weights = [p for p in subject.model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         self.state = Snapshot(passes.owners, passes.written)
         self.awaiting: Callable[[], _Step | None] = lambda: None  # the step whose activations the graphs hold
         self.shortfall: str | None = None  # why a backward pass had to run in Python
-        with _aliased(execution.model) as aliases:
+        with _aliased(subject.model) as aliases:
             leaves = [aliases[weight] for weight in self.weights]
             with passes.leaving_no_trace() as rewind:
                 recorder.warm_up(lambda: passes.try_out(map_tensors(torch.clone, inputs), leaves))
@@ -93,13 +92,15 @@ class Recording:
         "Whether the model is still as it was recorded"
         return self.settings.hold() and outline(self.passes.carried_values()) == self.carried_outline
 
-    def resume(self, execution: Execution, forward: Callable) -> bool:
-        "Serve `execution`, in a later epoch, if the plan and the model are still as they were recorded"
+    def resume(self, subject: Subject, forward: Callable) -> bool:
+        "Serve `subject`, in a later epoch, if the plan and the model are still as they were recorded"
         passes = self.passes
-        is_same = passes.execution.model is execution.model and passes.execution.plan.executes_like(execution.plan)
+        then, now = passes.subject.plan, subject.plan
+        is_alike = (then.rounding, then.kernels, then.written) == (now.rounding, now.kernels, now.written)
+        is_same = is_alike and passes.subject.model is subject.model
         if not (is_same and self.settings.hold_but_for_wrappers()):
             return False
-        passes.execution, passes.forward, self.settings = execution, forward, Settings(passes.owners, passes.carried)
+        passes.subject, passes.forward, self.settings = subject, forward, Settings(passes.owners, passes.carried)
         return self.is_current()
 
     def __call__(self, inputs: tuple) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 from fastai.torch_core import TensorBase
 from torch import Tensor
 
-from fastai_mpt.core.layers import GLOBAL_HOOKS, TORCH_OWN, wraps_the_same
+from fastai_mpt.core.layers import GLOBAL_HOOKS, TORCH_OWN, WrappedForward, wraps_the_same
 from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.speed.graph_capture import CannotReplay
 from fastai_mpt.speed.graph_purity import WATCHED_TABLES
@@ -57,7 +57,7 @@ class Settings:
         self.places = self._places()
 
     def _watch(self, value: Any) -> None:
-        if isinstance(value, partial):
+        if isinstance(value, partial) and not isinstance(value, WrappedForward):
             value = (value.args, value.keywords)
         if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
             return

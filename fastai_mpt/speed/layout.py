@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/speed/layout.ipynb #f9865bf0
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from operator import attrgetter
@@ -16,18 +16,14 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of, wrapped
-from fastai_mpt.core.tensors import elements, map_tensors, storages_in
+from fastai_mpt.core.messages import Unsuitable
+from fastai_mpt.core.scopes import Mode
+from fastai_mpt.core.tensors import map_tensors, storages_in
 from fastai_mpt.core.writes import written_by
-from fastai_mpt.levers.lever import SEARCH_STEPS, Lever, Trial
-from fastai_mpt.plan.execution import Execution
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.job import Job
-from fastai_mpt.rehearsal.stage import Unsuitable
 
 # %% ../../nbs/speed/layout.ipynb #c8d88783
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -66,7 +62,7 @@ def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -
     return input.copy_(output) if dropout.inplace else output
 
 
-class _Inspection(TorchFunctionMode):
+class _Inspection(Mode):
     "Follows the activations that the layout has changed, and puts back the order of any whose order would show"
 
     def __init__(self) -> None:
@@ -165,57 +161,38 @@ class _Watchers:
                         stack.enter_context(register(lambda *call: map_tensors(_plain_copy, call[-1]), prepend=True))
             yield
 
-# %% ../../nbs/speed/layout.ipynb #ecf66fbc
-def _usually_pays(job: Job, plan: Plan) -> bool:
-    is_cpu = job.hardware.kind == "cpu"
-    if plan.precision != "fp32":
-        return is_cpu or job.hardware.tensor_cores
-    # In fp32, rearranging large weights for each call costs dense convolutions as much as they gain, or more.
-    convolutions = [module for module in job.modules if isinstance(module, CONVOLUTIONS)]
-    is_light = sum(p.numel() for conv in convolutions for p in weights_of(conv)) <= elements(job.xb)
-    return is_cpu and (is_light or any(conv.groups > 1 for conv in convolutions))
+# %% ../../nbs/speed/layout.ipynb #d10c9fe1
+class Layout:
+    "Channels-last activations in `modules`, the first of which is the model. If it `is_asked` for, nothing is checked"
 
+    def __init__(self, modules: list[nn.Module], is_asked: bool) -> None:
+        self.modules, self.is_asked = modules, is_asked
+        self.convert, self.watchers = partial(_to_last, _ranks(modules)), _Watchers(modules)
+        self.objection: str | None = None  # what the last inspected batch showed against the layout
 
-class Layout(Lever):
-    "Channels-last activations"
+    def layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
+        "Those that keep dropout's masks as they are in fastai"
+        return [(module, _with_stock_mask) for module in self.modules if type(module) is nn.Dropout]
 
-    name, order, checked = "channels_last", 10, True
+    def in_backward(self) -> AbstractContextManager:
+        "The context in which hooks see contiguous tensors"
+        return nullcontext() if self.is_asked else self.watchers.shown_plainly()
 
-    def guess(self, job: Job, plan: Plan) -> Plan:
-        if not _ranks(job.modules):
-            return plan
-        if job.hardware.kind == "mps":
-            return self.choose(plan, False, "forced", "BatchNorm's gradients can be wrong with it on Apple GPUs")
-        pays = _usually_pays(job, plan)
-        why = f"it {'usually' if pays else 'seldom'} pays for such a model in {plan.precision} on {job.hardware.name}"
-        return self.choose(plan, pays, "hardware", why)
-
-    def trial(self, job: Job, plan: Plan) -> Trial | None:
-        if self.name not in plan.choices:
-            return None
-        return Trial(not plan.channels_last, hope=0.1, price=SEARCH_STEPS if job.hardware.kind == "cuda" else 2)
-
-    def apply(self, execution: Execution, value: bool) -> None:
-        convert, watchers = partial(_to_last, _ranks(execution.modules)), _Watchers(execution.modules)
-        is_asked = execution.plan.source(self.name) == "asked"
-
-        def converted(forward: Callable, args: tuple, kwargs: dict) -> Any:
-            args, kwargs = map_tensors(convert, (args, kwargs))
+    def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "What `forward` gives, computed in channels-last"
+        if not (self.is_asked or self.watchers.allow_it()):
+            return forward(*args, **kwargs)
+        with self.in_backward():
+            args, kwargs = map_tensors(self.convert, (args, kwargs))
             return map_tensors(_to_plain, forward(*args, **kwargs))
 
-        def route(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-            if not (is_asked or watchers.allow_it()):
-                return forward(*args, **kwargs)
-            with nullcontext() if is_asked else watchers.shown_plainly():
-                if is_asked or execution.writes is None:
-                    return converted(forward, args, kwargs)
-                with _Inspection() as inspection:
-                    output = converted(forward, args, kwargs)
-            with torch._C.DisableTorchFunction():
-                inspection.reorder_kept(set(storages_in([hook.stored for hook in own_hooks(execution.model)])))
-            execution.objections |= {self.name: inspection.objection} if inspection.objection else {}
-            return output
-
-        execution.wrappers += [(module, _with_stock_mask) for module in execution.modules if type(module) is nn.Dropout]
-        execution.routes.append(route)
-        execution.in_backward += [] if is_asked else [watchers.shown_plainly]
+    def inspected(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "The same, while looking for code that would notice"
+        if self.is_asked or not self.watchers.allow_it():
+            return self.run(model, forward, *args, **kwargs)
+        with _Inspection() as inspection:
+            output = self.run(model, forward, *args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            inspection.reorder_kept(set(storages_in([hook.stored for hook in own_hooks(model)])))
+        self.objection = inspection.objection
+        return output

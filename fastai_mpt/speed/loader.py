@@ -9,28 +9,20 @@ __all__ = ['FREE_SHARE', 'WORTH', 'WORTH_SAYING', 'Waiting', 'Loader']
 import gc
 import multiprocessing
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
-from typing import Any
 
 from fastai.learner import Learner
 
-from ..core.arguments import parse_size
 from ..core.device import Timeline
 from ..core.memory_use import free_host_bytes
 from ..core.messages import format_bytes, say, warn
 from ..core.ranks import Ranks
 from ..core.scopes import assigned, learner_device
-from ..levers.lever import Lever
-from ..levers.loader.stages import Stages
-from ..plan.options import Options
-from ..plan.plan import Plan
-from ..rehearsal.job import Job
-from ..rehearsal.stage import Rehearsal
+from ..options import Options
+from ..plan import Plan
 from .cache import CACHE, CALLS, HITS, KEEPS, TURNED_AWAY, Visit
 from .decoding import VISIT
 
@@ -43,12 +35,13 @@ _FITS = count(1)
 class Waiting:
     "How long the steps of one epoch or validation of `learn` wait for their batches"
 
-    def __init__(self, learn: Learner, visit: Visit | None, stages: Stages | None, workers: int, pays: bool) -> None:
+    def __init__(self, learn: Learner, visit: Visit | None, workers: int, pays: bool) -> None:
         self.timeline, self.total = (
             Timeline(learner_device(learn)),
             len(learn.dl) if hasattr(learn.dl, "__len__") else 0,
         )
-        self.visit, self.stages, self.workers, self.pays, self.batches = visit, stages, workers, pays, 0
+        self.visit, self.workers, self.pays, self.batches = visit, workers, pays, 0
+        self.has_batch = False
         self.may_judge = True
 
     @property
@@ -61,22 +54,20 @@ class Waiting:
     def share(self) -> float:
         return self.seconds / (self.seconds + self.timeline.seconds["step"] or 1)
 
-    def arrived(self) -> None:
+    def after_fetch(self) -> None:
         "A batch is here"
         self.timeline.mark("data" if self.batches else "first data")
-        if self.stages and not self.workers:
-            self.stages.stop()
+        self.has_batch = True
 
-    def finished(self) -> None:
+    def before_fetch(self) -> None:
         "Its step is over"
+        if not self.has_batch:
+            return
         self.timeline.mark("step" if self.batches else "first step")  # the first also waits for the plan
         self.batches += 1
         # Workers have two batches each in hand until then, which say nothing about their speed.
         if not self.pays and self.batches > 2 + 3 * self.workers:
             self.judge()
-        is_served = self.visit and self.visit.counts[CALLS]  # then there will be nothing to explain
-        if self.stages and not (self.workers or is_served) and self.batches == 1 < self.total:
-            self.stages.start()
 
     def close(self) -> None:
         "End the visit"
@@ -104,32 +95,15 @@ def _start_worker(stock: Callable[[int], None], index: int) -> None:
     stock(index)
 
 
-def _why_not(stages: Stages, share: float, start_method: str | None) -> str:
+def _why_not(share: float, start_method: str | None) -> str:
     text = f"to_mpt: steps wait for batches {share:.0%} of the time, and the loader's cache cannot help, since "
     if start_method:
-        text += f"workers that are started by {start_method} cannot share it. Use num_workers=0"
-        text += (
-            ", or multiprocessing.set_start_method('fork')."
-            if "fork" in multiprocessing.get_all_start_methods()
-            else "."
-        )
-    else:
-        text += "it only keeps the files that PILImage.create or PILMask.create opens."
-    if not (slowest := stages.slowest()):
-        return text
-    name, part = slowest
-    text += f"\nThe slowest stage is {name}, with about {part:.0%} of the loading."
-    if start_method and name.startswith("PIL"):
-        return text
-    reader = name if name.islower() and name.isidentifier() else "read_file"
-    text += " If it only reads a file" if reader == name else " If it reads files, move that to a function of the path"
-    return f"{text}, and keep its results on disk:\n{reader} = joblib.Memory('cache', verbose=0).cache({reader})"
+        return text + f"workers that are started by {start_method} cannot share it. Use num_workers=0."
+    return text + "it only keeps the files that PILImage.create or PILMask.create opens."
 
 # %% ../../nbs/speed/loader.ipynb #c9d97219
-class Loader(Lever):
+class Loader:
     "One Learner's use of the process's cache"
-
-    name, order, opaque, portable = "loader", 95, True, False
 
     def __init__(self) -> None:
         self.fit = self.data = 0  # a number for all the fits on one data set, and the id of that
@@ -138,15 +112,9 @@ class Loader(Lever):
         self.turned_away = {True: 0, False: 0}  # bytes, in the last epoch and the last validation
         self.is_serving = self.has_explained = False
 
-    @classmethod
-    def parse(cls, value: Any) -> Any:
-        return "auto" if value is True else parse_size(cls.name, value, ("auto", False))
-
-    def decide(self, job: Job, plan: Plan) -> Plan:
-        return plan  # the loader runs before there is a batch to plan on
-
     @contextmanager
-    def timing(self, learn: Learner, options: Options) -> Iterator[Waiting | None]:
+    def serving(self, learn: Learner, options: Options) -> Iterator[Waiting | None]:
+        "The context for one epoch or validation"
         loader = getattr(dl := vars(learn).get("dl"), "fake_l", dl)
         if options.loader is False or not hasattr(loader, "num_workers") or getattr(dl, "n", None) == 1:
             yield None
@@ -156,19 +124,15 @@ class Loader(Lever):
         context, workers = getattr(loader, "multiprocessing_context", None) or multiprocessing, loader.num_workers
         method = context.get_start_method() if workers and hasattr(context, "get_start_method") else "fork"
         with ExitStack() as undo:
-            visit = stages = None
+            visit = None
             with suppress(OSError, MemoryError):
                 if method == "fork":
                     visit = Visit(CACHE, self.fit, _limit(learn, options), workers, self.pays is not False)
-                if learn.training and not (self.has_explained or self.is_serving or self.pays is False):
-                    stages = Stages(
-                        Path(undo.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "stages")
-                    )
-                    undo.callback(stages.stop)
             if workers and loader is not dl:
-                start = partial(stages.in_first_worker, loader.worker_init_fn) if stages else loader.worker_init_fn
-                undo.enter_context(assigned(vars(loader), "worker_init_fn", partial(_start_worker, start)))
-            waiting = Waiting(learn, visit, stages, workers, bool(self.pays) or options.loader != "auto")
+                undo.enter_context(
+                    assigned(vars(loader), "worker_init_fn", partial(_start_worker, loader.worker_init_fn))
+                )
+            waiting = Waiting(learn, visit, workers, bool(self.pays) or options.loader != "auto")
             waiting.may_judge = learn.training or self.pays is None  # the validation of a fit follows its training
             undo.callback(waiting.close)
             undo.callback(VISIT.reset, VISIT.set(visit))
@@ -186,38 +150,26 @@ class Loader(Lever):
         self.pays, self.last_share = waiting.pays, waiting.share
         self.is_serving = is_read and waiting.pays and bool(visit and visit.limit)
         is_worth_saying = is_asked or (waiting.share >= WORTH_SAYING and waiting.seconds >= 1 and options.verbose)
-        if waiting.stages and not is_read and is_worth_saying and Ranks(learn.model).is_first:
+        if not self.has_explained and not is_read and is_worth_saying and Ranks(learn.model).is_first:
             self.has_explained = True
-            (warn if is_asked else say)(_why_not(waiting.stages, waiting.share, start_method))
+            (warn if is_asked else say)(_why_not(waiting.share, start_method))
 
-    def review(self, plan: Plan) -> Plan:
+    def described_in(self, plan: Plan) -> Plan:
+        "`plan`, saying whether the cache serves the fit"
         if not (self.is_serving and CACHE.nbytes):
-            return plan.without([self.name]) if self.name in plan.choices else plan
+            return plan.without("loader")
         why = f"{format_bytes(CACHE.nbytes)} of decoded files are kept in host memory"
-        return self.choose(
-            plan, True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
+        return plan.having(
+            "loader", True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
         )
 
-    def note(self, stage: Rehearsal, plan: Plan) -> str | None:
-        if self.name not in plan.on:
+    @property
+    def note(self) -> str | None:
+        "For the report"
+        if not (self.is_serving and CACHE.nbytes):
             return None
         text = f"holds {format_bytes(CACHE.nbytes)}; steps now wait {self.last_share:.0%} of the time"
         cause = (
             "files that did not fit in the cache" if self.turned_away[True] else "item transforms, which run every time"
         )
         return text if self.last_share < WORTH else f"{text}, for the {cause}"
-
-    def pin(self, plan: Plan, options: Options) -> dict[str, Any]:
-        return {} if self.is_free(options) else {self.name: options.loader}
-
-    def advise(self, run: Any) -> tuple[float, str, dict[str, Any]] | None:
-        saved, missing = 0.5 * run.seconds["loader"] / run.total, sum(self.turned_away.values())
-        if run.loads_files and (run.options is None or run.options.loader is False):
-            return saved, "Decode each file once, and keep it in host memory.", {self.name: "auto"}
-        if missing and (more := min(1.1 * missing, free_host_bytes() / 2)) > 0.2 * CACHE.nbytes:
-            return (
-                saved,
-                "Let the loader keep more of the decoded files.",
-                {self.name: format_bytes(CACHE.nbytes + more)},
-            )
-        return None

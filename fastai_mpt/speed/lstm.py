@@ -13,11 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.speed.kernels import Kernel
 
 # %% ../../nbs/speed/lstm.ipynb #d67fae82
 def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,7 +106,7 @@ def _lstm(
     return x.transpose(0, 1) if batch_first else x, torch.stack(hiddens), torch.stack(cells)
 
 
-class _Rerouted(TorchFunctionMode):
+class _Rerouted(Mode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_padded_lstm = func is torch.lstm and not kwargs and not isinstance(args[1], Tensor) and args[0].numel() > 0
         return call_plainly(_lstm, *args) if is_padded_lstm else func(*args, **(kwargs or {}))
@@ -120,16 +118,3 @@ def lstm_matmul(lstm: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any
         return torch.compiler.disable(lstm_matmul)(lstm, forward, *args, **kwargs)
     with nullcontext() if is_transformed() else _Rerouted():
         return forward(*args, **kwargs)
-
-
-class LstmMatmul(Kernel):
-    "An LSTM as a few large matrix products"
-
-    name = "lstm_matmul"
-    route = staticmethod(lstm_matmul)  # type: ignore[assignment]
-
-    def takes(self, module: Any) -> bool:
-        return isinstance(module, nn.LSTM) and not module.proj_size
-
-    def is_promising(self, module: Any, plan: Plan) -> bool:
-        return plan.precision != "fp32" and module.hidden_size >= 512

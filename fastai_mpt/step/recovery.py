@@ -17,10 +17,10 @@ from fastai.callback.rnn import ModelResetter
 from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
+from torch import Tensor
 
 from fastai_mpt.core.device import empty_cache
-from fastai_mpt.core.layers import remove_wrappers, unwrap
-from fastai_mpt.core.messages import clear_frames
+from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap
 from fastai_mpt.core.scopes import CANCELS, attributes_kept, closing_all, learner_device, uninterrupted
 from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
 
@@ -28,22 +28,29 @@ from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
 _ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFinder)
 
 
+def _without_graph(tensor: Tensor) -> Tensor:
+    "A kept activation would hold its whole graph. A view of a weight is part of the model, and has to go on training"
+    is_view_of_weight = tensor._base is not None and tensor._base.is_leaf
+    return tensor.detach() if tensor.grad_fn and not is_view_of_weight else tensor
+
+
 @contextmanager
 def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
     "After any error or interrupt in the block, leave `learn` and the process as if it had not been running"
     logger, was_parallel = learn.logger, learn.model is not unwrap(learn.model)
     loaders, device = getattr(learn.dls, "loaders", None), learner_device(learn)
-    mpt, flags = learn.mpt, {name: vars(learn.mpt)[name] for name in ("fitting", "current", "attempt", "is_computing")}
+    mpt, flags = learn.mpt, {name: vars(learn.mpt)[name] for name in ("fitting", "running")}
     try:
         with closing_all(device.type):
             yield
     except CANCELS:
         raise
-    except BaseException as error:
+    except BaseException:
         with uninterrupted():
-            clear_frames(error)
-            mpt.rest()
-            remove_wrappers(learn.model)
+            if mpt.running and mpt.running is not flags["running"]:  # the interrupt came as the epoch was being closed
+                mpt.running.close()
+            for network in (learn.model, *modules_of(learn.loss_func)):
+                remove_wrappers(network)
             if is_fit:
                 for callback in learn.cbs:
                     if isinstance(callback, _ONLY_TIDY_UP):
@@ -57,7 +64,7 @@ def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
                 learn.model, learn.dls.loaders = unwrap(learn.model), loaders
             learn._end_cleanup()
             owners = [*learn.cbs, *learn.model.modules(), learn.loss_func]
-            map_state(lambda tensor: tensor.detach() if tensor.grad_fn else tensor, owners)
+            map_state(_without_graph, owners)
             with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
                 empty_cache(device)
         raise
@@ -82,10 +89,10 @@ def interlude(learn: Learner, validation_context: Callable[[], Any]) -> Iterator
             learn.cbs = L(list(staying))
             learn.add_cb(Recorder())
             with validation_context():
-                guests = [cb for cb in learn.cbs.sorted("order") if cb not in staying]
-                _fire(guests, "before_fit", "before_epoch")
+                added = [cb for cb in learn.cbs.sorted("order") if cb not in staying]
+                _fire(added, "before_fit", "before_epoch")
                 yield
-                _fire(guests, "after_epoch", "after_fit")
+                _fire(added, "after_epoch", "after_fit")
     finally:
         state.restore()
         random.restore()

@@ -17,7 +17,7 @@ from fastai_mpt.core.hardware import gpu_named
 from fastai_mpt.core.tensors import storage_bytes
 from fastai_mpt.measure.comparison import OTHER_SEED, learning_verdict
 from fastai_mpt.measure.memory import NewTensors
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from support import assert_same, convnet, fit_in_16_bits, images, mlp, rows, snapshot, toy
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.rehearsal.outside import rehearse
 from support import assert_at_rest, mlp, rows, toy
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from fastai_mpt.core.memory_use import free_host_bytes
 from fastai_mpt.measure import memory
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.rehearsal.outside import rehearse
 from support import rows, toy
 

@@ -4,8 +4,8 @@ import pytest
 
 from fastai_mpt.ask.advice import Measured, changes, precision_ceiling, verdict
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
-from fastai_mpt.plan.options import Options
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import Options
+from fastai_mpt.plan import Plan
 
 TIMES = {"loader": 0, "batch transforms": 0, "forward": 0.3, "backward": 0.5, "optimizer": 0.1, "other": 0.1}
 STOCK = Measured(Plan(), gpu_named("V100"), TIMES, 0.6, 0.2, 6, 64, samples=1000, workers=2, most_workers=8)

@@ -53,7 +53,7 @@ def test_the_layer_that_causes_the_error_is_found_wherever_it_is(device, sensiti
 def test_a_layer_that_became_sensitive_is_found_before_predicting(device):
     learn = fit_in_16_bits(classifier(device, None).to_mpt("bf16"), 1, 1e-4)
     make_sensitive(learn.model, 6)
-    assert error_against_export(learn) < 0.02 and "6" in learn.mpt.amendment.fp32_layers
+    assert error_against_export(learn) < 0.02 and "6" in learn.mpt.prediction_plan.fp32_layers
     assert not learn.mpt.plan.keep_fp32
 
 

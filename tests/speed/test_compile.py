@@ -57,7 +57,7 @@ def test_the_real_compiler_with_the_guard_and_an_export(device):
     learners = [toy(device, lambda: mlp(nn.BatchNorm1d(16)), (x, y)).to_mpt("bf16", compile=c) for c in (True, False)]
     for learn in learners:
         learn.fit(2, 1e-3)
-    assert learners[0].mpt.n_skipped == 2 and learners[0].mpt.levers["compile"].function is not None
+    assert learners[0].mpt.n_skipped == 2 and learners[0].mpt.speedups.compiler.function is not None
     assert_same(*(learn.get_preds()[0] for learn in learners), 0.03)
     assert learners[0].mpt_report().notes["compile"].startswith("took")
     learners[0].dls.new_empty = lambda: None

@@ -38,7 +38,7 @@ def test_the_plan_says_why_a_model_has_no_graph(clock, card):
 
 
 def replayed_in_validation(learn, batches):
-    tallies, lever = [], learn.mpt.levers["cuda_graph"]
+    tallies, lever = [], learn.mpt.speedups.graph
     with learn.model.register_forward_hook(lambda *_: tallies.append(lever.tally)):
         learn.get_preds(dl=learn.dls.valid.new(list(zip(*rows(8 * batches), strict=True))))
     return tallies[-1].replayed

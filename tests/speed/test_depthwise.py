@@ -4,7 +4,7 @@ from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_mpt.callback.operations import recording
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from fastai_mpt.speed.depthwise import depthwise_backward
 from support import (
     assert_at_rest,
@@ -96,7 +96,7 @@ def test_bf16_gradients_are_right_on_inputs_narrower_than_the_stride(size, strid
     conv, x = nn.Conv2d(16, 16, size, stride, padding, groups=16), torch.randn(4, 16, *shape, requires_grad=True)
     exact, model = passes(conv, conv, x), nn.Sequential(conv)
     seen = watch_dtypes(conv)
-    with following(Plan.of("bf16", channels_last=True, **dict.fromkeys(kernels, True)), model, x.device):
+    with following(Plan("bf16", channels_last=True, kernels=tuple(kernels)), model, x.device):
         results = passes(model, conv, x)
     assert seen == {torch.bfloat16}
     for ours, expected in zip(results, exact, strict=True):

@@ -8,13 +8,14 @@ from torch.nn.utils.rnn import pack_sequence
 from fastai_mpt.callback.operations import recording
 from fastai_mpt.core.layers import wrapped
 from fastai_mpt.core.tensors import floats_in, widen
-from support import assert_at_rest, assert_same, flat_weights, kernel_wrappers, rows, toy
+from fastai_mpt.speed.kernels import kernel_wrappers
+from support import assert_at_rest, assert_same, flat_weights, rows, toy
 
 
 def passes(model, *inputs, kernels=("lstm_matmul",), dtype=None):
     "The outputs and all gradients, and the operations that ran"
     torch.manual_seed(0)
-    with wrapped(kernel_wrappers(model, kernels)), recording(model) as ops:
+    with wrapped(kernel_wrappers(model.modules(), kernels)), recording(model) as ops:
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             outputs = floats_in(model(*inputs))
         loss = sum((output * torch.randn(output.shape)).sum() for output in outputs)
@@ -81,7 +82,7 @@ def test_an_empty_sequence_gets_torchs_own_error():
 
 def test_a_gradient_penalty_can_differentiate_it_twice():
     lstm, x = nn.LSTM(2, 3).double(), torch.randn(3, 2, 2).double().requires_grad_()
-    with wrapped(kernel_wrappers(lstm, ("lstm_matmul",))):
+    with wrapped(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
         assert torch.autograd.gradgradcheck(lambda x, *weights: tuple(floats_in(lstm(x))), (x, *lstm.parameters()))
 
 
@@ -112,13 +113,13 @@ def test_compiling_does_not_unroll_the_sequence():
     learn = toy("cpu", Reads, rows(32, (40, 4)))
     learn.to_mpt("bf16", kernels=["lstm_matmul"], compile={"backend": lambda graph, _: graphs.append(graph) or graph})
     learn.fit(2)
-    assert learn.mpt.levers["compile"].failure is None and 0 < sum(len(graph.graph.nodes) for graph in graphs) < 40
+    assert learn.mpt.speedups.compiler.failure is None and 0 < sum(len(graph.graph.nodes) for graph in graphs) < 40
 
 
 def test_the_state_may_be_overwritten_before_the_backward_pass():
     lstm, x, state = nn.LSTM(4, 6), torch.randn(5, 3, 4), tuple(torch.randn(1, 3, 6) for _ in range(2))
     expected = torch.autograd.grad(lstm(x, state)[0].sum(), lstm.weight_hh_l0)
-    with wrapped(kernel_wrappers(lstm, ("lstm_matmul",))):
+    with wrapped(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
         outputs, _ = lstm(x, state)
     for part in state:
         part.zero_()

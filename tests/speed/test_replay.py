@@ -65,7 +65,7 @@ def test_weights_statistics_and_dropout_are_those_of_python(card, mode, model, d
 def test_validation_is_replayed_and_its_predictions_are_kept(card):
     learn, kept, replayed = toy(card, valid=rows(ROWS)).to_mpt("bf16", kernels="cuda_graph"), [], []
     learn.model.register_forward_hook(lambda model, inputs, output: kept.append(output))
-    learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.levers["cuda_graph"].tally.replayed))
+    learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.speedups.graph.tally.replayed))
     predictions = learn.get_preds()[0]
     assert replayed[-1] == BATCHES - 1
     assert_same(torch.cat(kept).cpu(), predictions)
@@ -147,7 +147,7 @@ def test_a_changed_argument_of_a_partial_takes_effect(card):
         change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
         return toy(card, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
 
-    assert both(make).mpt.levers["cuda_graph"].last.replayed == 8
+    assert both(make).mpt.speedups.graph.last.replayed == 8
 
 
 def test_a_setting_that_keeps_changing_costs_few_recordings(card):
@@ -315,12 +315,12 @@ def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(card, model, r
 
 
 def test_an_attribute_that_only_changes_later_is_not_missed(card):
-    assert "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
+    assert "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.speedups.graph.last.obstacle
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():
-    assert "fewer than 16" in both(toy).mpt.levers["cuda_graph"].last.obstacle
-    assert "no CUDA device" in both(lambda: toy(data=rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
+    assert "fewer than 16" in both(toy).mpt.speedups.graph.last.obstacle
+    assert "no CUDA device" in both(lambda: toy(data=rows(ROWS))).mpt.speedups.graph.last.obstacle
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
@@ -328,7 +328,7 @@ def test_no_recording_outlives_its_fit(card, error):
     learn, recordings = language_model(card).to_mpt("fp32", kernels="cuda_graph"), []
 
     def remember(learn):
-        recordings.append(weakref.ref(learn.mpt.current.execution.routes[-1].__self__.recording))
+        recordings.append(weakref.ref(learn.mpt.running.computation.replay.recording))
 
     note = At("after_loss", remember, 3)
     if error:
@@ -383,7 +383,7 @@ def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(card, recor
 
     learn = toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph")
     learn.fit(2, cbs=Callback(before_validate=validating, after_validate=lambda cb: cb.hook.remove()))
-    assert len(recordings) == 2 and not learn.mpt.amendment.on
+    assert len(recordings) == 2 and learn.mpt.prediction_plan == learn.mpt.plan
 
 
 @pytest.mark.parametrize("validated, made", [(16, 1), (ROWS, 6)])
@@ -399,7 +399,7 @@ def test_recordings_are_freed_without_a_collection(card, recordings, validated, 
 
 
 def test_a_recording_is_not_kept_without_room(card, recordings, monkeypatch):
-    monkeypatch.setattr("fastai_mpt.levers.graphs.cuda_graph.has_room_to_double", lambda device: False)
+    monkeypatch.setattr("fastai_mpt.speed.graph.has_room_to_double", lambda device: False)
     toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph").fit(2)
     assert len(recordings) == 2
 
@@ -409,13 +409,13 @@ def test_a_recording_is_not_kept_without_room(card, recordings, monkeypatch):
 def test_a_compiled_model_is_replayed_too():
     with torch._dynamo.config.patch(error_on_recompile=True):
         learn = both(lambda: toy("cuda", convnet, images(ROWS)), lambda learn: learn.fit(2), 1e-2, "bf16", compile=True)
-    assert replays(learn).replayed == BATCHES - 1 and learn.mpt.levers["compile"].function is not None
+    assert replays(learn).replayed == BATCHES - 1 and learn.mpt.speedups.compiler.function is not None
 
 
 @pytest.mark.cuda
 def test_a_card_without_room_runs_in_python(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (-1, 0))
-    assert "free on the card" in both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
+    assert "free on the card" in both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.speedups.graph.last.obstacle
 
 
 class BreaksOff(nn.Sequential):
@@ -428,7 +428,7 @@ class BreaksOff(nn.Sequential):
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
     assert (
         "recording failed"
-        in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS))).mpt.levers["cuda_graph"].last.obstacle
+        in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS))).mpt.speedups.graph.last.obstacle
     )
     torch.cuda.empty_cache()
-    assert both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.levers["cuda_graph"].last.replayed == BATCHES - 1
+    assert both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.speedups.graph.last.replayed == BATCHES - 1

@@ -114,7 +114,7 @@ def test_a_validation_whose_range_came_late_is_repeated_if_the_shadow_disagrees(
     x, y = pictures(4)
     x[16:] *= 5000
     stock, ours = (fitted(c, pictures(2), (x, y), first=waves, opt_func=fv.SGD) for c in (fv.noop, converted("bf16")))
-    assert "1" in ours.learn.mpt.amendment.fp32_layers
+    assert "1" in ours.learn.mpt.prediction_plan.fp32_layers
     assert ours.learn.recorder.values[0][1] == pytest.approx(stock.learn.recorder.values[0][1], rel=2e-3)
 
 

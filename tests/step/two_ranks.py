@@ -8,7 +8,7 @@ import torch
 from fastai.distributed import DistributedDL
 
 from fastai_mpt.core.hardware import describe_cpu
-from support import At, convnet, images, mlp, overflowing, rows, snapshot, toy, watch_dtypes
+from support import PATCHES, described_as, At, convnet, images, mlp, overflowing, rows, snapshot, toy, watch_dtypes
 
 RANK = int(os.environ["RANK"])
 
@@ -64,8 +64,9 @@ def main():
     results["gradient"] = run(toy("cpu", convnet, images(64)).to_mpt("fp16", init_scale=64), gradient)
     results["overflow"] = run(toy("cpu", overflowing, bs=4).to_mpt("fp16", init_scale=64))
     learn = toy("cpu", convnet, images(64)).to_mpt()
-    learn.mpt.assumed_hardware = describe_cpu(f"CPU {RANK}", {"amx_bf16"} if RANK == 0 else ())
+    described_as(describe_cpu(f"CPU {RANK}", {"amx_bf16"} if RANK == 0 else ()))
     results["auto"] = run(learn, At("after_batch", lambda learn: time.sleep(0.02), None))
+    PATCHES.undo()
     learn = toy("cpu", lambda: mlp(Tight()), rows(64)).to_mpt()
     results["memory"] = run(learn, watch=False)
     results["scale"] = run(toy("cpu", convnet, images(64)).to_mpt("fp16", init_scale=2.0**24))
