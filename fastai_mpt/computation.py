@@ -59,6 +59,7 @@ class Computation(Patched):
         self.learn, self.plan, self.speedups = learn, plan, speedups
         self.model, self.device = unwrap(learn.model), learner_device(learn)
         self.modules = list(self.model.modules())
+        self.is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self.modules)
         self.own_halves = {id(buffer): buffer for buffer in self.model.buffers() if buffer.dtype in HALF_TYPES}
         self.half_weights = HalfWeights(self.model, plan) if plan.master_weights else None
         self.layout = Layout(self.modules, plan.source("channels_last") == "asked") if plan.channels_last else None
@@ -156,6 +157,8 @@ def enter_batch(self: Computation, stack: ExitStack) -> None:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
     if "half_threads" in self.plan.kernels:
         stack.enter_context(HalfThreads(self.learn))
+    if self.is_scripted and self.plan.precision != "fp32":  # its optimised backward pass forgets autocast's casts
+        stack.enter_context(torch.jit.optimized_execution(False))
     if self.saving:
         stack.enter_context(self.saving.in_batch())
 

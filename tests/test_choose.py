@@ -1,39 +1,22 @@
-"The decisions of 'auto', with described hardware and scripted clocks"
+"The decisions of 'auto', with described hardware"
 
-import itertools
 import time
 from functools import partial
 
 import pytest
 import torch
-from fastai.torch_core import params, set_seed
+from fastai.tabular.model import TabularModel
+from fastai.torch_core import params
 from fastcore.basics import defaults
 from torch import nn
+from torchvision.models import resnet18
 
+from fastai_mpt.choose import choose
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
-from fastai_mpt.levers.lever import Trial
-from fastai_mpt.plan import Plan
-from fastai_mpt.planner.race import Duel
-from fastai_mpt.speed.depthwise import DepthwiseBackward
-from support import (
-    NATIVE,
-    At,
-    Spy,
-    assert_same,
-    convnet,
-    fit_in_16_bits,
-    images,
-    mlp,
-    on,
-    pinned,
-    raising,
-    rows,
-    toy,
-    watch_dtypes,
-)
+from fastai_mpt.options import Options
+from support import NATIVE, At, Spy, assert_same, convnet, fit_in_16_bits, images, mlp, on, pinned, raising, rows, toy, watch_dtypes
 
 OLD = describe_cpu("an old CPU", {"avx2"})
-LONG = rows(800)  # a hundred steps
 
 
 def depthwise():
@@ -41,139 +24,73 @@ def depthwise():
 
 
 @pytest.mark.parametrize(
-    "hardware, first, last",
-    [(NATIVE, "bf16", "bf16"), (OLD, "fp32", "fp32"), (gpu_named("V100"), "fp16", "fp16")]
-    + [
-        (gpu_named("GTX 1080 Ti"), "fp32", "fp16"),
-        (gpu_named("GTX 1660"), "fp32", "fp32"),
-        (gpu_named("A100"), "bf16", "bf16"),
-    ],
+    "hardware, precision",
+    [(NATIVE, "bf16"), (OLD, "fp32"), (gpu_named("V100"), "fp16"), (gpu_named("A100"), "bf16")]
+    + [(gpu_named("GTX 1080 Ti"), "fp32"), (gpu_named("GTX 1660"), "fp32")],
 )
-def test_a_short_fit_keeps_the_hardwares_guess_and_a_long_one_tries_the_other_type(clock, hardware, first, last):
+def test_the_first_type_is_the_hardwares(hardware, precision):
     learn = on(hardware, toy(), init_scale=64)
     seen = watch_dtypes(learn.model[0])
     assert learn.mpt.precision is None
-    learn.fit(1)
-    assert learn.mpt.precision == first and seen == {learn.mpt.plan.dtype}
-    assert learn.mpt.plan.speedup is None and learn.mpt.plan.source("precision") == "hardware"
-    learn.fit(100)
-    assert learn.mpt.precision == last and {plan.precision for plan in clock.plans} == {last, "fp32"}
-    assert learn.mpt.plan.speedup == (None if last == "fp32" else 2)
+    learn.fit(2)
+    assert learn.mpt.precision == precision and seen == {learn.mpt.plan.dtype}
+    assert learn.mpt.plan.source("precision") == "hardware"
 
 
-@pytest.mark.parametrize("cost, precision", [(0.5, "bf16"), (1.02, "bf16"), (1.1, "fp32"), (1.6, "fp32")])
-def test_fp32_takes_over_where_16_bits_lose(clock, cost, precision):
-    clock.cost = lambda plan: 1.0 if plan.precision == "fp32" else cost
-    learn = on(NATIVE, toy(data=LONG))
-    learn.fit(1)
-    assert learn.mpt.precision == precision and learn.mpt.plan.source("precision") == "measured"
-    assert f"bf16 ran at {1 / cost:.2f}x" in learn.mpt.plan.reasons["precision"]
-    assert bool(learn.mpt.plan.keep_fp32) == (precision == "bf16")
+def language_model():
+    return nn.Sequential(nn.Embedding(1000, 512), nn.Linear(512, 1000))
 
 
-class SlowIn16Bits(nn.Module):
+@pytest.mark.parametrize("hardware", [NATIVE, gpu_named("RTX 3090")])
+@pytest.mark.parametrize(
+    "model, xb, precision",
+    [
+        (partial(TabularModel, [(10, 6)] * 8, 6, 2, [200, 100]), [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)], "fp32"),
+        (partial(TabularModel, [(10, 6)] * 8, 6, 2, [2000, 1000]), [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)], "bf16"),
+        (convnet, [torch.zeros(64, 3, 28, 28)], "fp32"),
+        (resnet18, [torch.zeros(8, 3, 64, 64)], "bf16"),
+        (language_model, [torch.zeros(64, 72).long()], "bf16"),
+        (partial(nn.Embedding, 10**5, 64), [torch.zeros(4096, 2).long()], "fp32"),
+    ],
+)
+def test_a_model_with_too_little_arithmetic_stays_in_fp32(hardware, model, xb, precision):
+    plan = choose(hardware, model(), (tuple(xb), ()), Options())
+    assert plan.precision == precision and ("too little" in plan.reasons["precision"]) == (precision == "fp32")
+
+
+class SlowIn(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.dtype = dtype
+
     def forward(self, x):
-        time.sleep(0.03 * (x.dtype != torch.float32))
+        if x.dtype == self.dtype:
+            time.sleep(0.005)
         return x
 
 
-def test_the_real_clock_reaches_the_race():
-    learn = on(NATIVE, toy(model=lambda: mlp(SlowIn16Bits()), data=LONG))
-    learn.fit(1)
-    assert learn.mpt.precision == "fp32"
+def test_no_clock_changes_a_number():
+    learners = []
+    for slow in (torch.float32, torch.bfloat16):
+        learners.append(on(NATIVE, toy("cpu", lambda slow=slow: depthwise().insert(1, SlowIn(slow)), images(400))))
+        learners[-1].fit(2)
+    assert_same(*learners)
+    assert learners[0].mpt.plan == learners[1].mpt.plan and learners[0].mpt.precision == "bf16"
 
 
-@pytest.mark.parametrize("steps", [20, 60, 100, 400])
-def test_trials_lose_at_most_a_twentieth_of_the_fit(clock, steps):
-    clock.cost = lambda plan: (
-        (1 + (plan.precision == "fp32")) * (1.4 - 0.4 * plan.channels_last) * (1.5 - 0.5 * len(plan.kernels))
-    )
-    learn = on(NATIVE, toy("cpu", depthwise, images(160)))
-    learn.fit(steps // 20)
-    assert sum(clock.cost(plan) - 1 for plan in clock.plans) <= 0.05 * steps
-    assert len(learn.mpt.plan.tried) == {20: 0, 60: 1}.get(steps, len(learn.mpt.plan.tried)) <= 3
-    assert (learn.mpt.precision, learn.mpt.plan.channels_last, learn.mpt.plan.kernels) == (
-        "bf16",
-        True,
-        ("depthwise_backward",),
-    )
-
-
-@pytest.mark.parametrize("start", range(1, 12))
-def test_three_disturbed_steps_in_a_row_do_not_give_fp32_the_race(clock, start):
-    steps = itertools.count()
-    clock.cost = lambda plan: (1.0 if plan.precision == "fp32" else 0.8) * (3 if 0 <= next(steps) - start < 3 else 1)
-    learn = on(NATIVE, toy(data=LONG))
-    learn.fit(1)
-    assert learn.mpt.precision == "bf16"
-
-
-class FitsIn16Bits(nn.Module):
-    def forward(self, x):
-        if x.nbytes > 8 * 16 * 2:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return x
-
-
-def test_where_only_16_bits_fit_they_are_still_checked_and_the_trial_of_fp32_costs_no_batch(clock):
-    learn, named = (on(NATIVE, toy(model=lambda: mlp(FitsIn16Bits()), data=LONG), p) for p in ("auto", "bf16"))
-    learn.fit(1)
-    assert_same(learn, fit_in_16_bits(named, 1))
-    assert (
-        learn.mpt.plan.error > 0 and "not fp32, since it fails (OutOfMemoryError" in learn.mpt.plan.reasons["precision"]
-    )
-    assert learn.check_shapes().rules and learn.check_numerics().layers
-
-
-@pytest.mark.parametrize("last_is_faster", [True, False])
-def test_the_printed_call_pins_the_final_plan(clock, capsys, last_is_faster):
-    clock.cost = lambda plan: (
-        (1 if plan.precision == "fp32" else 0.5) * (0.8 if plan.channels_last == last_is_faster else 1)
-    )
-    raced = on(NATIVE, toy("cpu", convnet, images(800)), master_weights=True, growth_interval=7)
-    raced.fit(2)
+def test_the_printed_call_gives_the_same_fit(capsys):
+    learn = on(NATIVE, toy("cpu", depthwise, images()), master_weights=True, growth_interval=7)
+    watch_dtypes(learn.model[0])  # as the other has: a hooked layer's output is contiguous
+    learn.fit(2)
     text = capsys.readouterr().out
-    assert text.count("x the speed") == text.count("To pin") == 1 and max(map(len, text.splitlines())) <= 100
-    assert raced.mpt.plan.channels_last == last_is_faster
-    again = fit_in_16_bits(pinned(text, toy("cpu", convnet, images())), 1)
-    assert again.mpt.plan.key == raced.mpt.plan.key
+    assert text.count("To pin") == 1 and max(map(len, text.splitlines())) <= 100
+    assert_same(fit_in_16_bits(pinned(text, toy("cpu", depthwise, images())), 2), learn)
 
 
-def test_a_named_precision_and_determinism_ignore_the_clock(clock, monkeypatch):
-    named = fit_in_16_bits(on(NATIVE, toy("cpu", convnet, images(800)), "bf16"), 1)
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)  # so that it is put back
-    deterministic = on(NATIVE, toy("cpu", convnet, images(800)))
-    set_seed(0, reproducible=True)
-    watch_dtypes(deterministic.model[0])  # a hooked layer's output is contiguous, so the next one rounds differently
-    deterministic.fit(1)
-    assert_same(named, deterministic)
-    assert named.mpt.plan.channels_last and named.mpt.plan.speedup is None and not clock.plans
-
-
-def spied(data=LONG, **kwargs):
+def spied(data=None, **kwargs):
     return toy(
         model=lambda: mlp(Spy()), data=data, splitter=lambda model: [params(model[0]), params(model[3])], **kwargs
     )
-
-
-def test_what_was_learnt_lasts_until_the_batch_changes_much(clock):
-    learn = on(NATIVE, spied())
-    learn.fit(1, 1e-4)
-
-    def extra_work(change):
-        "The steps of fp32, and the samples beyond its own, in the fit after `change`"
-        change()
-        clock.plans.clear(), Spy.samples()
-        learn.fit(1, 1e-4)
-        return sum(plan.precision == "fp32" for plan in clock.plans), Spy.samples() - 816
-
-    learn.save("m")
-    assert extra_work(lambda: learn.lr_find(num_it=6, end_lr=1e-4, show_plot=False, suggest_funcs=None)) == (0, 0)
-    assert extra_work(learn.freeze) == (0, 0)
-    assert extra_work(learn.unfreeze) == (0, 0)
-    learn = on(NATIVE, spied()).load("m")
-    assert extra_work(learn.get_preds) == (0, 0)
-    assert extra_work(lambda: setattr(learn.dls.train, "bs", 2))[0] == 2
 
 
 @pytest.mark.parametrize("bs", [4, 8, 32, 128])
@@ -188,25 +105,24 @@ def test_a_healthy_model_runs_once_for_each_batch(bs, precision):
     assert Spy.samples() == 2 * (4 * bs + 16)
 
 
-def test_another_learners_plan_is_followed_and_checked_but_not_timed(clock):
-    clock.cost = lambda plan: (1 if plan.precision == "fp32" else 0.5) * (1 + plan.channels_last)
-    first = on(NATIVE, toy("cpu", depthwise, images(800)))
-    first.fit(3)
-    clock.plans.clear()
-    fold = on(NATIVE, toy("cpu", depthwise, images(800)), plan=first.mpt.plan)
+def test_another_learners_plan_is_followed_and_checked():
+    first = on(NATIVE, toy("cpu", depthwise, images()), channels_last=False)
+    first.fit(1)
+    fold = on(NATIVE, toy("cpu", depthwise, images()), plan=first.mpt.plan)
     seen = watch_dtypes(fold.model[0])
     fold.fit(1)
-    assert fold.mpt.plan.key == first.mpt.plan.key and not first.mpt.plan.channels_last
-    assert seen == {torch.bfloat16} and not clock.plans
-    other_model, other_device = on(NATIVE, toy(), plan=first.mpt.plan), on(OLD, toy(), plan=first.mpt.plan)
-    other_model.fit(1), other_device.fit(1)
+    assert fold.mpt.plan == first.mpt.plan and not fold.mpt.plan.channels_last and seen == {torch.bfloat16}
+    other_model = on(NATIVE, toy(), plan=first.mpt.plan)
+    other_model.fit(1)
+    other_device = on(OLD, toy(), plan=first.mpt.plan)
+    other_device.fit(1)
     assert (other_model.mpt.plan.keep_fp32, other_device.mpt.precision) == (("2",), "fp32")
     for wrong in ({"plan": first.mpt}, {"plan": first.mpt.plan, "precision": "fp16"}):
         with pytest.raises((TypeError, ValueError), match="plan"):
             toy().to_mpt(**wrong)
 
 
-def test_inference_alone_is_not_timed_and_a_few_predictions_are_stock(clock):
+def test_a_few_predictions_are_stock():
     learn = spied(rows())
     learn.fit(3)
     exact, one = learn.get_preds()[0], [tuple(part[:1] for part in rows())]
@@ -219,29 +135,46 @@ def test_inference_alone_is_not_timed_and_a_few_predictions_are_stock(clock):
     assert seen == {torch.float32} and Spy.samples() == len(exact)  # too few batches to repay a check
     seen.clear()
     assert_same(learn.get_preds(dl=list(learn.dls.valid) * 32)[0], torch.cat([exact] * 32), 0.02)
-    assert seen == {torch.bfloat16} and not learn.mpt.plan.workload.training and not clock.plans
+    assert seen == {torch.bfloat16} and not learn.mpt.plan.workload.training
     learn.fit(1)
     assert learn.mpt.plan.workload.training
 
 
-@pytest.mark.parametrize("factor, kernels", [(0.7, ("depthwise_backward",)), (1.2, ())])
-@pytest.mark.parametrize("is_guess", [True, False])
-def test_a_kernel_is_kept_only_if_it_is_faster(clock, monkeypatch, factor, kernels, is_guess):
-    monkeypatch.setattr(DepthwiseBackward, "is_promising", lambda *args: is_guess)
-    clock.cost = lambda plan: (factor if plan.kernels else 1) * (1.2 - 0.2 * plan.channels_last)
-    learn = on(OLD, toy("cpu", depthwise, images(800)))
-    learn.fit(3)
-    assert learn.mpt.plan.kernels == kernels
-    assert ("depthwise_backward" in learn.mpt.plan.pin(learn.mpt.options)) == bool(kernels)
+def wide():
+    return convnet().insert(4, nn.Conv2d(8, 1024, 1)).insert(5, nn.Conv2d(1024, 8, 1))
+
+
+@pytest.mark.parametrize(
+    "model, kernels",
+    [(convnet, ()), (depthwise, ("depthwise_backward",)), (wide, ("pointwise_matmul",))]
+    + [(partial(nn.LSTM, 8, 512), ("lstm_matmul",)), (partial(nn.LSTM, 8, 64), ())],
+)
+def test_a_cpus_kernels_follow_from_the_layers(model, kernels):
+    batch = (images()[:1], ())
+    assert choose(NATIVE, model(), batch, Options("bf16")).kernels == kernels
+    assert choose(NATIVE, model(), batch, Options("bf16", kernels=[])).kernels == ()
+    assert choose(gpu_named("A100"), model(), batch, Options("bf16")).kernels == ()
+
+
+class Attends(nn.Module):
+    def forward(self, x):
+        x = x[:, None]
+        return nn.functional.scaled_dot_product_attention(x, x, x).mean((1, 2))
+
+
+@pytest.mark.parametrize("keys, memory, is_used", [(8, "auto", True), (513, "auto", False), (8, "least", False)])
+def test_plain_attention_is_used_over_few_keys(keys, memory, is_used):
+    learn = toy(model=lambda: nn.Sequential(nn.Linear(4, 4), Attends(), nn.Linear(4, 1)), data=rows(16, (keys, 4)))
+    assert ("math_attention" in fit_in_16_bits(learn.to_mpt("bf16", memory=memory), 1).mpt.plan.kernels) == is_used
 
 
 def test_a_kernel_that_breaks_the_model_does_not_take_its_precision_with_it(monkeypatch):
-    monkeypatch.setattr(DepthwiseBackward, "route", raising(RuntimeError("no such route")))
+    monkeypatch.setattr("fastai_mpt.speed.kernels.depthwise_backward", raising(RuntimeError("no such route")))
     learn = on(NATIVE, toy("cpu", depthwise, images()))
     seen = watch_dtypes(learn.model[0])
     learn.fit(1)
     assert seen == {torch.bfloat16} and (learn.mpt.precision, learn.mpt.plan.kernels) == ("bf16", ())
-    assert "no such route" in learn.mpt.plan.reasons["kernels"]
+    assert "no such route" in learn.mpt.plan.reasons["depthwise_backward"]
 
 
 class Reads(nn.Module):
@@ -260,33 +193,6 @@ def test_on_a_card_rnns_get_fp16_and_so_loss_scaling(device):
     assert learn.mpt.precision == "fp16" and learn.mpt.loss_scale > 1
 
 
-def test_a_trial_of_fp32_inside_an_fp16_fit_is_not_scaled(clock):
-    learn, scales = on(gpu_named("V100"), toy(data=LONG), init_scale=64), set()
-    learn.fit(
-        1,
-        cbs=At(
-            "after_backward",
-            lambda learn: scales.add((learn.mpt.current.execution.plan.precision, learn.mpt.loss_scale)),
-            None,
-        ),
-    )
-    assert scales == {("fp16", 64), ("fp32", 1)}
-
-
-@pytest.mark.parametrize("precision, used", [("auto", False), ("fp32", True)])
-def test_a_slower_compiled_model_is_dropped_unless_nothing_may_be_timed(clock, precision, used):
-    clock.cost, calls = lambda plan: 2 if plan.compile else 1, []
-
-    def backend(graph, inputs):
-        return lambda *args: calls.append(1) or graph(*args)
-
-    learn = toy(data=LONG).to_mpt(precision, compile={"backend": backend})
-    learn.fit(1)
-    calls.clear()
-    learn.fit(1)
-    assert bool(calls) == used and ("runs without it" in learn.mpt_report().notes["compile"]) != used
-
-
 @pytest.mark.parametrize(
     "precision, groups, bs, is_last",
     [("bf16", 1, 8, True), ("fp32", 1, 8, False), ("fp32", 8, 8, True), ("fp32", 1, 32, True)],
@@ -300,22 +206,13 @@ def test_the_first_guess_of_the_layout_on_a_cpu(precision, groups, bs, is_last):
     assert (learn.mpt.plan.channels_last, learn.mpt.plan.source("channels_last")) == (is_last, "hardware")
 
 
-@pytest.mark.parametrize("workers, factor, is_used", [(2, 0.5, True), (2, 2, False), (0, 0.5, False)])
-def test_steps_leave_cores_to_the_workers_where_that_is_faster(clock, monkeypatch, request, workers, factor, is_used):
+@pytest.mark.parametrize("workers, kernels, used", [(2, ["half_threads"], 1), (2, "auto", 2), (0, ["half_threads"], 2)])
+def test_steps_leave_cores_to_the_workers_only_if_asked(monkeypatch, request, workers, kernels, used):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     monkeypatch.setattr(defaults, "cpus", 2)
-    clock.cost = lambda plan: (factor if plan.kernels else 1) * (1 + (plan.precision != "fp32"))
-    learn, threads = toy(data=rows(800)).to_mpt(), {}
+    learn, threads = toy().to_mpt(kernels=kernels), {}
     learn.dls.train.fake_l.num_workers = workers
     events = ("after_pred", "before_batch")
-    learn.fit(1, cbs=[At(e, lambda learn, e=e: threads.update({e: torch.get_num_threads()}), 99) for e in events])
-    assert learn.mpt.plan.kernels == ("half_threads",) * is_used
-    assert threads == {"after_pred": 1 if is_used else 2, "before_batch": 2} and torch.get_num_threads() == 2
-
-
-def test_a_trial_that_loses_on_its_typical_step_claims_no_gain():
-    duel = Duel("channels_last", Trial(True, 0.1, 1), Plan.of("fp32", channels_last=True), earlier=1.0)
-    duel.old, duel.new = [1.0] * 6, [0.1, 0.1, 1.25, 1.25, 1.25, 1.25]
-    plan = duel.outcome(Plan.of("fp32"), batches=100)
-    assert not plan.channels_last and "0.80x" in plan.reasons["channels_last"]
+    learn.fit(1, cbs=[At(e, lambda learn, e=e: threads.update({e: torch.get_num_threads()}), 3) for e in events])
+    assert threads == {"after_pred": used, "before_batch": 2} and torch.get_num_threads() == 2

@@ -27,7 +27,7 @@ def test_spellings(given, precision):
         ({"loss_scale": True}, "loss_scale=True"),
         ({"init_scale": 1e39}, "init_scale=1e\\+39.*below 3.4"),
         ({"loss_scale": 10**400}, "loss_scale=1000.*below 3.4"),
-        ({"chanels_last": True}, "no argument 'chanels_last'. Did you mean 'channels_last'"),
+        ({"chanels_last": True}, "chanels_last=.* is not an argument of to_mpt. Did you mean 'channels_last'"),
         ({"dynamic": False}, "dynamic=False.*loss_scale=512"),
         ({"flat_master": True}, "master_weights=True"),
         ({"clip": 0.1}, r"GradientClip\(0.1\)"),

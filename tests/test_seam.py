@@ -86,7 +86,8 @@ def test_lazy_layers(device, cbs):
 def test_a_scripted_model():
     learn = toy(model=lambda: torch.jit.script(with_batchnorm())).to_mpt("bf16")
     learn.fit(8)
-    assert learn.recorder.losses[-1] < learn.recorder.losses[0] and learn.mpt.plan.error is None  # no twins
+    assert learn.recorder.losses[-1] < learn.recorder.losses[0] and 0 < learn.mpt.plan.error < 0.02
+    assert learn.mpt.precision == "bf16"
 
 
 def test_every_kind_of_callback_gets_its_events_in_fastais_order():

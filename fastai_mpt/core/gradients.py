@@ -33,6 +33,10 @@ class Gradients:
         self.versions: list[int] = []
         self.began_blank = False
 
+    def take_over(self, other: "Gradients") -> None:
+        "Go on from `other`, which looked after mostly the same parameters"
+        self.released, self.zeros, self.versions = other.released, other.zeros, other.versions
+
     def include(self, others: Iterable[Tensor]) -> None:
         "Look after the gradients of `others` too, in place of the last ones that were included"
         self.leaves = list(dict.fromkeys([*self.parameters, *others]))

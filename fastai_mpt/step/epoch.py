@@ -116,7 +116,7 @@ def _bring_up_to_date(self: Epoch) -> Changeable:
         return old
     self.changeable = changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
     if old:
-        changeable.gradients.released = old.gradients.released
+        changeable.gradients.take_over(old.gradients)
     self.listeners = listeners_of(learn, changeable.modules)
     return changeable
 
@@ -153,7 +153,7 @@ def _is_due(self: Epoch) -> bool:
         if reach is None or "before_batch" in self.listeners.events:
             reach = Reach(learn.xb)
         self.reach = reach
-        if reach.has_arrived or (self.listeners.is_anyone and not learn.training):
+        if reach.has_arrived or self.ranks.count > 1 or (self.listeners.is_anyone and not learn.training):
             return self.schedule.is_due(learn.training, self.plan, reach)
         self.unread_reaches = [old for old in self.unread_reaches if not old.has_arrived or self._reaches_far(old)]
         self.unread_reaches.append(reach)
@@ -197,6 +197,8 @@ def accept(self: Epoch, run: "BatchRun") -> None:
     self.unread, self.is_open = None, False
     if self.after_fetch:
         self.after_fetch.restore()
+    plan = self._plan_after(run)
+    is_late = bool(run.unscaled_passes) or not self.schedule.is_due(learn.training, self.plan, None)
     if flags and flags.has_loss:
         mpt.history.append(BatchRecord(run.scale, None))
         mpt.faults.note_success(flags.loss)
@@ -204,8 +206,6 @@ def accept(self: Epoch, run: "BatchRun") -> None:
             run.scaling.succeeded(run.scale, flags.gradient_size)
     elif not learn.training and len(learn.yb) and learn.loss is not self.before.loss:
         self.sums[learn.iter] = sums_of_batch(learn)
-    plan = self._plan_after(run)
-    is_late = not self.schedule.is_due(learn.training, self.plan, None)
     if run.found and not attempt.suspicion:
         mpt.findings = run.found
         self.schedule.note(learn.training, attempt.plan, self.reach)
@@ -374,7 +374,8 @@ def _take_out(self: Epoch, run: "BatchRun", problem: NotFinite) -> None:
         self.take_back_count()
         self.before.undo(leave_zeros=True)
         self.is_open = False
-        if not all_finite(gradients.values()):  # a callback ran a backward pass of its own
+        # A callback has spoilt them after they joined the earlier ones, or has run a backward pass of its own.
+        if run.is_checked or not all_finite(gradients.values()):
             gradients.clear()
     if self.after_fetch:
         self.after_fetch.restore()

@@ -60,7 +60,7 @@ class BatchRun(Patched):
         self.flags: Flags | None = None
         self.is_checked = self.is_in_backward = self.no_scale_helps = False
         self.hooks_due: list[Run] = []
-        self.gradient_marks: list = []
+        self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
         self.unscaled_passes: list[bool] = []  # that somebody else has run through the predictions
         self.card_waited: bool | None = None  # for Python, if this step is one that looks
 
@@ -249,7 +249,7 @@ def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> N
     flags = self.flags = self.flags or Flags(self.before)
     flags.read()
     self.before.notice_writes()
-    if may_repeat and not self.attempt.compare and any(epoch.ranks.gather(epoch.has_outgrown())):
+    if may_repeat and not self.attempt.compare and epoch.has_outgrown():
         raise Unchecked
     if not flags.state_ok and (flags.loss_ok or flags.gradients_ok):
         flags.state_ok = all(epoch.ranks.gather(state_is_harmless(self.before)))
@@ -320,10 +320,15 @@ def update(self: BatchRun) -> None:
                 return
         self.is_quiet = False
         self.check()
-    if not self.is_checked or (self.gradient_marks and self.gradient_marks != self.before.gradients.marks()):
+    if not self.is_checked or (self.gradient_marks is not None and self._has_been_edited()):
         self.flags = None
         self.check(may_repeat=False)
     self._step()
+
+
+@patch
+def _has_been_edited(self: BatchRun) -> bool:
+    return any(self.epoch.ranks.gather(self.gradient_marks != self.before.gradients.marks()))
 
 
 @patch

@@ -163,7 +163,7 @@ def test_a_layer_that_is_swapped_in_during_an_epoch_is_checked():
     assert_same(run(lambda learn: learn.to_mpt("fp32")), run(lambda learn: learn), 1e-4)
 
 
-def test_an_apple_gpu_is_never_given_the_layout(clock):
-    learn = on(Hardware("mps", "an Apple GPU", ("fp16",)), toy("cpu", convnet, images(800)), init_scale=64)
-    learn.fit(2)
-    assert clock.plans and not any(plan.channels_last for plan in clock.plans)
+def test_an_apple_gpu_is_never_given_the_layout():
+    learn = on(Hardware("mps", "an Apple GPU", ("fp16",)), toy("cpu", convnet, images()), init_scale=64)
+    learn.fit(1)
+    assert (learn.mpt.precision, learn.mpt.plan.channels_last) == ("fp16", False)

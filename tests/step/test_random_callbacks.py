@@ -146,17 +146,27 @@ def test_every_kind_of_gradient_hook_sees_fp32s_gradient_once(kind):
     assert 1 < learn.mpt.loss_scale < 2**16
 
 
-def test_a_later_overflow_is_skipped_unseen_and_after_step_still_fires():
+@pytest.mark.parametrize("events", [[], AFTER_BACKWARD, ["after_pred", "after_loss", "before_backward", "after_step"]])
+@pytest.mark.parametrize("scale", [{}, {"loss_scale": 1024}])
+def test_a_later_overflow_loses_no_batch_and_no_callback_hears_it_twice(events, scale):
+    def run(convert):
+        heard, learn = [], convert(toy(data=(x, y), opt_func=SGD, lr=1e-5))
+        start, seen = flat_weights(learn), watch_dtypes(learn.model[0]) if events else set()
+
+        def look(event, learn):
+            heard.append((event, learn.iter, gradient(learn) is None or bool(gradient(learn).isfinite().all())))
+
+        learn.fit(1, cbs=[At(event, partial(look, event), None) for event in events])
+        return learn, heard, flat_weights(learn) - start, seen
+
     x, y = rows(48)
     y[24:32] *= 2000
-    events, learn = [], toy(data=(x, y)).to_mpt("fp16")
-    looks = [
-        At(e, lambda learn, e=e: events.append((e, bool(gradient(learn).isfinite().all()))), None)
-        for e in AFTER_BACKWARD
-    ]
-    fit_in_16_bits(learn, 1, cbs=[*looks, At("after_step", lambda learn: events.append(("after_step", True)), None)])
-    assert [step.skipped for step in learn.mpt.history] == [None] * 3 + ["backward"] + [None] * 2
-    assert all(is_finite for _, is_finite in events) and events.count(("after_step", True)) == 6
+    learn, heard, moved, seen = run(lambda learn: learn.to_mpt("fp16", **scale))
+    _, expected, stock, _ = run(lambda learn: learn)
+    scales = [batch.scale for batch in learn.mpt.history]
+    assert learn.mpt.n_skipped == 0 and scales[3] < scales[2] and seen <= {torch.float16}
+    assert heard == expected and (moved - stock).norm() < 0.005 * stock.norm()
+    assert scales[-1] > scales[3] and learn.mpt.plan.keep_fp32 == ("2",)
 
 
 def test_a_callbacks_call_of_the_model_is_fp32_and_the_losss_is_not(mode):

@@ -89,7 +89,7 @@ def test_raise_lets_the_scale_settle(device):
 
 def test_a_loss_that_is_always_nan(device, mode):
     def broken(prediction, target):
-        return (-prediction.abs() - 1).log().mean()
+        return (-prediction.abs() - 1).sqrt().mean()
 
     learn = toy(device, loss_func=broken).to_mpt(**mode)
     before, scale = flat_weights(learn), learn.mpt.loss_scale
