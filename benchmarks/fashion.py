@@ -32,7 +32,6 @@ from benchmarks.workloads import DEVICE
 from fastai_mpt.core.device import now
 from fastai_mpt.core.hardware import describe
 from fastai_mpt.options import DTYPES
-from fastai_mpt.planner.planner import amended
 
 
 def read(folder: Path, part: str, count: int, size: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -72,7 +71,7 @@ def fit(args: argparse.Namespace) -> None:
 def augmented(args: argparse.Namespace, size: int) -> DataLoaders:
     def loader(part: str, count: int, is_training: bool) -> TfmdDL:
         items = [(TensorImage(image * 0.225 + 0.45), label) for image, label in read(args.data, part, count, size)]
-        tfms = [*aug_transforms() * is_training, Normalize.from_stats(*imagenet_stats)]
+        tfms = [*(aug_transforms() if is_training else []), Normalize.from_stats(*imagenet_stats)]
         dl = TfmdDL(items, 64, shuffle=is_training, drop_last=is_training, num_workers=0, after_batch=tfms)
         dl.before_iter = lambda: setattr(dl.after_batch, "split_idx", int(not is_training))
         return dl
@@ -88,7 +87,7 @@ def agreement(args: argparse.Namespace) -> None:
         learn.dls = augmented(args, 64) if augment else learn.dls
         with nullcontext() if precision in describe(DEVICE).native else ProductsThroughFp32():
             learn.fine_tune(1)
-            ours, plan = learn.get_preds()[0].argmax(1), amended(learn.mpt.plan, learn.mpt.amendment)
+            ours, plan = learn.get_preds()[0].argmax(1), learn.mpt.prediction_plan
             exact = learn.to_fp32().get_preds()[0].argmax(1)
             plain = learn.add_cb(PlainAutocast(DTYPES[precision])).get_preds()[0].argmax(1)
         shares = [f"{(predictions != exact).float().mean():.1%}" for predictions in (plain, ours)]

@@ -30,6 +30,10 @@ def wide_layers() -> nn.Module:
     return nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
 
 
+def fastais_dispatch(learn: Learner, event: str, epoch: Any) -> None:
+    Learner.__call__.stock(learn, event)
+
+
 TINY = Workload("48 tiny ConvLayers", tiny_layers, (8, 4, 4, 4))
 SMALL = [
     Workload("one Linear", partial(nn.Linear, 16, 10), (64, 16)),
@@ -38,7 +42,7 @@ SMALL = [
     TINY,
 ]
 WITHOUT: dict[str, Callable] = {
-    "dispatch": partial(patch.object, seam, "_dispatch", Learner.__call__.stock),
+    "dispatch": partial(patch.object, seam, "_dispatch", fastais_dispatch),
     "the flat loss": partial(patch.object, BaseLoss, "_contiguous", BaseLoss._contiguous.stock),
     "releasing gradients": partial(patch.object, Gradients, "release", Gradients.zero),
 }

@@ -82,6 +82,9 @@ FEWEST_MULTIPLICATIONS = 10**8  # in a batch, for 16 bits to pay on a CPU
 
 
 def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, str]:
+    fewest = FEWEST_MULTIPLICATIONS if hardware.kind == "cpu" else 10 * FEWEST_MULTIPLICATIONS
+    if multiplications(model, xb) < fewest:
+        return "fp32", "a batch has too little arithmetic to gain from 16 bits"
     precision = hardware.candidate
     # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
     if precision and hardware.kind == "cuda" and any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
@@ -89,9 +92,6 @@ def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, s
     if precision is None or precision not in hardware.native:
         drawback = hardware.drawback("bf16" if hardware.kind == "cpu" else "fp16")
         return "fp32", drawback or f"nothing is known about the 16-bit arithmetic of {hardware.name}"
-    fewest = FEWEST_MULTIPLICATIONS if hardware.kind == "cpu" else 10 * FEWEST_MULTIPLICATIONS
-    if multiplications(model, xb) < fewest:
-        return "fp32", "a batch has too little arithmetic to gain from 16 bits"
     return precision, f"native on {hardware.name}"
 
 

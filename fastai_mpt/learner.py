@@ -111,11 +111,14 @@ def to_mpt(
     if hardware.missing_kernels:
         raise RuntimeError(hardware.missing_kernels)
     if options.precision != "auto" and (drawback := hardware.drawback(options.precision)):
-        warn(f"{drawback}. to_mpt() without a precision picks the fastest.")
+        warn(f"{drawback}. to_mpt() without a precision picks one that suits it.")
     companions: list[Scoped] = [TensorCoreCheck(only_on_tensor_cores=True)]
-    companions += [scaler] if options.precision in ("auto", "fp16") else []
-    companions += [MasterWeights()] if master_weights or (plan and plan.master_weights) else []
-    companions += [ThroughputMeter(), MemoryMeter(), SkippedBatches()] if meters else []
+    if options.precision in ("auto", "fp16"):
+        companions.append(scaler)
+    if master_weights or (plan and plan.master_weights):
+        companions.append(MasterWeights())
+    if meters:
+        companions += [ThroughputMeter(), MemoryMeter(), SkippedBatches()]
     self.add_cb(AutoMixedPrecision(options, companions))
     widen_weights(self.model, self.opt)
     return self

@@ -76,6 +76,8 @@ class Plan(Result, Patched):
     reasons: dict[str, str] = field(default_factory=dict)  # by the name of a field above, or of a kernel
     sources: dict[str, Source] = field(default_factory=dict)  # likewise
     error: float | None = field(default=None, compare=False)  # of the outputs, when last compared with fp32
+    on_probation: tuple[str, ...] = field(default=(), compare=False)  # layers that moved to fp32 to lower that error
+    did_not_help: tuple[str, ...] = field(default=(), compare=False)  # and those that were moved back
     written: tuple[str, ...] = ()  # the weights and large buffers that the forward pass itself changes
     workload: Workload | None = None
 
@@ -180,19 +182,19 @@ def to_dict(self: Plan) -> dict[str, Any]:
 @patch
 def pin(self: Plan, options: Options) -> str:
     "The call that starts with this plan"
-    arguments = options.arguments()
-    for name in ("precision", "keep_fp32", "master_weights", "channels_last", "compile", "part_size"):
-        arguments.pop(name, None)
-    if self.precision != "fp16":
-        arguments = {name: value for name, value in arguments.items() if name not in options.scaling}
+    from_plan = {"precision", "keep_fp32", "master_weights", "channels_last", "compile", "part_size"}
+    unused = () if self.precision == "fp16" else options.scaling
+    arguments = {name: value for name, value in options.arguments().items() if name not in {*from_plan, *unused}}
     if self.fp32_layers:
         arguments["keep_fp32"] = list(self.fp32_layers)
+    if self.master_weights:
+        arguments["master_weights"] = True
     if "channels_last" in self.reasons:
         arguments["channels_last"] = self.channels_last
     if any(self.source(name) == "forced" for name in KERNELS):
         arguments["kernels"] = list(self.kernels)
     if self.source("memory") == "forced":
         arguments["memory"] = "least"
-    arguments |= {name: self.value(name) for name in ("master_weights", "compile", "part_size") if self.is_on(name)}
+    arguments |= {name: self.value(name) for name in ("compile", "part_size") if self.is_on(name)}
     listed = [repr(self.precision), *(f"{name}={value!r}" for name, value in arguments.items())]
     return f"to_mpt({', '.join(listed)})"

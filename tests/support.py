@@ -13,7 +13,6 @@ from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from torch import nn
 
-from fastai_mpt.core.hardware import describe_cpu
 from fastai_mpt import choose
 from fastai_mpt.computation import Computation, Speedups
 from fastai_mpt.core import hardware

@@ -14,7 +14,8 @@ from fastai.text.learner import TextLearner
 from fastcore.foundation import L
 from torch import nn
 
-from support import At, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, overflowing, rows, toy
+from fastai_mpt.core.hardware import describe_cpu
+from support import At, assert_same, convnet, fit_in_16_bits, flat_weights, images, mlp, on, overflowing, rows, toy
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1.pth"
 
@@ -133,6 +134,23 @@ def test_the_version_1_checkpoint_opens():
     assert {state["step"] for state in learn.opt.state.values()} == {5}
     assert_same(dict(learn.model.state_dict()), dict(torch.load(FIXTURE, weights_only=False)["model"]))
     assert fit_in_16_bits(learn, 1).mpt.n_skipped == 0  # it knows which layer overflowed
+
+
+@pytest.mark.parametrize("release", ["58e9b11", "2b118ea"])
+def test_the_checkpoints_of_later_releases_open_with_their_plans(release):
+    "Never write these files again either. They hold format 1, with its further keys"
+    Path("models").mkdir()
+    file = Path(shutil.copy(FIXTURE.with_stem(f"checkpoint_v1_{release}"), "models"))
+    stored = torch.load(file, weights_only=False)["model"]
+    record = stored._metadata[""]["fastai_mpt"]
+    learn = on(describe_cpu(record["plan"]["workload"]["hardware"], ()), toy("cpu", overflowing), "fp16")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        learn.load(file.stem)
+        assert_same(dict(learn.model.state_dict()), dict(stored))
+        assert (learn.mpt.loss_scale, learn.loss_scaling.good_batches) == (record["scale"], record["good_batches"])
+        assert learn.mpt.plan.fp32_layers == record["plan"]["fp32_layers"] and "1" in learn.mpt.plan.keep_fp32
+        assert fit_in_16_bits(learn, 1).mpt.n_skipped == 0
 
 
 def test_exports_predict_where_this_package_is_absent():

@@ -14,7 +14,22 @@ from torchvision.models import resnet18
 from fastai_mpt.choose import choose
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
 from fastai_mpt.options import Options
-from support import NATIVE, At, Spy, assert_same, convnet, fit_in_16_bits, images, mlp, on, pinned, raising, rows, toy, watch_dtypes
+from support import (
+    NATIVE,
+    At,
+    Spy,
+    assert_same,
+    convnet,
+    fit_in_16_bits,
+    images,
+    mlp,
+    on,
+    pinned,
+    raising,
+    rows,
+    toy,
+    watch_dtypes,
+)
 
 OLD = describe_cpu("an old CPU", {"avx2"})
 
@@ -45,8 +60,16 @@ def language_model():
 @pytest.mark.parametrize(
     "model, xb, precision",
     [
-        (partial(TabularModel, [(10, 6)] * 8, 6, 2, [200, 100]), [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)], "fp32"),
-        (partial(TabularModel, [(10, 6)] * 8, 6, 2, [2000, 1000]), [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)], "bf16"),
+        (
+            partial(TabularModel, [(10, 6)] * 8, 6, 2, [200, 100]),
+            [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)],
+            "fp32",
+        ),
+        (
+            partial(TabularModel, [(10, 6)] * 8, 6, 2, [2000, 1000]),
+            [torch.zeros(1024, 8).long(), torch.zeros(1024, 6)],
+            "bf16",
+        ),
         (convnet, [torch.zeros(64, 3, 28, 28)], "fp32"),
         (resnet18, [torch.zeros(8, 3, 64, 64)], "bf16"),
         (language_model, [torch.zeros(64, 72).long()], "bf16"),
@@ -79,12 +102,14 @@ def test_no_clock_changes_a_number():
 
 
 def test_the_printed_call_gives_the_same_fit(capsys):
-    learn = on(NATIVE, toy("cpu", depthwise, images()), master_weights=True, growth_interval=7)
-    watch_dtypes(learn.model[0])  # as the other has: a hooked layer's output is contiguous
+    learn = on(NATIVE, toy("cpu", lambda: depthwise().insert(1, Spy()), images()), master_weights=True)
     learn.fit(2)
-    text = capsys.readouterr().out
+    text, Spy.seen = capsys.readouterr().out, []
     assert text.count("To pin") == 1 and max(map(len, text.splitlines())) <= 100
-    assert_same(fit_in_16_bits(pinned(text, toy("cpu", depthwise, images())), 2), learn)
+    again = pinned(text, toy("cpu", lambda: depthwise().insert(1, Spy()), images()))
+    again.fit(2)
+    assert_same(again, learn)
+    assert {dtype for _, dtype, _ in Spy.seen} == {torch.bfloat16}
 
 
 def spied(data=None, **kwargs):

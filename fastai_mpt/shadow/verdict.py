@@ -25,6 +25,7 @@ from fastai_mpt.speed.kernels import is_plain_lstm
 TOLERANCE = 0.02  # above this error of the outputs, look for its cause
 LIMIT = 0.1  # above this, a cause that is too costly to mend asks for another type
 SEVERE = 0.15  # a leap that spoils a batch; also the most that predictions may be off with no layer to blame
+FAR_OFF = 0.3  # the same for training
 BUDGET = 0.07  # of the model's arithmetic may be kept in fp32 to lower the error; twice that in predictions
 
 
@@ -163,7 +164,7 @@ def _for_hand_written(job: Job, plan: Plan, watch: Watch) -> Plan | None:
             return without_scale(job, plan, why)
     return None
 
-# %% ../../nbs/shadow/verdict.ipynb #c65188bc
+# %% ../../nbs/shadow/verdict.ipynb #7c9d803f
 def _affordable(found: Findings, plan: Plan, suspects: list[str], budget: float) -> list[str]:
     chosen: list[str] = []
     for name in suspects:
@@ -176,22 +177,34 @@ def _first_layers(found: Findings, plan: Plan) -> list[str]:
     first = list(found.work)
     while first and found.cost([*plan.fp32_layers, *first]) > 2 * BUDGET:
         first.pop()
-    return [name for name in first if not within(name, plan.fp32_layers)]
+    return [name for name in first if not within(name, plan.fp32_layers) and name not in plan.did_not_help]
+
+# %% ../../nbs/shadow/verdict.ipynb #12f0ba07
+def _trying(plan: Plan, layers: list[str], why: str) -> Verdict:
+    return Verdict(replace(plan.keeping(dict.fromkeys(layers, why)), on_probation=tuple(layers)), needs_twins=True)
+
+
+def _with_error(plan: Plan, error: float) -> Plan:
+    has_helped = plan.error is None or error < 0.8 * plan.error or error <= TOLERANCE
+    useless = () if has_helped else plan.on_probation
+    layers = {name: why for name, why in plan.fp32_layers.items() if name not in useless}
+    return replace(plan, fp32_layers=layers, error=error, on_probation=(), did_not_help=plan.did_not_help + useless)
 
 
 def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
-    leaping = list(_not_kept(plan, {_source_of(job, found, name): "" for name in found.leaps}))
+    is_auto, why = job.options.precision == "auto", f"{plan.precision} outputs are {error:.0%} off those of fp32"
+    sources = dict.fromkeys(_source_of(job, found, name) for name in found.leaps)
+    leaping = [name for name in sources if not within(name, plan.fp32_layers) and name not in plan.did_not_help]
     if cheap := _affordable(found, plan, leaping, max(BUDGET, found.cost(plan.fp32_layers))):
-        why = f"its rounding put the outputs {error:.1%} off those of fp32"
-        return Verdict(plan.keeping(dict.fromkeys(cheap, why)), needs_twins=True)  # the next batch is watched again
-    why = f"{plan.precision} outputs are {error:.0%} off those of fp32"
+        return _trying(plan, cheap, f"its rounding put the outputs {error:.1%} off those of fp32")
     if error > LIMIT and plan.precision == "bf16" and plan.source("precision") == "hardware" and job.may_take("fp16"):
         return Verdict(plan.having("precision", "fp16", "forced", why), is_spoilt=True)
-    if not job.training and (first := _first_layers(found, plan)):
-        why = f"later layers magnify its rounding, to an error of {error:.1%} against fp32"
-        return Verdict(plan.keeping(dict.fromkeys(first, why)), needs_twins=True)
+    is_too_far = error > (FAR_OFF if job.training else SEVERE)
+    wants_layers = is_auto and is_too_far if job.training else not (is_auto and error > 1)  # no few layers mend noise
+    if wants_layers and (first := _first_layers(found, plan)):
+        return _trying(plan, first, f"later layers magnify its rounding, to an error of {error:.1%} against fp32")
     costly = tuple(leaping) if error > LIMIT else ()
-    if job.options.precision == "auto" and (costly or (not job.training and error > SEVERE)):
+    if is_auto and (costly or is_too_far):
         return Verdict(plan.giving_up(why, "precision"), needs_twins=True)
     return Verdict(plan, needs_twins=bool(costly) or not job.training, costly_layers=costly)
 
@@ -215,5 +228,5 @@ def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
         noted = replace(noted, fp32_layers=regression_head(job.yb, found) | others)
     if found.error is None or not math.isfinite(found.error):
         return Verdict(replace(noted, error=None))
-    noted = replace(noted, error=found.error)
+    noted = _with_error(noted, found.error)
     return _off(job, noted, found, found.error) if found.error > TOLERANCE else Verdict(noted)

@@ -194,7 +194,7 @@ def is_timing_the_card(self: Epoch) -> bool:
 def accept(self: Epoch, run: "BatchRun") -> None:
     "Let the batch count, and go on with what it has shown"
     learn, mpt, attempt, flags = self.learn, self.mpt, run.attempt, run.flags
-    self.unread, self.is_open = None, False
+    self.is_open, self.unread = False, None
     if self.after_fetch:
         self.after_fetch.restore()
     plan = self._plan_after(run)

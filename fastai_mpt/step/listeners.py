@@ -39,7 +39,9 @@ def hears(callback: Callback, event: str) -> bool:
 _HARMLESS = (TrainEvalCallback, Recorder, CastToTensor, ProgressCallback, ParamScheduler, GradientClip)
 _LOGGERS = ("TensorBoardCallback", "WandbCallback")  # by name, since importing them needs their libraries
 _REPEATABLE = (GradientAccumulation, MixUp, CutMix, RNNCallback, RNNRegularizer)
-_LOOP = ("one_batch", "_do_one_batch", "_do_grad_opt", "_backward", "_step", "_with_events", "__call__", "_call_one")
+_LOOP = (
+    "one_batch _set_device _split _do_one_batch _do_grad_opt _backward _step _with_events __call__ _call_one".split()
+)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _brought(learn: Learner, options: Options, now: Workload) -> Plan:
     layers = {name: why for name, why in plan.fp32_layers.items() if name in names}
     named = [name for name in options.arguments() if name != "precision" and name in plan.sources]
     plan = plan.without("memory", "part_size", "loader", *named, *(plan.kernels if options.kernels != "auto" else ()))
-    return replace(plan, fp32_layers=layers, written=(), error=None)
+    return replace(plan, fp32_layers=layers, written=(), error=None, on_probation=(), did_not_help=())
 
 # %% ../../nbs/step/plans.ipynb #e3f7b99d
 class Plans(Patched):
@@ -148,7 +148,7 @@ def review(self: Plans, learn: Learner, steps: int, is_final: bool) -> Plan:
         return plan
     if plan.departures and batch_size(learn.xb) > 1 and self.schedule.predictions_are_stale(model, steps, is_final):
         self.schedule.forget(training=False)
-        if (amended := self.for_predictions) and amended.departures != plan.departures:
+        if (amended := self.for_predictions) and (amended.departures != plan.departures or amended.did_not_help):
             self.amended = None  # the new weights may agree in 16 bits
     return self.for_predictions or plan
 

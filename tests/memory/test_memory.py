@@ -17,9 +17,9 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import mae
 from fastai.optimizer import SGD, Adam, OptimWrapper
 from fastai.vision.models.unet import DynamicUnet
+from tmpnew import NewTensors
 from torch import nn
 
-from fastai_mpt.measure.memory import NewTensors
 from support import At, assert_at_rest, assert_same, fit_in_16_bits, flat_weights, mlp, pinned, raising, rows, toy
 
 pytestmark = pytest.mark.filterwarnings("error:to_mpt. no block")
@@ -387,7 +387,7 @@ def test_running_out_in_the_optimizers_step_is_raised():
     learn.opt.step = raising(torch.OutOfMemoryError("CUDA out of memory"))
     with pytest.raises(torch.OutOfMemoryError):
         learn.fit(1)
-    assert len(learn.mpt.history) == 1
+    assert not learn.mpt.history and learn.mpt.plan.memory is None
 
 
 def deep_on_a_card():

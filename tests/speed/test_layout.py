@@ -3,15 +3,18 @@ import torch
 from fastai.layers import Lambda
 from torch import nn
 
+from fastai_mpt import choose
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.speed import layout
 from support import At, Spy, assert_at_rest, assert_same, convnet, fit_in_16_bits, flat_weights, images, on, rows, toy
 
 
 @pytest.fixture(autouse=True)
 def guessed_in_fp32_too(monkeypatch):
     "So that results under the layout can be compared closely with those of stock fastai"
-    monkeypatch.setattr(layout, "_usually_pays", lambda job, plan: True)
+    rule = choose._channels_last
+    monkeypatch.setattr(
+        choose, "_channels_last", lambda hw, *others: rule(hw, *others) if hw.kind == "mps" else (True, "")
+    )
 
 
 @pytest.mark.parametrize("conv, shape", [(nn.Conv2d, (3, 4, 4)), (nn.Conv2d, (1, 4, 4)), (nn.Conv3d, (3, 4, 4, 4))])

@@ -139,7 +139,8 @@ def test_a_change_between_batches_takes_effect(card, change):
     learn = both(
         lambda: toy(card, noisy, rows(ROWS)), lambda learn: learn.fit(1, cbs=At("after_batch", CHANGES[change], 4))
     )
-    assert 4 <= replays(learn).replayed < BATCHES - 1
+    keeps_the_graph = change in ("loading", "validation")  # they leave every tensor where it was
+    assert replays(learn).replayed >= 4 and (replays(learn).replayed == BATCHES - 1) == keeps_the_graph
 
 
 def test_a_changed_argument_of_a_partial_takes_effect(card):

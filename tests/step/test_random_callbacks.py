@@ -13,7 +13,7 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam, Optimizer
 from torch import nn
 
-from support import At, assert_same, fit_in_16_bits, flat_weights, mlp, rows, toy, watch_dtypes
+from support import At, assert_same, flat_weights, mlp, rows, toy, watch_dtypes
 
 
 def gradient(learn):

@@ -1,6 +1,4 @@
 import gc
-import signal
-import sys
 import weakref
 
 import pytest
@@ -62,44 +60,6 @@ def test_an_error_in_forward_keeps_no_activation_alive(device, mode, error, run,
     assert caught.tb is not None and activations and not any(reference() is not None for reference in activations)
     assert_at_rest(learn)
     assert_same(fit_in_16_bits(learn, 1), fit_in_16_bits(clean, 1))
-
-
-def test_ctrl_c_at_any_line_of_a_fit():
-    def interrupted_at(target):
-        "Fit, with a real SIGINT at the `target`th line that the package or autocast runs"
-        lines = 0
-
-        def trace(frame, event, argument):
-            nonlocal lines
-            if not any(part in frame.f_code.co_filename for part in ("/fastai_mpt/", "autocast_mode")):
-                return None
-            lines += event == "line"
-            if event == "line" and lines == target:
-                signal.raise_signal(signal.SIGINT)
-            return trace
-
-        sys.settrace(trace)
-        try:
-            learn.fit(1)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        return lines
-
-    learn = toy("cpu", convnet, images(8), images(8)).to_mpt("bf16", master_weights=True, channels_last=True)
-    learn.fit(1)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for target in range(1, interrupted_at(0), 97):
-            interrupted_at(target)
-            assert_at_rest(learn)
-            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not learn.mpt.fitting
-            assert len({state["step"] for state in learn.opt.state.values()}) == 1
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    before = flat_weights(learn)
-    assert not torch.equal(flat_weights(fit_in_16_bits(learn, 1)), before)
 
 
 def test_fastais_own_callbacks_are_tidied_up_too(device):

@@ -1,5 +1,6 @@
 "What a fit costs a card, counted on the stand-in"
 
+from support import PATCHES
 import gc
 import math
 from functools import partial
@@ -119,6 +120,7 @@ def test_a_validation_whose_range_came_late_is_repeated_if_the_shadow_disagrees(
 
 
 def test_a_device_that_nothing_is_known_of_trains_in_fp32(fitted):
+    PATCHES.setattr("fastai_mpt.choose.FEWEST_MULTIPLICATIONS", 1)
     plan = fitted(lambda learn: learn.to_mpt(verbose=False), pictures(2)).learn.mpt.plan
     assert plan.precision == "fp32" and "nothing is known" in plan.reasons["precision"]
 

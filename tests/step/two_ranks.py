@@ -8,7 +8,7 @@ import torch
 from fastai.distributed import DistributedDL
 
 from fastai_mpt.core.hardware import describe_cpu
-from support import PATCHES, described_as, At, convnet, images, mlp, overflowing, rows, snapshot, toy, watch_dtypes
+from support import PATCHES, At, convnet, described_as, images, mlp, overflowing, rows, snapshot, toy, watch_dtypes
 
 RANK = int(os.environ["RANK"])
 
