@@ -18,53 +18,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-# %% ../../nbs/ask/probe.ipynb #ca2d5a2a
-def facts() -> dict[str, Any]:
-    "What torch sees"
-    if not torch.cuda.is_available():
-        return {"device": "mps" if torch.backends.mps.is_available() else "cpu"}
-    card = torch.cuda.get_device_properties(0)
-    return {
-        "device": "cuda",
-        "name": card.name,
-        "capability": [card.major, card.minor],
-        "built_for": torch.cuda.get_arch_list(),
-        "memory": card.total_memory,
-    }
-
-
-def _rate(operation: Callable, shapes: Callable, flops: Callable, device: str, dtype: torch.dtype) -> dict[str, Any]:
-    small = [torch.randn(shape) for shape in shapes(64)]
-    exact = operation(*small)
-    error = float((operation(*(t.to(device, dtype) for t in small)).cpu().float() - exact).norm() / exact.norm())
-    best = 0.0
-    for size in (128, 256, 512, 1024, 2048, 4096):
-        operands, seconds = [torch.randn(shape, device=device).to(dtype) for shape in shapes(size)], math.inf
-        for _ in range(4):
-            start = time.perf_counter()
-            operation(*operands)[0].flatten()[0].item()  # waits for any kind of device
-            seconds = min(seconds, time.perf_counter() - start)
-        best = max(best, flops(size) / seconds)
-        if seconds > 0.02:
-            break
-    return {"flops": best, "correct": error < 0.05}
-
-
-def arithmetic(device: str, dtype: str) -> dict[str, Any]:
-    "The FLOP/s of a matrix product and of a convolution, and whether their results are right"
-
-    def convolve(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1)
-
-    def conv_shapes(size: int) -> list[tuple]:
-        return [(size // 32, 28, 28, size // 8), (size // 8, 3, 3, size // 8)]
-
-    kind = getattr(torch, dtype)
-    return {
-        "matmul": _rate(F.linear, lambda n: [(n, n), (n, n)], lambda n: 2 * n**3, device, kind),
-        "conv": _rate(convolve, conv_shapes, lambda n: 2 * (n // 32) * 28**2 * 9 * (n // 8) ** 2, device, kind),
-    }
-
 # %% ../../nbs/ask/probe.ipynb #00422726
 class ProbeFailure(Exception):
     "A child gave no answer; the message says how it ended"
@@ -88,3 +41,50 @@ def in_child(path: str, function: str, *args: str, timeout: float) -> Any:
         lines = child.stderr.strip().splitlines()
         last = next((line for line in reversed(lines) if "Error" in line), lines[-1] if lines else "no message")
         raise ProbeFailure(f"ended with status {child.returncode} ({last.strip()[:200]})") from None
+
+# %% ../../nbs/ask/probe.ipynb #bec312b0
+def facts() -> dict[str, Any]:
+    "What torch sees"
+    if not torch.cuda.is_available():
+        return {"device": "mps" if torch.backends.mps.is_available() else "cpu"}
+    card = torch.cuda.get_device_properties(0)
+    return {
+        "device": "cuda",
+        "name": card.name,
+        "capability": [card.major, card.minor],
+        "built_for": torch.cuda.get_arch_list(),
+        "memory": card.total_memory,
+    }
+
+# %% ../../nbs/ask/probe.ipynb #cb90f04c
+def _rate(operation: Callable, shapes: Callable, flops: Callable, device: str, dtype: torch.dtype) -> dict[str, Any]:
+    small = [torch.randn(shape) for shape in shapes(64)]
+    exact = operation(*small)
+    error = float((operation(*(t.to(device, dtype) for t in small)).cpu().float() - exact).norm() / exact.norm())
+    best = 0.0
+    for size in (128, 256, 512, 1024, 2048, 4096):
+        operands, seconds = [torch.randn(shape, device=device).to(dtype) for shape in shapes(size)], math.inf
+        for _ in range(4):
+            start = time.perf_counter()
+            operation(*operands)[0].flatten()[0].item()  # waits for any kind of device
+            seconds = min(seconds, time.perf_counter() - start)
+        best = max(best, flops(size) / seconds)
+        if seconds > 0.02:
+            break
+    return {"flops": best, "correct": error < 0.05}
+
+# %% ../../nbs/ask/probe.ipynb #ca2d5a2a
+def arithmetic(device: str, dtype: str) -> dict[str, Any]:
+    "The FLOP/s of a matrix product and of a convolution, and whether their results are right"
+
+    def convolve(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return F.conv2d(x.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2), padding=1)
+
+    def conv_shapes(size: int) -> list[tuple]:
+        return [(size // 32, 28, 28, size // 8), (size // 8, 3, 3, size // 8)]
+
+    kind = getattr(torch, dtype)
+    return {
+        "matmul": _rate(F.linear, lambda n: [(n, n), (n, n)], lambda n: 2 * n**3, device, kind),
+        "conv": _rate(convolve, conv_shapes, lambda n: 2 * (n // 32) * 28**2 * 9 * (n // 8) ** 2, device, kind),
+    }

@@ -13,20 +13,7 @@ from typing import Any
 import pynvml
 import torch
 
-# %% ../../nbs/callback/sensors.ipynb #e953c714
-_THROTTLE_BITS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
-
-
-@dataclass(frozen=True)
-class Reading:
-    "One look at a card's sensors"
-
-    utilisation: float | None = None  # share of recent time in which a kernel ran
-    joules: float | None = None  # since the driver was loaded
-    used_bytes: int | None = None  # by all processes
-    throttled_by: tuple[str, ...] | None = None
-
-
+# %% ../../nbs/callback/sensors.ipynb #96e66e94
 def _ask(query: Callable[[Any], Any]) -> Any:
     try:
         return query(pynvml)
@@ -36,16 +23,40 @@ def _ask(query: Callable[[Any], Any]) -> Any:
 
 def driver_version() -> str | None:
     "The NVIDIA driver's version"
-    return _ask(lambda nvml: nvml.nvmlInit() or nvml.nvmlSystemGetDriverVersion())
+    _ask(lambda nvml: nvml.nvmlInit())
+    return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
+
+# %% ../../nbs/callback/sensors.ipynb #8ca44c81
+def card_count() -> int | None:
+    "How many cards the driver has, whatever `CUDA_VISIBLE_DEVICES` says"
+    return _ask(lambda nvml: nvml.nvmlDeviceGetCount()) if driver_version() else None
 
 
 def first_card_capability() -> tuple[int, int] | None:
     "The compute capability of the first card, which a torch without CUDA cannot tell"
-    return _ask(
-        lambda nvml: (
-            nvml.nvmlInit() or tuple(nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0)))
-        )
-    )
+    if not card_count():
+        return None
+    return _ask(lambda nvml: tuple(nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0))))
+
+# %% ../../nbs/callback/sensors.ipynb #87914fd0
+_THROTTLE_BITS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+def _throttled_by(handle: Any) -> tuple[str, ...] | None:
+    bits = _ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
+    if bits is None:
+        bits = _ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+    return None if bits is None else tuple(sorted({why for bit, why in _THROTTLE_BITS.items() if bits & bit}))
+
+# %% ../../nbs/callback/sensors.ipynb #e953c714
+@dataclass(frozen=True)
+class Reading:
+    "One look at a card's sensors"
+
+    utilisation: float | None = None  # share of recent time in which a kernel ran
+    joules: float | None = None  # since the driver was loaded
+    used_bytes: int | None = None  # by all processes
+    throttled_by: tuple[str, ...] | None = None
 
 
 class Sensors:
@@ -61,10 +72,9 @@ class Sensors:
         "The current values"
         if self.handle is None:
             return Reading()
-        bits = _ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle))
         return Reading(
             _ask(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(self.handle).gpu / 100),
             _ask(lambda nvml: nvml.nvmlDeviceGetTotalEnergyConsumption(self.handle) / 1000),
             _ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(self.handle).used),
-            None if bits is None else tuple(sorted({why for bit, why in _THROTTLE_BITS.items() if bits & bit})),
+            _throttled_by(self.handle),
         )

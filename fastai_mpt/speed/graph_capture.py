@@ -7,27 +7,79 @@ __all__ = []
 
 # %% ../../nbs/speed/graph_capture.ipynb #95f7cff4
 import gc
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastai_mpt.core.memory_use import GRAPH_POOLS, reservable_bytes
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.scopes import T
 
-# %% ../../nbs/speed/graph_capture.ipynb #7ee89c7f
+# %% ../../nbs/speed/graph_capture.ipynb #277c13d1
 class CannotReplay(Exception):
     "The message says why a pass has to run in Python"
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # one for all, as each gets a cuBLAS workspace that is never freed
+_WAITS = "the model waits for the card, as `.item()` and `if tensor:` do"
+_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
+def _waits(op: Any, args: tuple, kwargs: dict, kind: str) -> bool:
+    "Whether `op` makes the host wait for a device of this `kind`"
+    if not (args and isinstance(args[0], Tensor)):
+        return False
+    name, first = op.__name__.partition(".")[0], args[0].device
+    if name in ("_to_copy", "copy_"):
+        other = args[1].device if name == "copy_" else kwargs.get("device") or first
+        return other.type != first.type
+    if first.type != kind:
+        return False
+    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+        indices = [index for index in args[1] if index is not None]
+        has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+        if has_mask and name != "index" and len(indices) == 1 and args[2].is_cpu and args[2].numel() == 1:
+            return False  # `x[mask] = 0` becomes `masked_fill_`
+        return has_mask or any(index.ndim and index.device.type != kind for index in indices)
+    if name in ("lift_fresh", "_linalg_check_errors"):  # `torch.tensor(values, device=)`; `inv` and the like
+        return True
+    return kwargs.get("output_size") is None and not _DEPENDS_ON_VALUES.isdisjoint(getattr(op, "tags", ()))
+
+# %% ../../nbs/speed/graph_capture.ipynb #fe6eacff
+@contextmanager
+def refusing_waits(device: torch.device) -> Iterator[None]:
+    "Raise `CannotReplay` at the end of a block that has waited for `device`"
+    waits = []
+
+    class Watch(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:  # a compiled model stays compiled
+            return True
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:  # asked as the class is made; True imports dynamo, which is slow
+            return "torch._dynamo" in sys.modules
+
+        def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+            if _waits(op, args, kwargs or {}, device.type):
+                waits.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with Watch():
+        yield
+    if waits:
+        raise CannotReplay(_WAITS)
+
+# %% ../../nbs/speed/graph_capture.ipynb #62560c96
 @contextmanager
 def collection_paused() -> Iterator[None]:
     "Hold back Python's garbage collector"
@@ -40,20 +92,8 @@ def collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(), collection_paused():  # freeing an older graph would break the recording off
-        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-        try:
-            torch.cuda.set_sync_debug_mode("error")
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-
-
 class _Siblings(list):
-    "The graphs of one stream. Destroying one can free a cuBLAS workspace that another uses, so they go together"
+    "The graphs of one stream"
 
 
 _SIBLINGS: WeakValueDictionary[torch.device, _Siblings] = WeakValueDictionary()
@@ -62,7 +102,28 @@ _SIBLINGS: WeakValueDictionary[torch.device, _Siblings] = WeakValueDictionary()
 def _replay(graph: torch.cuda.CUDAGraph, siblings: _Siblings) -> None:
     graph.replay()
 
-# %% ../../nbs/speed/graph_capture.ipynb #26b98750
+# %% ../../nbs/speed/graph_capture.ipynb #6b05349e
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # Older torch leaves the allocator filling the pool. Newer torch has ended that and released the
+        # pool, so `end` raises, and the second release, which would abort the process, is never reached.
+        end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+        with suppress(RuntimeError):
+            end(device.index, pool)
+            torch._C._cuda_releasePool(device.index, pool)
+        empty = torch.cuda.CUDAGraph()  # only a recording that ends well releases the generator
+        empty.capture_begin(capture_error_mode="thread_local")
+        empty.capture_end()
+        raise
+
+# %% ../../nbs/speed/graph_capture.ipynb #c21cab5e
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # one for all, as each gets a cuBLAS workspace that is never freed
+
+# %% ../../nbs/speed/graph_capture.ipynb #21f800ad
 class GraphRecorder:
     "Records graphs that share their memory, and so must be replayed in the order of recording"
 
@@ -83,43 +144,32 @@ class GraphRecorder:
         "Run `work` where it will be recorded, and see that there is room for that"
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self.device)
-        with self._aside():
+        with self._aside(), refusing_waits(self.device):
             work()
         needed = 2 * (torch.cuda.memory_reserved(self.device) - before)
         torch.cuda.empty_cache()
-        if (free := torch.cuda.mem_get_info(self.device)[0]) < needed:
+        free = reservable_bytes(self.device) - torch.cuda.memory_reserved(self.device)
+        if free < needed:
             raise CannotReplay(f"it needs {format_bytes(needed)} free on the card, which has {format_bytes(free)}")
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         "A function that replays `work`, and the result of `work`, whose tensors each replay fills"
         graph, siblings = torch.cuda.CUDAGraph(), _SIBLINGS.setdefault(self.device, _Siblings())
         siblings.append(graph)
-        with self._aside(), _undisturbed():
+        GRAPH_POOLS[graph] = self.pool
+        with self._aside(), collection_paused(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(self.pool, "thread_local")  # a loader's thread may go on pinning memory
             try:
                 result = work()
-            except RuntimeError as error:
-                if "synchronizing CUDA operation" in str(error):
-                    raise CannotReplay("the model waits for the card, as `.item()` and `if tensor:` do") from None
+            except BaseException as error:
+                with suppress(RuntimeError):  # CUDA would only add that there was an earlier error
+                    _end(graph, self.device, self.pool)
+                if "not permitted when stream is capturing" in str(error):  # a wait that is no operation of torch's
+                    raise CannotReplay(_WAITS) from None
                 raise
-            finally:
-                self._end(graph)
+            _end(graph, self.device, self.pool)
         return partial(_replay, graph, siblings), result
-
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            # Older torch leaves the allocator filling the pool. Newer torch has ended that and released the
-            # pool, so `end` raises, and the second release, which would abort the process, is never reached.
-            end = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
-            with suppress(RuntimeError):
-                end(self.device.index, self.pool)
-                torch._C._cuda_releasePool(self.device.index, self.pool)
-            empty = torch.cuda.CUDAGraph()  # only a recording that ends well releases the generator
-            empty.capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()
-            raise
 
 
 RECORDERS: dict[str, Callable[[torch.device], GraphRecorder]] = {"cuda": GraphRecorder}  # by type of device

@@ -6,7 +6,7 @@ import pytest
 from fastai_mpt import doctor
 from fastai_mpt.__main__ import main
 from fastai_mpt.ask import probe
-from fastai_mpt.ask.traps import Machine, traps
+from fastai_mpt.ask.doctor import Machine, traps
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
 
 
@@ -71,3 +71,41 @@ CPU = describe_cpu("a CPU", {"bf16"})
 )
 def test_known_traps(hardware, machine, words):
     assert words in next(traps(hardware, machine)).what
+
+
+@pytest.mark.parametrize(
+    "driver, visible, causes",
+    [
+        ("550.1", "0", ["too old"]),
+        ("550.1", "1,0", ["too old"]),
+        ("550.1", "GPU-8932f937", ["too old"]),
+        ("550.1", "-1", ["too old", "CUDA_VISIBLE_DEVICES"]),
+        ("580.1", "2", ["CUDA_VISIBLE_DEVICES"]),
+        ("580.1", "none", ["CUDA_VISIBLE_DEVICES"]),
+        ("580.1", "0", ["sees no card."]),
+    ],
+)
+def test_visible_devices_is_blamed_only_if_it_hides_every_card(driver, visible, causes):
+    found = traps(CPU, Machine("13.0", driver, visible, cards=2))
+    assert all(cause in trap.what for cause, trap in zip(causes, found, strict=True))
+
+
+@pytest.mark.parametrize(
+    "system, triton, compiler", [("win32", "triton-windows", "Visual Studio"), ("linux", "triton ", "g++")]
+)
+def test_a_missing_compiler_does_not_hide_a_missing_triton(system, triton, compiler):
+    first, second = traps(gpu_named("RTX 3090"), Machine(has_compiler=False, has_triton=False, system=system))
+    assert triton in first.fix and compiler in second.fix
+
+
+@pytest.mark.parametrize("system, variable", [("win32", " PATH"), ("linux", "LD_LIBRARY_PATH"), ("darwin", "torch")])
+def test_the_fix_for_a_crash_suits_the_system(children, monkeypatch, system, variable):
+    children("1 / 0", "None")
+    monkeypatch.setattr(sys.modules[doctor.__module__], "_machine", lambda: Machine(system=system))
+    (finding,) = doctor().findings
+    assert variable in finding.fix and ("LD_" in finding.fix) == (system == "linux")
+
+
+def test_a_card_without_fast_fp16_is_told_how_to_time_it():
+    fix = next(traps(gpu_named("GTX 1080 Ti"), Machine())).fix
+    assert "stays in fp32" in fix and "mpt_compare" in fix

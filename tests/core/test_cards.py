@@ -5,19 +5,25 @@ import re
 import sys
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import count, repeat
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
+from fastai.torch_core import TensorImage
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import gpu_check
+from fastai_mpt.ask.doctor import Machine, traps
 from fastai_mpt.ask.report import _system_facts
-from fastai_mpt.ask.traps import Machine, traps
 from fastai_mpt.callback.operations import _arithmetic
+from fastai_mpt.core.device import Download, upload
 from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
-from fastai_mpt.core.memory_use import Peak, within_the_card
+from fastai_mpt.core.memory_use import Peak, free_bytes, has_room_to_double, within_the_card
 from fastai_mpt.core.scopes import learner_device
 from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.measure.tensor_cores import tensor_core_share
@@ -57,9 +63,10 @@ def graphs(monkeypatch):
         def capture_end(self):
             return self.has_pool and self.on_end()
 
-    fake_cuda(monkeypatch, CUDAGraph=Graph, graph_pool_handle=tuple, default_generators=[None])
+    fake_cuda(
+        monkeypatch, CUDAGraph=Graph, graph_pool_handle=zip(repeat(0), count(1)).__next__, default_generators=[None]
+    )
     monkeypatch.setattr(recorder.GraphRecorder, "_aside", nullcontext)
-    monkeypatch.setattr(recorder, "_undisturbed", nullcontext)
     return made
 
 
@@ -116,6 +123,7 @@ def test_a_batch_that_spills_into_host_memory_does_not_fit(monkeypatch, reserved
         empty_cache=lambda: calls.append("emptied"),
         reset_peak_memory_stats=lambda device: None,
         mem_get_info=lambda device: (7e9, 8e9),
+        get_per_process_memory_fraction=lambda index: 1.0,
         memory_reserved=lambda device: 5e8,
         max_memory_reserved=lambda device: reserved,
     )
@@ -123,10 +131,11 @@ def test_a_batch_that_spills_into_host_memory_does_not_fit(monkeypatch, reserved
         assert calls == ["emptied"]
 
 
-def test_the_peak_counts_what_a_graph_holds(monkeypatch):
+def test_the_peak_counts_what_a_graph_holds_for_as_long_as_it_lives(graphs, monkeypatch):
     segments = [
         {"device": 0, "segment_pool_id": (0, 0), "total_size": 900, "allocated_size": 100},
         {"device": 0, "segment_pool_id": (0, 1), "total_size": 500, "allocated_size": 20},
+        {"device": 0, "segment_pool_id": (0, 9), "total_size": 700, "allocated_size": 0},  # of an earlier fit
     ]
     fake_cuda(
         monkeypatch,
@@ -135,7 +144,131 @@ def test_the_peak_counts_what_a_graph_holds(monkeypatch):
         memory_allocated=lambda device: 120,
         max_memory_allocated=lambda device: 150,
     )
+    gc.collect()
+    assert Peak(CARD).read() == 150
+    replay = recorder.GraphRecorder(CARD).record(list)[0]
     assert Peak(CARD).read() == 600
+    del replay
+    assert Peak(CARD).read() == 150
+
+
+@pytest.mark.parametrize("fraction, has_room", [(1.0, True), (0.25, False)])
+def test_a_graph_needs_room_within_the_memory_fraction(graphs, monkeypatch, fraction, has_room):
+    reserved = [1e9]
+    fake_cuda(
+        monkeypatch,
+        empty_cache=lambda: reserved.append(1e9),
+        memory_reserved=lambda device: reserved[-1],
+        mem_get_info=lambda device: (7e9, 8e9),
+        get_per_process_memory_fraction=lambda index: fraction,
+    )
+    with nullcontext() if has_room else pytest.raises(recorder.CannotReplay, match="free on the card"):
+        recorder.GraphRecorder(CARD).warm_up(lambda: reserved.append(2e9))
+
+
+def test_the_room_on_a_card_ends_at_the_memory_fraction(stand_in):
+    gc.collect()
+    with stand_in.Card(total := 10 * (stand_in.Memory.allocated + 1e6)) as card:
+        held = torch.zeros(150_000, device=card.device)
+        assert has_room_to_double(held.device) and free_bytes(held.device) > 9e6
+        torch.card.set_per_process_memory_fraction(0.1)
+        assert free_bytes(held.device) == pytest.approx(total / 10 - stand_in.Memory.allocated, abs=1)
+        assert not has_room_to_double(held.device)
+
+
+def test_bs_find_keeps_within_the_memory_fraction(stand_in):
+    gc.collect()
+    with stand_in.Card(10 * (stand_in.Memory.allocated + 1e6)):
+        torch.card.set_per_process_memory_fraction(0.1)
+        learn = toy("card", lambda: mlp(nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16)), rows(1024))
+        found = learn.to_mpt("fp32").bs_find().to_dict()
+    assert found["usable_bytes"] < 1e6 and found["limited_by"] == "memory"
+
+
+class RefusesToPin(TorchDispatchMode):
+    def __init__(self, message):
+        super().__init__()
+        self.message, self.refusals = message, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("pin_memory") or (kwargs.get("non_blocking") and not args[0].is_cpu):
+            self.refusals += 1
+            raise RuntimeError(self.message)
+        return op(*args, **kwargs)
+
+
+def test_copies_go_on_where_the_system_pins_no_more_memory(stand_in):
+    with stand_in.Card() as card, RefusesToPin("CUDA error: out of memory") as system:
+        uploaded = upload(TensorImage(torch.arange(3), note="kept"), card.device)
+        assert type(uploaded) is TensorImage and uploaded.note == "kept" and uploaded.device == card.device
+        assert Download(uploaded).get() == [0, 1, 2] and system.refusals == 2
+    with stand_in.Card() as card, RefusesToPin("CUDA error: unknown"), pytest.raises(RuntimeError, match="unknown"):
+        upload(torch.arange(3), card.device)
+
+
+def test_a_fit_goes_on_where_the_system_pins_no_more_memory(stand_in):
+    with stand_in.Card(), RefusesToPin("CUDA error: out of memory") as system:
+        stock, ours = (toy("card") for _ in range(2))
+        stock.fit(1)
+        ours.to_mpt("fp32").fit(1)
+    assert system.refusals and list(ours.recorder.values[0][:2]) == pytest.approx(
+        list(stock.recorder.values[0][:2]), 1e-4
+    )
+
+
+def reads_in_the_backward_pass(x):
+    y = x.requires_grad_() * 2
+    y.register_hook(lambda gradient: gradient * gradient.sum().item())
+    y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "work, waits",
+    [
+        (lambda x: bool(x.sum() > 0), True),
+        (lambda x: x.tolist(), True),
+        (lambda x: x[x > 0], True),
+        (lambda x: x[torch.tensor([0, 1])], True),
+        (lambda x: x.unique(), True),
+        (lambda x: x + torch.tensor([1.0], device=x.device), True),
+        (lambda x: x + torch.ones(3).to(x.device), True),
+        (lambda x: x.copy_(torch.ones(3)), True),
+        (reads_in_the_backward_pass, True),
+        (lambda x: torch.where(x > 0, x, -x).half(), False),
+        (lambda x: x[torch.arange(2, device=x.device)], False),
+        (lambda x: x.index_put_([x > 0], torch.tensor(0.0)), False),
+        (lambda x: x * torch.ones(3).sum().item(), False),
+    ],
+)
+def test_work_that_waits_for_the_card_is_not_recorded(stand_in, work, waits):
+    with stand_in.Card() as card:
+        x = torch.ones(3, device=card.device)
+        with pytest.raises(recorder.CannotReplay, match="waits for the card") if waits else nullcontext():
+            with recorder.refusing_waits(x.device):
+                work(x)
+
+
+def test_only_this_threads_waits_count_against_a_recording(graphs, monkeypatch):
+    monkeypatch.setattr(recorder, "reservable_bytes", lambda device: 1)
+    fake_cuda(monkeypatch, memory_reserved=lambda device: 0, set_sync_debug_mode=None)
+    made, x = recorder.GraphRecorder(CARD), torch.ones(())
+    made.device = x.device
+    with ThreadPoolExecutor(1) as other:
+        made.warm_up(lambda: other.submit(x.item).result())
+        assert made.record(lambda: other.submit(x.item).result())[1] == 1
+    with pytest.raises(recorder.CannotReplay, match="waits for the card"):
+        made.warm_up(x.item)
+
+
+def test_a_wait_that_only_cuda_notices_gives_the_same_reason(graphs):
+    def fail(message):
+        raise RuntimeError(f"CUDA error: {message}")
+
+    torch.cuda.CUDAGraph.on_end = staticmethod(lambda: fail("operation failed due to a previous error during capture"))
+    with pytest.raises(recorder.CannotReplay, match="waits for the card"):
+        with patch("torch._C._cuda_endAllocateToPool", create=True), patch("torch._C._cuda_releasePool", create=True):
+            recorder.GraphRecorder(CARD).record(lambda: fail("operation not permitted when stream is capturing"))
 
 
 @pytest.mark.cuda
