@@ -1,6 +1,7 @@
 "What the benchmarks share: a new process for each fit, turns, and tables"
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
@@ -21,6 +22,7 @@ def _with_usual_workers(start_method: str, function: Callable[..., T], *args: An
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
     "`function(*args)` in a process that has imported the libraries, and has run none of their kernels"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that looks for a card would spoil it for forks
     methods = multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if "forkserver" in methods else "spawn")
     context.set_forkserver_preload(["fastai.vision.all", "fastai.tabular.all", "fastai.text.all", "timm", "fastai_mpt"])

@@ -1,5 +1,6 @@
 "The whole fits that the benchmark runs, on data that it makes"
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from fastai.text import all as text
 from fastai.vision import all as vision
 from PIL import Image
 
-from benchmarks.workloads import DEVICE, ON_GPU
+from benchmarks.workloads import DEVICE, ON_CARD, ON_GPU, Workload
 
 DISTINCT = 640  # pictures; further files are copies
 
@@ -43,11 +44,11 @@ class Task:
     pictures: int = 0
 
 
-def pictures(folder: Path, count: int, tfms: Any, bs: int, workers: int = 0, masks: bool = False) -> Any:
+def pictures(folder: Path, count: int, tfms: Any, bs: int, workers: int = 0, masks: bool = False, **more: Any) -> Any:
     target = vision.MaskBlock(["dark", "light"]) if masks else vision.CategoryBlock
     get_y = (lambda path: path.with_suffix(".png")) if masks else (lambda path: int(path.stem) % 2)
     block = vision.DataBlock(
-        (vision.ImageBlock, target), get_y=get_y, splitter=vision.RandomSplitter(seed=0), item_tfms=tfms
+        (vision.ImageBlock, target), get_y=get_y, splitter=vision.RandomSplitter(seed=0), item_tfms=tfms, **more
     )
     return block.dataloaders(
         [folder / f"{index}.jpg" for index in range(count)], bs=bs, num_workers=workers, device=DEVICE
@@ -58,6 +59,16 @@ def classifier(arch: Callable, size: Any, bs: int, workers: int, folder: Path, c
     learn = vision.vision_learner(pictures(folder, count, vision.Resize(size), bs, workers), arch, pretrained=False)
     learn.freeze()  # as a pretrained one comes
     return learn
+
+
+def first_lesson(folder: Path, count: int) -> Learner:
+    size, bs, workers = (224, 64, min(8, os.cpu_count() or 1)) if ON_GPU else (32, 4, 0)
+    dls = pictures(folder, count, vision.Resize(size), bs, workers, batch_tfms=vision.aug_transforms())
+    return vision.vision_learner(dls, vision.resnet34, pretrained=False, metrics=vision.accuracy)
+
+
+def without_loading(workload: Workload, batches: int, *unused: Any) -> Learner:
+    return workload.learner((batches, 2) if ON_GPU else (2, 1))
 
 
 def unet(folder: Path, count: int) -> Learner:
@@ -129,6 +140,13 @@ GROUPS = {
         "predict": Task(RESNET18, predict_singly, 320),
         "get_preds": Task(RESNET18, Learner.get_preds, 1280),
         "get_preds-long": Task(RESNET18, Learner.get_preds, 6400),
+    },
+    "card": {
+        "first-lesson": Task(first_lesson, lambda learn: learn.fine_tune(2), 1280 if ON_GPU else 10),
+        **{
+            f"{name}-ready": Task(partial(without_loading, workload, 150 if name == "resnet18" else 30), epochs(3))
+            for name, workload in ON_CARD.items()
+        },
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
 }

@@ -115,3 +115,15 @@ GROUPS = {
         Workload("unet_resnet18", unet, images(4, 64, 8), per_pixel=True),
     ],
 }
+
+ON_CARD = {  # what `gpu_check` trains
+    "resnet18": Workload(
+        "resnet18",
+        partial(create_vision_model, resnet18, 10, pretrained=False),
+        (64, 3, 128, 128) if ON_GPU else (2, 3, 32, 32),
+    ),
+    "resnet50": Workload("resnet50", resnet, images(2, 32, 48)),
+    "vit": from_timm("vit_small_patch16_224", images(2, 32, 48), sized=True),
+    "unet": Workload("unet", unet, images(2, 64, 8), per_pixel=True),
+    "lstm": Workload("lstm", partial(get_language_model, AWD_LSTM, 5001), (64, 72) if ON_GPU else (2, 4), 5001),
+}

@@ -28,7 +28,7 @@ from .checkpoint import reading_record, writing_record
 from .core.device import has_queue, upload
 from .core.half_weights import of_one_type
 from .core.scopes import BATCH_EVENTS, Run, Scoped, attributes_kept, is_fastais, is_stock
-from .speed.decoding import load_image, pad_unless_empty
+from .speed.cache import load_image, pad_unless_empty
 from .step.epoch import Epoch
 from .step.listeners import Forgiving, hears
 from .step.mixed_precision import RUNNING, AutoMixedPrecision
@@ -178,6 +178,8 @@ def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> N
 def _to_device(epoch: Epoch, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
     if device is None or defaults.use_cuda is False or not has_queue(device := torch.device(device)):
         return stock(batch, device, *others)
+    if epoch.prefetcher:
+        epoch.prefetcher.before_upload(batch, device)
     return apply(lambda part: upload(part, device) if isinstance(part, torch.Tensor) else part, batch)
 
 # %% ../nbs/seam.ipynb #c1b76883

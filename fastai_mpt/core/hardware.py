@@ -16,21 +16,14 @@ from pathlib import Path
 
 import torch
 from fastai.learner import Learner
+from fastcore.basics import patch
 
 from fastai_mpt.core.messages import did_you_mean
-from fastai_mpt.core.scopes import learner_device
+from fastai_mpt.core.scopes import Patched, learner_device
 
 # %% ../../nbs/core/hardware.ipynb #cbf1ac43
-def install_command(capability: tuple[int, int], driver: int = 580) -> str:
-    "The command that installs a torch for a card, in a form that sh, cmd and PowerShell all take"
-    is_old = capability < (7, 5) or (driver < 580 and capability < (10, 0))
-    torch_, build = ('"torch<2.15"', "cu126") if is_old else ("torch", "cu130" if driver >= 580 else "cu128")
-    # Not --upgrade, which keeps another build of the same version.
-    return f"pip install --force-reinstall {torch_} torchvision --index-url https://download.pytorch.org/whl/{build}"
-
-
 @dataclass(frozen=True)
-class Hardware:
+class Hardware(Patched):
     "What a device can do"
 
     kind: str  # torch's type of device
@@ -43,10 +36,10 @@ class Hardware:
 
     @property
     def candidate(self) -> str | None:
-        "The 16-bit type worth trying"
+        "The 16-bit type that suits it best, if any does"
         if "bf16" in self.native:
             return "bf16"
-        # Pascal has slow fp16 arithmetic but can gain from moving half the bytes, so it is given a trial.
+        # Pascal has slow fp16 arithmetic but can gain from moving half the bytes, so `mpt_compare` times it.
         return "fp16" if self.kind in ("cuda", "mps") and not self.fp16_gives_nan else None
 
     @property
@@ -63,24 +56,6 @@ class Hardware:
         if precision == self.candidate:
             return f"{self.name} has no fast fp16 arithmetic, so fp16 saves memory but little time"
         return f"{precision} is emulated on {self.name}, which is slower than fp32"
-
-    @property
-    def missing_kernels(self) -> str | None:
-        "The problem and its fix, if this torch cannot run on this card"
-        builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
-        major, minor = self.capability
-        for build in builds:
-            version = int(build[2]), int(build[3])
-            # Machine code serves later cards of its generation; PTX ('compute') serves all later cards.
-            if version <= self.capability and (build[1] == "compute" or version[0] == major):
-                return None
-        if not builds:
-            return None
-        fix = install_command(self.capability)
-        return (
-            f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for "
-            f"{', '.join(self.built_for)}. Install a build that has them: {fix}"
-        )
 
 # %% ../../nbs/core/hardware.ipynb #cbf67d24
 _TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(16[356]0|T(400|5[05]0|600|1[02]00|2000)|MX[45]50|CMP 30HX)\b")
@@ -105,7 +80,7 @@ def describe_gpu(name: str, capability: tuple[int, int], built_for: Collection[s
     tensor_cores = capability >= (7, 0) and not cut_down
     return Hardware("cuda", name, native, capability, tensor_cores, cut_down, tuple(built_for))
 
-
+# %% ../../nbs/core/hardware.ipynb #37647106
 def gpu_named(name: str) -> Hardware:
     "A card that need not be in this machine"
     squeezed = re.sub(r"[\s_-]", "", str(name)).lower()
@@ -120,6 +95,33 @@ def gpu_named(name: str) -> Hardware:
         known = ", ".join(KNOWN_GPUS)
         raise ValueError(f"gpu={name!r} is not a known card. {did_you_mean(str(name), KNOWN_GPUS)} Known: {known}.")
     return describe_gpu(re.sub(r"(?i)(?<=tx)(?=\d)|(?<=0)(?=ti)", " ", str(name)), KNOWN_GPUS[max(matches, key=len)])
+
+# %% ../../nbs/core/hardware.ipynb #c8efd020
+def install_command(capability: tuple[int, int], driver: int = 580) -> str:
+    "The command that installs a torch for a card, in a form that sh, cmd and PowerShell all take"
+    is_old = capability < (7, 5) or (driver < 580 and capability < (10, 0))
+    torch_, build = ('"torch<2.15"', "cu126") if is_old else ("torch", "cu130" if driver >= 580 else "cu128")
+    # Not --upgrade, which keeps another build of the same version.
+    return f"pip install --force-reinstall {torch_} torchvision --index-url https://download.pytorch.org/whl/{build}"
+
+
+@patch(as_prop=True)
+def missing_kernels(self: Hardware) -> str | None:
+    "The problem and its fix, if this torch cannot run on this card"
+    builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
+    major, minor = self.capability
+    for build in builds:
+        version = int(build[2]), int(build[3])
+        # Machine code serves later cards of its generation; PTX ('compute') serves all later cards.
+        if version <= self.capability and (build[1] == "compute" or version[0] == major):
+            return None
+    if not builds:
+        return None
+    fix = install_command(self.capability)
+    return (
+        f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for "
+        f"{', '.join(self.built_for)}. Install a build that has them: {fix}"
+    )
 
 # %% ../../nbs/core/hardware.ipynb #a9b520fa
 def describe_cpu(name: str, flags: Collection[str], isa_limit: str = "") -> Hardware:
@@ -138,7 +140,7 @@ def _cpu_name_and_flags() -> tuple[str, set[str]]:
     name = re.search(r"model name\s*: (.+)", text)
     return name[1] if name else platform.processor() or "this CPU", set(text.split())
 
-
+# %% ../../nbs/core/hardware.ipynb #4db54af6
 @cache
 def describe(device: torch.device) -> Hardware:
     "The hardware behind `device`; runs no kernel"

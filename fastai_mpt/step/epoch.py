@@ -128,6 +128,8 @@ def begin_batch(self: Epoch) -> Attempt:
     self.show_recorder()
     learn.pred = None  # the last batch's may be the largest tensor there is
     changeable = self._bring_up_to_date()
+    if self.prefetcher and self.listeners.events <= {"before_batch"} and not self.listeners.has_hooks:
+        self.prefetcher.allow_second_stream(self.device)
     self.count += 1
     self.before = Rollback(learn, changeable, self.device, learn.training and self.count.bit_count() == 1)
     self.is_open, self.after_fetch = True, None

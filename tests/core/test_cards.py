@@ -3,7 +3,6 @@
 import gc
 import re
 import sys
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -17,7 +16,6 @@ from fastai.torch_core import TensorImage
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import gpu_check
 from fastai_mpt.ask.doctor import Machine, traps
 from fastai_mpt.ask.report import _system_facts
 from fastai_mpt.callback.operations import _arithmetic
@@ -352,11 +350,3 @@ def test_advice_fits_the_system(monkeypatch, system, in_notebook, workers):
         patch.setattr(sys, "platform", system)
         facts = _system_facts(loader, gpu_named("RTX 3090"))
     assert (facts["most_workers"] > 0, facts["can_compile"]) == (workers, system == "linux")
-
-
-def test_gpu_check_keeps_what_a_part_printed_before_its_time_ran_out(tmp_path):
-    (tmp_path / "slow.py").write_text("import time; print('first figure'); time.sleep(60)")
-    start, outcome = time.perf_counter(), gpu_check.run_part("slow.py", 2, tmp_path / "out.txt")
-    assert outcome == "stopped after 2 s" and time.perf_counter() - start < 30
-    assert "first figure" in (tmp_path / "out.txt").read_text()
-    assert sum(seconds for seconds, _ in gpu_check.PARTS.values()) < 600

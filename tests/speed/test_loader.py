@@ -5,17 +5,17 @@ import random
 import shutil
 import time
 import weakref
-from types import SimpleNamespace
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from fastai.tabular.all import TabularDataLoaders, tabular_learner
 from fastai.vision import all as fv
 from PIL import Image, UnidentifiedImageError
 from torch import nn
 
-from fastai_mpt.core.arguments import parse_size
 from fastai_mpt.speed import loader as loader_module
 from fastai_mpt.speed.cache import CACHE
 from support import At, raising, silent
@@ -147,8 +147,7 @@ def test_the_ceiling_holds_and_the_part_that_fits_is_used(files, opened):
     opened()
     learn.fit(1)
     assert 35e3 < CACHE.nbytes <= 45e3 and 8 < opened() < COUNT - 5
-    report = learn.mpt_report()
-    assert "did not fit" in report.notes["loader"] and "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
+    assert "did not fit" in learn.mpt.notes()["loader"] and "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
 
 
 @pytest.mark.parametrize("arguments", [{"loader": False}, {"memory": "least"}, {}])
@@ -212,12 +211,11 @@ def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
     assert_same_batches(ours, stock)
 
 
-def test_the_size_that_is_advised_is_that_of_the_data(files):
+def test_what_was_kept_and_what_was_turned_away_add_up_to_the_data(files):
     (learn := make(files).to_mpt(loader="20kB")).fit(2)
-    run = SimpleNamespace(seconds={"loader": 1}, total=1, loads_files=True, options=learn.mpt.options)
-    advised = parse_size("loader", learn.mpt.levers["loader"].advise(run)[2]["loader"])
+    needed = CACHE.nbytes + sum(learn.mpt.speedups.loader.turned_away.values())
     make(files).to_mpt().fit(1)
-    assert CACHE.nbytes <= advised < 1.2 * CACHE.nbytes
+    assert needed == CACHE.nbytes
 
 
 def read_scan(path):
@@ -240,7 +238,7 @@ def scans(folder, reader, workers=0):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, workers):
-    with pytest.warns(UserWarning, match=r"slowest stage is read_scan, with about \d+% of the loading") as caught:
+    with pytest.warns(UserWarning, match="If read_scan only reads a file") as caught:
         scans(tmp_path, read_scan, workers).to_mpt(loader="1GB").fit(1)
     names = {"joblib": joblib, "read_scan": read_scan}
     exec(str(caught[-1].message).splitlines()[-1], names)
@@ -250,7 +248,54 @@ def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, wor
     assert len(READ) <= 1  # the last batch of an epoch may have been dropped so far
 
 
-def test_workers_that_are_not_forked_are_named(files, monkeypatch):
-    monkeypatch.setattr("fastai.data.load.multiprocessing.get_start_method", lambda: "spawn")
-    with pytest.warns(UserWarning, match="(?s)started by spawn cannot share it.*slowest stage is"):
-        make(files * 4, workers=1).to_mpt(loader="1GB").fit(1)
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("call", [lambda learn: learn.fit(2), fv.Learner.get_preds])
+def test_workers_that_are_not_forked_are_named_once(files, monkeypatch, method, call):
+    monkeypatch.setattr("fastai.data.load.multiprocessing.get_start_method", lambda: method)
+    learn = make(files, workers=1).to_mpt(loader="200MB")
+    with pytest.warns(UserWarning, match=f"200 MB stays empty.*started by {method}.*num_workers=0") as caught:
+        call(learn), call(learn)
+    assert sum("to_mpt" in str(warning.message) for warning in caught) == 1 and CACHE.nbytes == 0
+
+
+class Pairs:
+    def __init__(self, keys):
+        self.keys = keys
+
+    def __len__(self):
+        return len(self.keys)
+
+    def __getitem__(self, index):
+        return torch.ones(2), torch.ones(1)
+
+
+def of_pairs(dataset):
+    dls = fv.DataLoaders(*(fv.DataLoader(dataset, bs=4) for _ in range(2)), device="cpu")
+    return silent(fv.Learner(dls, nn.Linear(2, 1), fv.MSELossFlat()))
+
+
+def of_a_table():
+    frame = pd.DataFrame({"source": "a.csv", "x": np.arange(40.0), "y": np.arange(40.0)})
+    dls = TabularDataLoaders.from_df(frame, cat_names=[], cont_names=["x"], y_names="y", bs=8, device="cpu")
+    return silent(tabular_learner(dls, layers=[4]))
+
+
+@pytest.mark.parametrize(
+    "learner, reads_files",
+    [
+        (of_a_table, False),
+        (lambda: of_pairs([(torch.ones(2), torch.ones(1))] * 16), False),
+        (lambda: of_pairs(Pairs(np.ones((16, 2)))), False),
+        (lambda: of_pairs(Pairs(["A fine film. I gave it 4.5"] * 16)), False),
+        (lambda: of_pairs(Pairs(["clips/a.wav"] * 16)), True),
+        (lambda: of_pairs(Pairs(pd.DataFrame({"age": range(16), "scan": fv.Path("scan")}))), True),
+    ],
+)
+def test_only_a_loader_that_may_read_files_is_told_to_cache_them(learner, reads_files, monkeypatch, capsys):
+    with pytest.warns(UserWarning, match="stays empty.*PILImage.create") as caught:
+        learner().to_mpt(loader="1GB").fit(1)
+    assert ("joblib" in str(caught[-1].message)) == reads_files
+    monkeypatch.setattr(loader_module.Waiting, "seconds", 100)
+    learner().to_mpt().fit(2)
+    said = capsys.readouterr().out
+    assert said.count("joblib") == said.count("steps wait") == reads_files
