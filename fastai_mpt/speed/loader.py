@@ -122,7 +122,7 @@ def _may_read_files(dataset: Any) -> bool:
 def _advice_for_files(dataset: Any) -> str:
     pipelines = getattr(dataset, "__dict__", {}).get("tls")
     names = [tfm.name.rpartition(".")[2] for tfm in pipelines[0].tfms.fs] if pipelines else []
-    functions = [name for name in names if name.isidentifier() and name.islower() and name != "create"]
+    functions = [name for name in names if name.isidentifier() and name.islower() and name not in ("noop", "create")]
     if len(functions) == 1:
         reader, advice = functions[0], f"If {functions[0]} only reads a file, keep its results on disk"
     else:
@@ -141,7 +141,7 @@ def _why_not_shared(start_method: str) -> str:
     fix = "Use num_workers=0"
     if sys.platform == "linux":
         fix += ", or multiprocessing.set_start_method('fork', force=True)"
-    return f"workers that are started by {start_method} cannot share the cache. {fix}."
+    return f"workers that are started by {start_method} cannot share it. {fix}."
 
 # %% ../../nbs/speed/loader.ipynb #77fea9f2
 _FITS = count(1)
@@ -210,7 +210,7 @@ def _conclude(self: Loader, learn: Learner, options: Options, waiting: Waiting, 
     if start_method != "fork":
         self._explain(learn, options, _why_not_shared(start_method))
     elif visit:
-        why = "the cache is only for the files that PILImage.create or PILMask.create opens."
+        why = "it is only for the files that PILImage.create or PILMask.create opens."
         fix = _advice_for_files(dataset) if _may_read_files(dataset) else "This loader opens none; leave loader= out."
         self._explain(learn, options, f"{why}\n{fix}")
 
@@ -221,7 +221,8 @@ def _explain(self: Loader, learn: Learner, options: Options, why: str) -> None:
         return
     self.has_explained = True
     if options.loader == "auto":
-        say(f"to_mpt: steps wait for batches {self.last_share:.0%} of the time, but {why}")
+        waits = f"steps wait for batches {self.last_share:.0%} of the time"
+        say(f"to_mpt: {waits}, and the loader's cache cannot help, since {why}")
     else:
         warn(f"to_mpt: the loader's cache of {format_bytes(options.loader)} stays empty, since {why}")
 

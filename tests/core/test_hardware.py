@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fastai_mpt.core.hardware import describe, describe_cpu, describe_gpu, gpu_named
-from support import toy
+from support import described_as, toy
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
@@ -62,8 +62,8 @@ def test_missing_kernels(capability, built_for, runs):
     assert (describe_gpu("a card", capability, built_for).missing_kernels is None) == runs
 
 
-def test_to_mpt_refuses_a_torch_without_kernels(monkeypatch):
-    monkeypatch.setattr("fastai_mpt.learner.describe", lambda device: describe_gpu("Tesla V100", (7, 0), CU130))
+def test_to_mpt_refuses_a_torch_without_kernels():
+    described_as(describe_gpu("Tesla V100", (7, 0), CU130))
     learn = toy()
     with pytest.raises(RuntimeError, match="no kernels for Tesla V100.*cu126"):
         learn.to_mpt()
@@ -74,8 +74,8 @@ def test_to_mpt_refuses_a_torch_without_kernels(monkeypatch):
     "hardware, precision, words",
     [(gpu_named("V100"), "bf16", "emulated on V100"), (gpu_named("GTX 1660"), "fp16", "NaN")],
 )
-def test_a_poor_type_by_name_works_and_warns(monkeypatch, hardware, precision, words):
-    monkeypatch.setattr("fastai_mpt.learner.describe", lambda device: hardware)
+def test_a_poor_type_by_name_works_and_warns(hardware, precision, words):
+    described_as(hardware)
     with pytest.warns(UserWarning, match=words):
         assert toy().to_mpt(precision).mpt.precision == precision
 

@@ -253,7 +253,7 @@ def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, wor
 def test_workers_that_are_not_forked_are_named_once(files, monkeypatch, method, call):
     monkeypatch.setattr("fastai.data.load.multiprocessing.get_start_method", lambda: method)
     learn = make(files, workers=1).to_mpt(loader="200MB")
-    with pytest.warns(UserWarning, match=f"200 MB stays empty.*started by {method}.*num_workers=0") as caught:
+    with pytest.warns(UserWarning, match=f"200.0 MB stays empty.*started by {method}.*num_workers=0") as caught:
         call(learn), call(learn)
     assert sum("to_mpt" in str(warning.message) for warning in caught) == 1 and CACHE.nbytes == 0
 
