@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -203,7 +202,7 @@ def _conclude(self: Loader, learn: Learner, options: Options, waiting: Waiting, 
     if not self.pays:
         self.first_share = waiting.share
     self.pays, self.last_share = waiting.pays, waiting.share
-    self.is_serving = is_read and waiting.pays and visit.limit > 0
+    self.is_serving = is_read and waiting.pays and bool(visit and visit.limit)
     is_long = waiting.share >= WORTH_SAYING and waiting.seconds >= 1
     if is_read or not (options.loader != "auto" or (is_long and options.verbose and _may_read_files(dataset))):
         return
