@@ -133,7 +133,6 @@ def begin_batch(self: Epoch) -> Attempt:
     self.count += 1
     self.before = Rollback(learn, changeable, self.device, learn.training and self.count.bit_count() == 1)
     self.is_open, self.after_fetch = True, None
-    compare = any(self.ranks.gather(self._is_due()))
     self.may_be_quiet = (
         learn.training
         and self.plan.fused
@@ -141,8 +140,9 @@ def begin_batch(self: Epoch) -> Attempt:
         and self.ranks.count == 1
         and (self.device.type == "cpu" or has_queue(self.device))
         and self.before.gradients.began_blank
-        and not self.unread_reaches
     )
+    compare = any(self.ranks.gather(self._is_due()))
+    self.may_be_quiet = self.may_be_quiet and not self.unread_reaches
     return Attempt(self.plan, compare)
 
 # %% ../../nbs/step/epoch.ipynb #e3db8bc9
@@ -155,7 +155,14 @@ def _is_due(self: Epoch) -> bool:
         if reach is None or "before_batch" in self.listeners.events:
             reach = Reach(learn.xb)
         self.reach = reach
-        if reach.has_arrived or self.ranks.count > 1 or (self.listeners.is_anyone and not learn.training):
+        # Only a quiet step fetches early, so one wait here gets the steps after it going.
+        starts_quiet = self.may_be_quiet and self.prefetcher and "before_batch" not in self.listeners.events
+        if (
+            reach.has_arrived
+            or starts_quiet
+            or self.ranks.count > 1
+            or (self.listeners.is_anyone and not learn.training)
+        ):
             return self.schedule.is_due(learn.training, self.plan, reach)
         self.unread_reaches = [old for old in self.unread_reaches if not old.has_arrived or self._reaches_far(old)]
         self.unread_reaches.append(reach)

@@ -78,8 +78,9 @@ def assert_same_batches(ours, stock):
 def test_with_aug_transforms_the_steps_stream_is_waited_for_once_a_step(fitted, precision):
     stock, ours = fitted(augmented), fitted(augmented, precision)
     assert_same_batches(ours, stock)
-    for step in ours.steps[1 : BATCHES - 1]:
+    for step in ours.steps[2 : BATCHES - 1]:
         assert step.count("wait") == 1 and step.count("wait aside") >= 2
+        assert [kind for kind in step if kind][-1] == "wait"  # the transforms ran while the card worked
     assert not any("wait" in step for step in ours.steps[BATCHES + 1 : -1])
 
 
