@@ -85,7 +85,7 @@ def magnifying(offset):
 
 @pytest.mark.parametrize("hardware", [BOTH_TYPES, gpu_named("RTX 3090")])
 def test_auto_takes_fp16_where_bf16_is_off_in_every_layer(hardware):
-    learn = on(hardware, magnifying(2))
+    learn = on(hardware, magnifying(5))
     seen = watch_dtypes(learn.model[3])
     learn.fit(1)
     assert (learn.mpt.precision, learn.mpt.plan.source("precision")) == ("fp16", "forced")
@@ -94,9 +94,9 @@ def test_auto_takes_fp16_where_bf16_is_off_in_every_layer(hardware):
 
 
 def test_a_named_type_stays_and_without_fp16_auto_moves_the_first_layers():
-    named = fit_in_16_bits(on(BOTH_TYPES, magnifying(5), "bf16"), 1, layer=3)
+    named = fit_in_16_bits(on(BOTH_TYPES, magnifying(20), "bf16"), 1, layer=3)
     assert named.mpt.plan.error > 0.3 and not named.mpt.plan.keep_fp32
-    auto = on(NATIVE, magnifying(5))
+    auto = on(NATIVE, magnifying(20))
     auto.fit(1)
     assert auto.mpt.precision == "bf16" and auto.mpt.plan.keep_fp32[0] == "0" and auto.mpt.plan.error < 0.3
 

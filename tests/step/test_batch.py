@@ -101,7 +101,9 @@ def test_a_batch_runs_again_on_its_own_inputs_and_the_next_stays_whole(how):
 def test_random_draws_stay_fastais_when_a_batch_runs_again_after_the_next_was_fetched():
     def draws(convert):
         learn, drawn = toy(model=lambda: mlp(nn.LayerNorm(16), nn.Dropout()), data=with_outlier()), []
-        learn.dls.train.after_batch = lambda batch: drawn.append(float(torch.rand(()))) or batch
+        learn.dls.train.after_batch = lambda batch: (
+            drawn.append((float(torch.rand(())), learn.pct_train, learn.train_iter)) or batch
+        )
         convert(learn).fit(2)
         return drawn
 
