@@ -36,7 +36,7 @@ def passes(name: str, folder: Path) -> dict[str, str]:
     with (
         nullcontext() if is_native else patch.object(hardware, "describe", return_value=BF16_CPU),
         nullcontext() if is_native else ProductsThroughFp32(),
-        patch.object(Watch, "findings", autospec=True, side_effect=Watch.findings) as watched,
+        patch.object(Watch, "findings", autospec=True, side_effect=vars(Watch)["findings"]) as watched,
         redirect_stdout(io.StringIO()),
     ):
         task.train(learn.to_mpt())

@@ -39,7 +39,7 @@ def _asked(options: Options) -> dict[str, str]:
 
 def _record(mpt: Any) -> dict[str, Any]:
     plan, scaling = mpt.plan, mpt.scaling_in(mpt.precision)
-    record = {"version": VERSION, "asked": _asked(mpt.options), "plan": None}
+    record: dict[str, Any] = {"version": VERSION, "asked": _asked(mpt.options), "plan": None}
     for name in ("scale", "good_batches", "usual_scale", "fitted_size"):
         record[name] = getattr(scaling, name) if scaling else None
     if plan:

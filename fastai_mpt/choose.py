@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../nbs/choose.ipynb #c828a545
+from typing import Any
+
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -50,7 +52,7 @@ def choose(
 # %% ../nbs/choose.ipynb #5317afa9
 def _as_asked(plan: Plan, options: Options) -> Plan:
     named = options.arguments()
-    asked = {name: named[name] for name in ("precision", "channels_last", "compile") if name in named}
+    asked: dict[str, Any] = {name: named[name] for name in ("precision", "channels_last", "compile") if name in named}
     asked |= dict.fromkeys(named.get("kernels", ()), True)
     if options.memory != "auto" or options.part_size:
         asked["memory"] = Savings(0 if isinstance(options.memory, str) else options.memory)

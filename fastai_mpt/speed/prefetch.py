@@ -88,7 +88,8 @@ class Prefetcher(Patched):
     def __init__(self, loader: Iterable[Any], timers: Iterable[FetchTimer] = ()) -> None:
         self.loader, self.batches, self.timers = loader, iter(loader), list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
-        self.error: Exception | None = None  # what the loader raised instead; `StopIteration` at its end
+        self.error: Exception | None = None  # what the loader raised instead
+        self.has_ended = False
         self.fetching: ExitStack | None = None  # while the loader makes a batch
         self.step_began: tuple[Any, Any] | None = None  # the stream and an event, if the next fetch may run beside it
         self.transforms: list[Any] | None = None  # as they were last checked
@@ -97,7 +98,7 @@ class Prefetcher(Patched):
     @property
     def has_fetched(self) -> bool:
         "Whether the loader has been asked for the batch after the present one"
-        return bool(self.ahead) or self.error is not None
+        return bool(self.ahead) or self.has_ended or self.error is not None
 
     def fetch_next(self) -> None:
         "Ask the loader for the next batch, once. Its error waits for that batch's turn"
@@ -108,6 +109,9 @@ class Prefetcher(Patched):
         try:
             with ExitStack() as self.fetching:
                 self.ahead.append(next(self.batches))
+        except StopIteration:
+            self.has_ended = True
+            return
         except Exception as error:
             self.error = error
             return

@@ -46,7 +46,7 @@ from fastai_mpt.shadow.verdict import Job, without_scale
 from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
 from fastai_mpt.step.attempt import Attempt, NotFinite, OutOfMemory, Problem, next_attempt
 from fastai_mpt.step.faults import sums_of_batch
-from fastai_mpt.step.listeners import listeners_of
+from fastai_mpt.step.listeners import Listeners, listeners_of
 from fastai_mpt.step.plans import changes
 from fastai_mpt.step.rollback import Changeable, Rollback
 
@@ -57,7 +57,11 @@ if TYPE_CHECKING:
 class Epoch(Patched):
     "The batches that the Learner of the callback `mpt` is running"
 
+    device: torch.device  # these three are known from the first batch on
+    ranks: Ranks
+    listeners: Listeners
     before: Rollback  # of the present batch
+    may_be_quiet: bool  # likewise
 
     def __init__(self, mpt: Any) -> None:
         self.mpt, self.learn, self.plans, self.schedule = mpt, mpt.learn, mpt.plans, mpt.plans.schedule
@@ -363,9 +367,10 @@ def _problem_of(self: Epoch, run: "BatchRun", error: Exception) -> Problem:
     had_spare_graph = speedups.graph.release()
     gc.collect()
     empty_cache(self.device)
-    if not had_spare_graph:
-        plan = with_less_memory(learn, plan, self.mpt.options, error, speedups.recomputing, speedups.parts)
-    return OutOfMemory(plan, or_else, is_planned=isinstance(error, OverCeiling))
+    if had_spare_graph:
+        return OutOfMemory(plan, or_else)
+    smaller = with_less_memory(learn, plan, self.mpt.options, error, speedups.recomputing, speedups.parts)
+    return OutOfMemory(smaller, or_else, is_planned=isinstance(error, OverCeiling))
 
 
 @patch

@@ -170,8 +170,9 @@ def _epoch(self: AutoMixedPrecision) -> Iterator[Epoch]:
         self.running = epoch
         RUNNING.set(epoch)
         with self.speedups.loader.serving(self.learn, self.options) as waiting:
-            meters = [cb for cb in self.learn.cbs.items if isinstance(cb, ThroughputMeter)]
-            epoch.timers = [*meters, waiting] if waiting else meters
+            epoch.timers += [cb for cb in self.learn.cbs.items if isinstance(cb, ThroughputMeter)]
+            if waiting:
+                epoch.timers.append(waiting)
             yield epoch
     finally:
         with uninterrupted():
@@ -195,6 +196,7 @@ def during_train(self: AutoMixedPrecision, run: Run) -> None:
     start = len(self.history)
     with self._epoch():
         run()
+    assert self.faults
     self.faults.report([batch.skipped for batch in self.history[start:]])
 
 # %% ../../nbs/step/mixed_precision.ipynb #abf3af2f
@@ -221,6 +223,7 @@ def during_validate(self: AutoMixedPrecision, run: Run) -> None:
 def all_batches(self: AutoMixedPrecision) -> None:
     "What `Learner.all_batches` does, with batches that the step can fetch early"
     learn, epoch = self.learn, self.running
+    assert epoch
     learn.n_iter = len(learn.dl)
     epoch.prefetcher = Prefetcher(learn.dl, epoch.timers)
     for index, batch in enumerate(epoch.prefetcher):

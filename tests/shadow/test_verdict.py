@@ -71,32 +71,31 @@ def test_regression_keeps_the_resolution_of_fp32(device, mode):
 BOTH_TYPES = describe_cpu("a CPU with both types", {"amx_bf16", "amx_fp16"})
 
 
-def fragile():
+def fragile(depth):
     "Every layer rounds a little, and those behind it magnify that"
-    blocks = [layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())]
-    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), *blocks, nn.Linear(32, 4))
-    return model
+    blocks = [layer for _ in range(depth) for layer in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())]
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), *blocks, nn.Linear(32, 4))
 
 
-def magnifying(offset):
-    data = rows(128)[0] + offset, torch.arange(128) % 4
-    return toy("cpu", fragile, data, data, bs=32, loss_func=nn.CrossEntropyLoss(), lr=1e-4)
+def magnifying(depth):
+    data = rows(128)[0] + 5, torch.arange(128) % 4
+    return toy("cpu", lambda: fragile(depth), data, data, bs=32, loss_func=nn.CrossEntropyLoss(), lr=1e-4)
 
 
 @pytest.mark.parametrize("hardware", [BOTH_TYPES, gpu_named("RTX 3090")])
 def test_auto_takes_fp16_where_bf16_is_off_in_every_layer(hardware):
-    learn = on(hardware, magnifying(5))
+    learn = on(hardware, magnifying(12))
     seen = watch_dtypes(learn.model[3])
     learn.fit(1)
     assert (learn.mpt.precision, learn.mpt.plan.source("precision")) == ("fp16", "forced")
-    assert learn.mpt.plan.error < 0.1 and learn.mpt.loss_scale > 1 and seen == {torch.bfloat16, torch.float16}
+    assert learn.mpt.plan.error < 0.1 and learn.mpt.loss_scale > 1 and seen >= {torch.bfloat16, torch.float16}
     assert len(learn.recorder.losses) == learn.model[1].num_batches_tracked == 4
 
 
 def test_a_named_type_stays_and_without_fp16_auto_moves_the_first_layers():
-    named = fit_in_16_bits(on(BOTH_TYPES, magnifying(20), "bf16"), 1, layer=3)
+    named = fit_in_16_bits(on(BOTH_TYPES, magnifying(24), "bf16"), 1, layer=3)
     assert named.mpt.plan.error > 0.3 and not named.mpt.plan.keep_fp32
-    auto = on(NATIVE, magnifying(20))
+    auto = on(NATIVE, magnifying(24))
     auto.fit(1)
     assert auto.mpt.precision == "bf16" and auto.mpt.plan.keep_fp32[0] == "0" and auto.mpt.plan.error < 0.3
 

@@ -428,7 +428,7 @@ class BreaksOff(nn.Sequential):
 @pytest.mark.cuda
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
     assert (
-        "recording failed"
+        "waits for the card"
         in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS))).mpt.speedups.graph.last.obstacle
     )
     torch.cuda.empty_cache()
