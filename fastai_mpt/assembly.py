@@ -19,10 +19,8 @@ from fastai_mpt.core.scopes import Scoped
 from fastai_mpt.options import Options
 from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 
-# %% ../nbs/assembly.ipynb #4b221650
+# %% ../nbs/assembly.ipynb #2ef928fa
 _STOCK = (MixedPrecision, NonNativeMixedPrecision, ModelToHalf)
-
-
 _NOTHING_ELSE: dict[str, Any] = dict(channels_last=False, fused=False, kernels=(), loader=False, verbose=False)
 
 
@@ -32,14 +30,14 @@ class BareMixedPrecision(AutoMixedPrecision):
     def __init__(self, replaced: list[Callback]) -> None:
         stock = next((cb for cb in reversed(replaced) if isinstance(cb, MixedPrecision)), None)
         precision = AMPMode(stock.amp_mode).value if stock else "fp16"
-        scaling = {
-            name: value for name, value in (stock.kwargs if stock else {}).items() if name not in ("enabled", "device")
-        }
+        arguments = stock.kwargs if stock else {}
+        scaling = {name: value for name, value in arguments.items() if name not in ("enabled", "device")}
         companions: list[Scoped] = [LossScaling(**scaling)] if precision == "fp16" else []
         super().__init__(Options(precision, **_NOTHING_ELSE), companions)
-        self.replaced, self.scaled_types = replaced, ("fp16", "bf16")
+        self.replaced = replaced
+        self.scaled_types = ("fp16", "bf16")
 
-
+# %% ../nbs/assembly.ipynb #fd8e16c0
 def mpt_of(learn: Learner) -> AutoMixedPrecision | None:
     "The precision callback of `learn`, if it is ours"
     callback = vars(learn).get("mixed_precision")
@@ -48,7 +46,8 @@ def mpt_of(learn: Learner) -> AutoMixedPrecision | None:
 
 def _dependants(learn: Learner) -> list[Scoped]:
     "The callbacks that the user added, and that need mixed precision"
-    own = mpt.companions if (mpt := mpt_of(learn)) else []
+    mpt = mpt_of(learn)
+    own = mpt.companions if mpt else []
     return [cb for cb in learn.cbs if isinstance(cb, Scoped) and cb.needs_mixed_precision and cb not in own]
 
 
@@ -64,10 +63,24 @@ def _take_out(learn: Learner, callbacks: Iterable[Callback]) -> None:
         if isinstance(callback, Scoped):
             vars(learn).setdefault(callback.name, callback)
 
+# %% ../nbs/assembly.ipynb #216b7797
+def _add_companions(stock: Callable, learn: Learner, mpt: AutoMixedPrecision) -> None:
+    if not isinstance(mpt, BareMixedPrecision):  # a meter or a scale that the user added stays the user's
+        theirs = [type(old) for old in learn.cbs if old not in mpt.companions]
+        mpt.companions = [new for new in mpt.companions if type(new) not in theirs]
+    for companion in mpt.companions:
+        if companion not in learn.cbs:
+            named = vars(learn).get(companion.name, companion)
+            stock(learn, companion)
+            setattr(learn, companion.name, named)
+    learn.scaler = Scaler(learn)
+
 
 def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     "Add `cb`, with what it needs and without what it replaces"
-    cb, mpt = cb() if isinstance(cb, type) else cb, mpt_of(learn)
+    if isinstance(cb, type):
+        cb = cb()
+    mpt = mpt_of(learn)
     if isinstance(cb, Scoped) and cb in learn.cbs:  # it came with another one
         return learn
     if isinstance(cb, _STOCK) and (mpt or isinstance(cb, AutoMixedPrecision)):
@@ -79,28 +92,21 @@ def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     elif getattr(type(cb), "needs_mixed_precision", False) and not mpt:
         learn.add_cb(BareMixedPrecision([old for old in learn.cbs if isinstance(old, _STOCK)]))
     if isinstance(cb, AutoMixedPrecision):
-        # A meter or a scale that the user added stays the user's.
-        theirs = [type(old) for old in learn.cbs if old not in cb.companions]
-        cb.companions = [
-            new for new in cb.companions if type(new) not in theirs or (isinstance(cb, BareMixedPrecision))
-        ]
-        for companion in (new for new in cb.companions if new not in learn.cbs):
-            named = vars(learn).get(companion.name, companion)
-            stock(learn, companion)
-            setattr(learn, companion.name, named)
-        learn.scaler = Scaler(learn)
+        _add_companions(stock, learn, cb)
     return stock(learn, cb)
 
-
+# %% ../nbs/assembly.ipynb #e38025a5
 def remove_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     "Remove `cb`, with what came with it, so that fastai's `to_fp32` undoes everything"
     mpt = mpt_of(learn)
     if not isinstance(cb, Scoped):
         return stock(learn, cb)
-    _take_out(learn, [*(_dependants(learn) if cb is mpt else []), cb])
     if cb is mpt:
+        _take_out(learn, [*_dependants(learn), cb])
         widen_weights(learn.model, learn.opt, frozen_too=True)
-    if isinstance(mpt, BareMixedPrecision) and cb is not mpt and cb.needs_mixed_precision and not _dependants(learn):
+        return learn
+    _take_out(learn, [cb])
+    if isinstance(mpt, BareMixedPrecision) and cb.needs_mixed_precision and not _dependants(learn):
         _take_out(learn, [mpt])
         learn.add_cbs(mpt.replaced)
     return learn

@@ -13,7 +13,7 @@ from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, cast
 
-# %% ../../nbs/core/arguments.ipynb #b0074f6a
+# %% ../../nbs/core/arguments.ipynb #8e56ddba
 def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     "`value` if it is one of `allowed`; a text may have any case"
     clean = value.strip().lower() if isinstance(value, str) else value
@@ -21,15 +21,17 @@ def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
         raise ValueError(f"{name}={value!r} is not allowed. Use one of {', '.join(map(repr, allowed))}.")
     return clean
 
-
+# %% ../../nbs/core/arguments.ipynb #83d3ccff
 def check_number(name: str, value: Any, above: float = 0, below: float = math.inf, whole: bool = False) -> None:
     "Refuse a `value` that is not a number strictly between `above` and `below`"
     number: Any = value
     if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not above < number < below:
-        limits = f"above {above:g}" + (f" and below {below:g}" if below < math.inf else "")
+        limits = f"above {above:g}"
+        if below < math.inf:
+            limits += f" and below {below:g}"
         raise ValueError(f"{name}={value!r} is not allowed. Use a {'whole' if whole else 'finite'} number {limits}.")
 
-
+# %% ../../nbs/core/arguments.ipynb #54aaeac7
 def parse_size(name: str, size: Any, words: Collection[Any] = ()) -> Any:
     "`size` in bytes, unless it is one of the `words` that the argument `name` also takes"
     with suppress(ValueError):
@@ -37,7 +39,9 @@ def parse_size(name: str, size: Any, words: Collection[Any] = ()) -> Any:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes)", str(size).strip().lower())
     value: Any = size
     if match and isinstance(size, str):
-        value = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        number, prefix, is_binary = match.groups()
+        base = 1024 if is_binary else 1000
+        value = float(number) * base ** {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[prefix]
     if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= cast(float, value) < 2**63:
         others = "".join(f"{word!r}, " for word in words)
         raise ValueError(f"{name}={size!r} is not a size. Use {others}a number of bytes, or text such as '8GB'.")

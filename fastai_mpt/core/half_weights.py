@@ -18,7 +18,7 @@ from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import has_matrix, weights_of
 from fastai_mpt.core.tensors import HALF_TYPES, floats_in, map_tensors, widen
 
-# %% ../../nbs/core/half_weights.ipynb #66e645a2
+# %% ../../nbs/core/half_weights.ipynb #344f0c97
 def widen_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
     "Undo `model.half()` or `model.bfloat16()`, except in frozen layers unless `frozen_too`"
     weights = [p for p in weights_of(model) if p.dtype in HALF_TYPES]
@@ -29,12 +29,14 @@ def widen_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
         if own and not any(p.requires_grad or frozen_too for p in own):
             continue
         for tensor in (*own, *(b for b in module.buffers(recurse=False) if b.dtype in HALF_TYPES)):
-            gradient, tensor.grad = tensor.grad, None
-            tensor.data, tensor.grad = tensor.data.float(), widen(gradient)
+            gradient = tensor.grad
+            tensor.grad = None  # a gradient must have its tensor's type at all times
+            tensor.data = tensor.data.float()
+            tensor.grad = widen(gradient)
             for state in optimizer_states(opt, tensor):
                 state.update(widen(state))
 
-
+# %% ../../nbs/core/half_weights.ipynb #66e645a2
 def _in_own_type(dtype: torch.dtype, layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     given = next(iter(floats_in((args, kwargs))), None)
     if given is not None and (
@@ -47,21 +49,21 @@ def _in_own_type(dtype: torch.dtype, layer: nn.Module, forward: Callable, /, *ar
 
 
 def frozen_16_bit_wrappers(modules: list[nn.Module]) -> list[tuple[nn.Module, Callable]]:
-    "The layers among `modules` that hold 16-bit weights, each with a route that lets it work beside fp32 ones"
+    "The layers among `modules` that hold 16-bit weights, each with a wrapper that lets it work beside fp32 ones"
     frozen = [(m, p.dtype) for m in modules for p in m._parameters.values() if p is not None and p.dtype in HALF_TYPES]
     leaves = {layer: dtype for layer, dtype in frozen if not any(map(weights_of, layer.children()))}
     return [(layer, partial(_in_own_type, dtype)) for layer, dtype in leaves.items()]
 
-
+# %% ../../nbs/core/half_weights.ipynb #0d0eec21
 @contextmanager
 def of_one_type(model: nn.Module) -> Iterator[None]:
     "Widen the frozen 16-bit layers beside fp32 ones too, for a while, and on the host. An export has no wrappers"
     tensors = [*weights_of(model), *model.buffers()]
-    is_mixed = any(p.requires_grad and p.dtype == torch.float32 for p in tensors) and frozen_16_bit_wrappers(
-        [*model.modules()]
-    )
+    trains_in_fp32 = any(p.requires_grad and p.dtype == torch.float32 for p in tensors)
+    is_mixed = trains_in_fp32 and frozen_16_bit_wrappers(list(model.modules()))
     with ExitStack() as undo:
-        for tensor in (tensor for tensor in tensors if is_mixed and tensor.dtype in HALF_TYPES):
-            undo.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = tensor.data.to("cpu", torch.float32)
+        for tensor in tensors:
+            if is_mixed and tensor.dtype in HALF_TYPES:
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = tensor.data.to("cpu", torch.float32)
         yield

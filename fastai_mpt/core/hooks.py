@@ -19,10 +19,24 @@ from torch.nn.parameter import is_lazy
 from fastai_mpt.core.layers import HOOK_TABLES, references
 from fastai_mpt.core.tensors import SCALARS
 
-# %% ../../nbs/core/hooks.ipynb #31a9098d
+# %% ../../nbs/core/hooks.ipynb #ccf67ef2
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODELLING_LIBRARIES = ("torch", "accelerate", "transformers", "timm", "peft")
 
 
+def _held_by(modules: list[nn.Module]) -> dict[int, Any]:
+    "By id: `modules`, their attributes, and the items of those that are lists"
+    held: dict[int, Any] = {id(module): module for module in modules}
+    for module in modules:
+        for name, value in vars(module).items():
+            if name in HOOK_TABLES or type(value) in SCALARS:
+                continue
+            held[id(value)] = value
+            if isinstance(value, (list, L, Hooks)):
+                held.update({id(item): item for item in value})
+    return held
+
+# %% ../../nbs/core/hooks.ipynb #31a9098d
 class ModelHooks:
     "The hooks on `modules` and their weights"
 
@@ -34,19 +48,14 @@ class ModelHooks:
         self.tables = [(table, dict(table)) for table in tables if table]
         self.owners: list[Any] = []  # what the model's own hooks write to
         self.watchers: list[tuple[dict, int]] = []
-        held: dict[int, Any] = {id(module): module for module in modules}
-        for module in modules if self.tables else []:
-            for name, value in vars(module).items():
-                if name not in HOOK_TABLES and type(value) not in SCALARS:
-                    listed = list(value) if isinstance(value, (list, L, Hooks)) else []
-                    held.update({id(item): item for item in (value, *listed)})
+        held = _held_by(modules) if self.tables else {}
         for table, hooks in self.tables:
             for key, hook in hooks.items():
                 reached = [item for near in references(hook) for item in (near, getattr(near, "__self__", near))]
                 owners = [item for item in reached if id(item) in held]
                 library = str(getattr(hook, "__module__", "")).partition(".")[0]
                 self.owners += owners
-                if not owners and library not in ("torch", "accelerate", "transformers", "timm", "peft"):
+                if not owners and library not in _MODELLING_LIBRARIES:
                     self.watchers.append((table, key))
 
     def mute(self) -> None:
@@ -60,7 +69,7 @@ class ModelHooks:
             table.clear()
             table.update(hooks)
 
-
+# %% ../../nbs/core/hooks.ipynb #a67419db
 def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:
     "The table and the key of each hook in the tables `names` of `owners`"
     return [(table, key) for name in names for table in filter(None, map(attrgetter(name), owners)) for key in table]
@@ -68,7 +77,7 @@ def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:
 
 @contextmanager
 def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int], Callable]) -> Iterator[None]:
-    "Have `replace(table, key)` stand in for the hook in each of `places`; one that removes itself stays removed"
+    "Have `replace(table, key)` take the place of the hook in each of `places`; one that removes itself stays removed"
     hooks = [(table, key, table[key]) for table, key in places if key in table]
     try:
         for table, key, _ in hooks:
@@ -79,7 +88,7 @@ def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int]
             if key in table:
                 table[key] = hook
 
-
+# %% ../../nbs/core/hooks.ipynb #16a99acc
 def own_hooks(model: nn.Module) -> list[Hook]:
     "The hooks by which the fastai layers of `model` pass activations on, as a U-Net's do"
     layers = [layer for layer in model.modules() if type(layer).__module__.startswith("fastai.vision.models.")]

@@ -25,7 +25,7 @@ TORCH_OWN = set(vars(nn.Module())) - {"training"}  # the attributes in which eve
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
-# %% ../../nbs/core/layers.ipynb #0411b691
+# %% ../../nbs/core/layers.ipynb #841aeae6
 def unwrap(model: nn.Module) -> nn.Module:
     "The user's model, without a parallel wrapper"
     parallel = isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel))
@@ -41,7 +41,7 @@ def python_layers(model: nn.Module) -> dict[str, nn.Module]:
     "The modules of `model` by name, without those that TorchScript runs"
     return {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
 
-
+# %% ../../nbs/core/layers.ipynb #7f436db6
 def select_layers(model: nn.Module, selectors: Any) -> tuple[str, ...]:
     "The names of the modules that match `selectors`: names, globs, classes or instances"
     if isinstance(selectors, (str, type, nn.Module)) or not isinstance(selectors, Iterable):
@@ -67,15 +67,19 @@ def _matches(modules: dict[str, nn.Module], selector: Any) -> list[str]:
         raise ValueError(f"keep_fp32: {selector!r} matches no layer of the model. {hint}")
     return names
 
-
+# %% ../../nbs/core/layers.ipynb #2d8d19b9
 def kept_layers(model: nn.Module, names: Collection[str]) -> list[nn.Module]:
     "The modules that `model` has of `names`"
-    return [module for name, module in model.named_modules(remove_duplicate=False) if name in names] if names else []
+    if not names:
+        return []
+    return [module for name, module in model.named_modules(remove_duplicate=False) if name in names]
 
 
 def tensors_named(model: nn.Module, names: Collection[str]) -> list[Tensor]:
     "The parameters and buffers that `model` has of `names`"
-    return [t for name, t in chain(model.named_parameters(), model.named_buffers()) if name in names] if names else []
+    if not names:
+        return []
+    return [tensor for name, tensor in chain(model.named_parameters(), model.named_buffers()) if name in names]
 
 
 def within(name: str, parents: Iterable[str]) -> bool:
@@ -121,7 +125,7 @@ def references(value: Any) -> list[Any]:
         return [value.__self__]
     if getattr(value, "__closure__", None):
         return [cell.cell_contents for cell in value.__closure__ if "empty" not in repr(cell)]
-    # A callback that stands in for the loss, as MixUp does, must not lead on to the whole Learner.
+    # A callback that replaces the loss, as MixUp does, must not lead on to the whole Learner.
     return [item for key, item in getattr(value, "__dict__", {}).items() if key != "learn"]
 
 
@@ -142,7 +146,9 @@ class WrappedForward(partial):
 
     def __reduce__(self) -> tuple:
         own = _without_ours(self)
-        return partial, (own,) if own else (type(self.module).forward, self.module)
+        if own:
+            return partial, (own,)
+        return partial, (type(self.module).forward, self.module)
 
 
 def _without_ours(forward: Any) -> Callable | None:

@@ -22,17 +22,18 @@ from fastprogress.fastprogress import progress_bar
 class NonFiniteError(RuntimeError):
     "Training cannot go on; the message names the input, layer or loss, the cause and the fix"
 
-# %% ../../nbs/core/messages.ipynb #c27375b2
+# %% ../../nbs/core/messages.ipynb #8a08d89c
 class Unsuitable(Exception):
     "A speed-up or a saving has met something that it cannot serve"
 
-
+# %% ../../nbs/core/messages.ipynb #f762c3f4
 def say(text: str) -> None:
     "Print lines of at most 100 columns, over a terminal's progress bar if there is one"
     lines = [textwrap.fill(line, 100, break_on_hyphens=False, break_long_words=False) for line in text.split("\n")]
-    print(("\r\033[K" if sys.stdout.isatty() else "") + "\n".join(lines), flush=True)
+    erase_line = "\r\033[K" if sys.stdout.isatty() else ""
+    print(erase_line + "\n".join(lines), flush=True)
 
-
+# %% ../../nbs/core/messages.ipynb #912dfa81
 @contextmanager
 def waiting(what: str, show: bool = True, patience: float = 2.0) -> Iterator[None]:
     "If the block takes more than `patience` seconds, show a bar that says `what` it is doing"
@@ -57,7 +58,7 @@ def waiting(what: str, show: bool = True, patience: float = 2.0) -> Iterator[Non
         if thread.is_alive():
             thread.join()
 
-
+# %% ../../nbs/core/messages.ipynb #edbf0043
 def warn(text: str) -> None:
     "Issue a `UserWarning` that points at the user's own line"
     libraries = ("fastai_mpt", "fastai", "fastcore", "contextlib", "torch")
@@ -65,7 +66,7 @@ def warn(text: str) -> None:
     level = next((i for i, module in enumerate(callers, 1) if module.partition(".")[0] not in libraries), 2)
     warnings.warn(text, UserWarning, stacklevel=level)
 
-
+# %% ../../nbs/core/messages.ipynb #215b026b
 def first_line(error: BaseException) -> str:
     "An exception's type and the start of its message"
     lines = str(error).strip().splitlines()
@@ -77,7 +78,7 @@ def add_advice(error: Exception, advice: str) -> None:
     if "to_mpt: " not in str(error):
         error.args = (f"{error}\nto_mpt: {advice}",)
 
-
+# %% ../../nbs/core/messages.ipynb #1cc68356
 def clear_frames(error: BaseException | None) -> None:
     "Free the local variables, and so the activations, that the traceback of `error` holds"
     seen = set()
@@ -89,7 +90,7 @@ def clear_frames(error: BaseException | None) -> None:
                 len(frame.f_locals)  # whoever read them made a copy, which reading again empties
         error = error.__cause__ or error.__context__
 
-
+# %% ../../nbs/core/messages.ipynb #98055589
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
     "A sentence that offers the nearest of `choices`"
     nearest = get_close_matches(name, list(choices), n=1, cutoff=0)
@@ -98,5 +99,7 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 
 def format_bytes(count: float) -> str:
     "A size in decimal units"
-    unit, size = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / size:.1f} {unit}" if count >= 1e3 else f"{count:.0f} B"
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"

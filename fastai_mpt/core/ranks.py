@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastai_mpt.core.layers import wrapped
+from fastai_mpt.core.layers import Wrappers
 from fastai_mpt.core.scopes import T
 
 # %% ../../nbs/core/ranks.ipynb #7a995331
@@ -60,7 +60,7 @@ def alone(model: nn.Module) -> Iterator[None]:
     originals = {name: getattr(dist, name) for name in _COLLECTIVES} if active else {}
     try:
         vars(dist).update(dict.fromkeys(originals, refuse))
-        with wrapped((module, local_norm) for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
+        with Wrappers((module, local_norm) for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
             yield
     finally:
         vars(dist).update(originals)

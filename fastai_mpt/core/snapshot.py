@@ -20,15 +20,16 @@ from typing import Any, cast
 import numpy as np
 import torch
 from fastai.callback.core import Callback
+from fastcore.basics import patch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.layers import TORCH_OWN
-from fastai_mpt.core.scopes import Run
+from fastai_mpt.core.scopes import Patched, Run
 from fastai_mpt.core.tensors import SCALARS, is_lookup_table, map_in_place
 
-# %% ../../nbs/core/snapshot.ipynb #a29f80df
+# %% ../../nbs/core/snapshot.ipynb #6c719888
 SMALL = 2**15  # elements; a tensor up to this size is always copied
 # torch's books, the methods that we wrap for a while, and fastai's notes on how an object was made
 _SKIPPED = {*TORCH_OWN, "forward", "__stored_args__", "__annotations__"}
@@ -40,7 +41,7 @@ _GENERATORS: dict[type, tuple[Callable, Callable]] = {
     np.random.Generator: (attrgetter("bit_generator.state"), lambda rng, old: setattr(rng.bit_generator, "state", old)),
 }
 
-
+# %% ../../nbs/core/snapshot.ipynb #df07b418
 @cache
 def _is_record(kind: type) -> bool:
     "Whether objects of `kind` are data. Files, threads, loggers, loaders and Learners have lives of their own"
@@ -60,10 +61,13 @@ def _is_state(tensor: Tensor) -> bool:
     is_pending = type(tensor) is not Tensor and is_lazy(tensor)
     return not (is_pending or tensor.requires_grad) and tensor.layout is torch.strided
 
-
+# %% ../../nbs/core/snapshot.ipynb #b60824b4
 def _refill(container: Any, content: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, (dict, set)) else container.extend)(content)
+    if isinstance(container, (dict, set)):
+        container.update(content)
+    else:
+        container.extend(content)
 
 
 def _update_all(tables: list[dict], contents: list[dict]) -> None:
@@ -75,19 +79,23 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
     # Through `.data`, so that a graph which has saved one of them stays usable.
     pairs = list(zip(originals, copies, strict=True))
     if all(not a.is_cpu and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
-        return torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the card
+        torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the card
+        return
     for original, saved in pairs:
-        if not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
-            original.data = original.data.copy_(saved) if original.shape == saved.shape else saved.clone()
+        if original.shape != saved.shape:
+            original.data = saved.clone()
+        elif not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
+            original.data = original.data.copy_(saved)
 
-# %% ../../nbs/core/snapshot.ipynb #fd4d2dab
-class Snapshot:
+# %% ../../nbs/core/snapshot.ipynb #e9001a26
+class Snapshot(Patched):
     "The state of `owners`, and of the tensors that are `written` although they are large or trained"
 
     def __init__(self, owners: Iterable[Any], written: Iterable[Tensor] = (), thorough: bool = False) -> None:
         self.owners = {id(owner): owner for owner in owners}
         self.namespaces = [vars(o) for o in self.owners.values() if isinstance(getattr(o, "__dict__", None), dict)]
-        self.written, self.thorough = {id(tensor): tensor for tensor in written}, thorough
+        self.written = {id(tensor): tensor for tensor in written}
+        self.thorough = thorough
         self.buffers = [space["_buffers"] for space in self.namespaces if isinstance(space.get("_buffers"), dict)]
         self.buffers = list(filter(None, self.buffers))
         self.slots = [(table, name) for table in self.buffers for name in table]
@@ -98,107 +106,132 @@ class Snapshot:
         self.also_copied: Container[Tensor] = WeakIdKeyDictionary()  # large ones, for as long as they are held
         self.identities: tuple = ()
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device
+        self.uncopied: list[Tensor] = []
+        self.attributes: list[dict] = []  # a copy of each namespace
+        self.undo: list[Run] = []  # puts back what containers, arrays and generators held
 
-    def _walk(self, value: Any, tensors: list[Tensor], undo: list[Run] | None, seen: set[int], depth: int = 6) -> None:
-        kind: Any = type(value)
-        if isinstance(value, Tensor):
-            return tensors.append(value)
-        if kind in SCALARS or depth == 0 or id(value) in seen:
+# %% ../../nbs/core/snapshot.ipynb #31e58eca
+@patch
+def _walk(
+    self: Snapshot, value: Any, tensors: list[Tensor], undo: list[Run] | None, seen: set[int], depth: int = 6
+) -> None:
+    kind: Any = type(value)
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return
+    if kind in SCALARS or depth == 0 or id(value) in seen:
+        return
+    seen.add(id(value))
+    inside: Any = ()
+    if isinstance(value, (tuple, *_CONTAINERS)):
+        inside = value.values() if isinstance(value, dict) else value
+        if len(value) > 256 and not self.thorough:
+            if undo is not None and kind is list:
+                undo.append(partial(cast(list, value).__delitem__, slice(len(value), None)))
             return
-        seen.add(id(value))
-        inside: Any = ()
-        if isinstance(value, (tuple, *_CONTAINERS)):
-            inside = value.values() if isinstance(value, dict) else value
-            if len(value) > 256 and not self.thorough:
-                if undo is not None and kind is list:
-                    undo.append(partial(cast(list, value).__delitem__, slice(len(value), None)))
-                return
-            if undo is not None and kind in _CONTAINERS:
-                undo.append(partial(_refill, value, copy.copy(value)))
-            inside = () if is_lookup_table(value) else inside
-        elif undo is not None and kind in _GENERATORS:
-            undo.append(partial(_GENERATORS[kind][1], value, _GENERATORS[kind][0](value)))
-        elif kind is np.ndarray:
-            if undo is not None and value.flags.writeable and value.size <= SMALL * (128 if self.thorough else 1):
-                undo.append(partial(np.copyto, value, value.copy()))
-        elif isinstance(value, nn.Module):  # one that is kept out of the model's books, in a list say
-            inside = [*value.parameters(), *value.buffers()]
-        elif _is_record(kind) and type(space := getattr(value, "__dict__", None)) is dict:
-            inside = [space]
-        for item in inside:
-            if type(item) not in SCALARS:
-                self._walk(item, tensors, undo, seen, depth - 1)
+        if undo is not None and kind in _CONTAINERS:
+            undo.append(partial(_refill, value, copy.copy(value)))
+        if is_lookup_table(value):
+            return
+    elif undo is not None and kind in _GENERATORS:
+        get_state, set_state = _GENERATORS[kind]
+        undo.append(partial(set_state, value, get_state(value)))
+    elif kind is np.ndarray:
+        if undo is not None and value.flags.writeable and value.size <= SMALL * (128 if self.thorough else 1):
+            undo.append(partial(np.copyto, value, value.copy()))
+    elif isinstance(value, nn.Module):  # one that is kept out of the model's books, in a list say
+        inside = [*value.parameters(), *value.buffers()]
+    elif _is_record(kind) and type(getattr(value, "__dict__", None)) is dict:
+        inside = [value.__dict__]
+    for item in inside:
+        if type(item) not in SCALARS:
+            self._walk(item, tensors, undo, seen, depth - 1)
 
-    def tensors(self, slots: Iterable[tuple[dict, str]], undo: list[Run] | None = None) -> list[Tensor]:
-        "The tensors that hold state in `slots` now"
-        found: list[Tensor] = []
-        seen = set(self.owners)
-        for table, name in slots:
-            if type(value := table[name] if name in table else None) is Tensor:
-                found += [value]
-            elif value is not None:
-                self._walk(value, found, undo, seen)
-        return [
-            t
-            for t in found
-            if (not t.requires_grad and t.layout is torch.strided if type(t) is Tensor else _is_state(t))
-        ]
 
-    def capture(self) -> "Snapshot":
-        "Remember the present state"
-        self.attributes = list(map(dict.copy, self.namespaces))
-        self.undo: list[Run] = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
-        held = self.tensors(self.slots, self.undo)
-        every = [*self.written.values(), *held]
-        if (identities := (list(map(id, every)), list(map(Tensor.size, every)))) != self.identities:
-            self.identities, groups = identities, defaultdict(list)
-            copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
-            self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
-            for tensor in copied.values():
-                groups[tensor.dtype, tensor.device].append(tensor)
-            self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
-        with torch.no_grad():
-            for originals, copies in self.groups:
-                torch._foreach_copy_(copies, originals)
-        return self
+@patch
+def tensors(self: Snapshot, slots: Iterable[tuple[dict, str]], undo: list[Run] | None = None) -> list[Tensor]:
+    "The tensors that hold state in `slots` now"
+    found: list[Tensor] = []
+    seen = set(self.owners)
+    for table, name in slots:
+        value = table[name] if name in table else None
+        if type(value) is Tensor:
+            found.append(value)
+        elif value is not None:
+            self._walk(value, found, undo, seen)
+    return list(filter(_is_state, found))
 
-    def restore(self, only: list[dict] | None = None) -> None:
-        "Go back to the last `capture`; of the attributes, with `only`, just those that had changed in that copy"
-        for space, before, after in zip(self.namespaces, self.attributes, only or self.namespaces, strict=True):
-            for name in (after.keys() | before.keys()) - _SKIPPED:
-                if name not in before:
-                    space.pop(name, None)
-                elif after.get(name, self) is not before[name]:
-                    space[name] = before[name]
-        for step in self.undo:
-            step()
-        self.restore_values()
-
-    @torch.no_grad()
-    def restore_values(self) -> None:
-        "The same for the numbers in the tensors alone"
+# %% ../../nbs/core/snapshot.ipynb #4fd6d922
+@patch
+def capture(self: Snapshot) -> Snapshot:
+    "Remember the present state"
+    self.attributes = list(map(dict.copy, self.namespaces))
+    self.undo = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
+    held = self.tensors(self.slots, self.undo)
+    every = [*self.written.values(), *held]
+    identities = list(map(id, every)), list(map(Tensor.size, every))
+    if identities != self.identities:
+        self.identities = identities
+        groups = defaultdict(list)
+        copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
+        self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
+        for tensor in copied.values():
+            groups[tensor.dtype, tensor.device].append(tensor)
+        self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
+    with torch.no_grad():
         for originals, copies in self.groups:
-            _overwrite(originals, copies)
+            torch._foreach_copy_(copies, originals)
+    return self
 
-    def has_changed(self) -> bool:
-        "Whether an attribute, a buffer or a copied tensor differs from the last `capture`"
-        for space, before in zip(self.namespaces, self.attributes, strict=True):
-            if any(space.get(name) is not before.get(name) for name in (space.keys() | before.keys()) - _SKIPPED):
-                return True
-        held = {id(tensor) for tensor in (*self.uncopied, *self.unchanged())}
-        return any(id(tensor) not in held for tensor in self.tensors(self.slots))
+# %% ../../nbs/core/snapshot.ipynb #3540df94
+@patch
+def restore(self: Snapshot, only: list[dict] | None = None) -> None:
+    "Go back to the last `capture`; of the attributes, with `only`, just those that had changed in that copy"
+    for space, before, after in zip(self.namespaces, self.attributes, only or self.namespaces, strict=True):
+        for name in (after.keys() | before.keys()) - _SKIPPED:
+            if name not in before:
+                space.pop(name, None)
+            elif after.get(name, self) is not before[name]:
+                space[name] = before[name]
+    for step in self.undo:
+        step()
+    self.restore_values()
 
-    def unchanged(self) -> list[Tensor]:
-        "The copied tensors that are as they were at the last `capture`"
-        pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
-        return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
+
+@patch
+@torch.no_grad()
+def restore_values(self: Snapshot) -> None:
+    "The same for the numbers in the tensors alone"
+    for originals, copies in self.groups:
+        _overwrite(originals, copies)
+
+# %% ../../nbs/core/snapshot.ipynb #25be1832
+@patch
+def has_changed(self: Snapshot) -> bool:
+    "Whether an attribute, a buffer or a copied tensor differs from the last `capture`"
+    for space, before in zip(self.namespaces, self.attributes, strict=True):
+        if any(space.get(name) is not before.get(name) for name in (space.keys() | before.keys()) - _SKIPPED):
+            return True
+    held = {id(tensor) for tensor in (*self.uncopied, *self.unchanged())}
+    return any(id(tensor) not in held for tensor in self.tensors(self.slots))
+
+
+@patch
+def unchanged(self: Snapshot) -> list[Tensor]:
+    "The copied tensors that are as they were at the last `capture`"
+    pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
+    return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
 
 # %% ../../nbs/core/snapshot.ipynb #bc7372fd
 def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
     "Apply `fn` to the tensors that the attributes and buffers of `owners` hold"
     for space in [vars(owner) for owner in owners if isinstance(getattr(owner, "__dict__", None), dict)]:
         for name in [*(space.keys() - _SKIPPED), "_buffers"]:
-            if type(old := space.get(name)) not in SCALARS and (new := map_in_place(fn, old)) is not old:
+            old = space.get(name)
+            if type(old) in SCALARS:
+                continue
+            new = map_in_place(fn, old)
+            if new is not old:
                 space[name] = new
 
 # %% ../../nbs/core/snapshot.ipynb #da02f000
@@ -207,7 +240,9 @@ class RandomState:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.python, self.numpy, self.cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.python = random.getstate()
+        self.numpy = np.random.get_state()
+        self.cpu = torch.get_rng_state()
         self.accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def host_has_drawn(self) -> bool:

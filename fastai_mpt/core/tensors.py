@@ -23,7 +23,7 @@ from torch.nn import Parameter
 HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALARS = frozenset({type(None), bool, int, float, str})
 
-# %% ../../nbs/core/tensors.ipynb #592f8d3c
+# %% ../../nbs/core/tensors.ipynb #713e52fc
 def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> Any:
     "Apply `fn` to every tensor in `value`, down to a `depth` that ends cycles"
     if isinstance(value, Tensor):
@@ -46,7 +46,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 8) -> A
         return _copy_with_changes(fn, value, fields, object.__setattr__, depth)  # also sets frozen fields
     return value
 
-
+# %% ../../nbs/core/tensors.ipynb #9954c3cd
 def is_lookup_table(value: Any) -> bool:
     "Whether `value` is a long collection of texts or numbers, such as a vocabulary"
     if not isinstance(value, (tuple, MutableSequence, dict, set)) or len(value) <= 256:
@@ -63,7 +63,7 @@ def _copy_with_changes(fn: Callable[[Tensor], Tensor], value: Any, parts: Mappin
             assign(value, key, new)
     return value
 
-
+# %% ../../nbs/core/tensors.ipynb #95449755
 def map_in_place(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 4) -> Any:
     "As `map_tensors`, but a list or a dict stays the same object, since others may hold it too"
     if type(value) is tuple and depth:
@@ -73,12 +73,16 @@ def map_in_place(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 4) -> 
         return map_tensors(fn, value, depth)
     table: Any = vars(value) if isinstance(value, SimpleNamespace) else value
     if depth and not is_lookup_table(table):
-        for key, old in list(table.items() if isinstance(table, dict) else enumerate(table)):
-            if type(old) not in SCALARS and (new := map_in_place(fn, old, depth - 1)) is not old:
+        entries = table.items() if isinstance(table, dict) else enumerate(table)
+        for key, old in list(entries):
+            if type(old) in SCALARS:
+                continue
+            new = map_in_place(fn, old, depth - 1)
+            if new is not old:
                 table[key] = new
     return value
 
-# %% ../../nbs/core/tensors.ipynb #c5368765
+# %% ../../nbs/core/tensors.ipynb #5b040729
 def tensors_in(value: Any) -> list[Tensor]:
     "Every tensor nested in `value`, in order"
     found: list[Tensor] = []
@@ -100,7 +104,7 @@ def widen(value: Any) -> Any:
     "`value` with its 16-bit tensors in fp32"
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, value)
 
-
+# %% ../../nbs/core/tensors.ipynb #c5368765
 def plain(value: Any) -> Any:
     "`value` without tensor subclasses, which do not mix with each other"
     return map_tensors(lambda tensor: tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor), value)
@@ -116,22 +120,22 @@ def call_plainly(fn: Callable[..., Any], x: Tensor, *others: Any) -> Any:
         return bare(x, *others)
     return type(x).__torch_function__(lambda x: bare(x, *others), (type(x),), (x,))
 
-
+# %% ../../nbs/core/tensors.ipynb #cd067095
 def is_transformed() -> bool:
     "Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work; they refuse plain autograd functions"
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
-# %% ../../nbs/core/tensors.ipynb #7aa512bd
+# %% ../../nbs/core/tensors.ipynb #46894743
 def all_finite(value: Any) -> bool:
     "Whether `value` is free of NaN and infinity; waits for the device"
-    with torch._C.DisableTorchFunctionSubclass():  # by the ends, since `isfinite` would make copies of it all
-        found = [values.detach() for tensor in floats_in(value) if (values := stored_values(tensor)).numel()]
-        ends = [
-            end.to(found[0].device, torch.float64 if found[0].is_cpu else torch.float32)
-            for t in found
-            for end in (t.amin(), t.amax())
-        ]
-        return not ends or bool(torch.stack(ends).isfinite().all())
+    with torch._C.DisableTorchFunctionSubclass():
+        found = [stored_values(tensor).detach() for tensor in floats_in(value)]
+        found = [values for values in found if values.numel()]
+        if not found:
+            return True
+        dtype = torch.float64 if found[0].is_cpu else torch.float32
+        ends = [end.to(found[0].device, dtype) for values in found for end in (values.amin(), values.amax())]
+        return bool(torch.stack(ends).isfinite().all())
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ def stored_values(tensor: Tensor) -> Tensor:
         return tensor
     return tensor._values() if tensor.is_sparse else tensor.values()
 
-
+# %% ../../nbs/core/tensors.ipynb #c076abb5
 def same_layout(a: Tensor, b: Tensor) -> bool:
     "Whether two tensors of one shape store their elements in the same order"
     if a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()):
@@ -162,7 +166,7 @@ def storage_bytes(value: Any) -> int:
     "The bytes behind the tensors in `value`"
     return sum(storage.nbytes() for storage in storages_in(value))
 
-
+# %% ../../nbs/core/tensors.ipynb #f03bde6b
 def elements(batch: Any) -> int:
     "The number of values in `batch`"
     with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses make each call ten times as slow

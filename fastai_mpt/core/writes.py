@@ -13,31 +13,33 @@ from itertools import chain
 from typing import Any
 
 import torch
+from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import Wrappers, weights_of
 from fastai_mpt.core.ranks import alone
-from fastai_mpt.core.scopes import Mode, Reversible
+from fastai_mpt.core.scopes import Mode, Patched, Reversible
 from fastai_mpt.core.snapshot import RandomState, Snapshot
 from fastai_mpt.core.tensors import floats_in, storages_in, tensors_in
 
-# %% ../../nbs/core/writes.ipynb #30f4ba7e
+# %% ../../nbs/core/writes.ipynb #ab13268c
 _WRITING_METHODS = {"__setitem__", "numpy", *(f"__i{name}__" for name in "add sub mul truediv div pow or and".split())}
 
 
 def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
     "The tensors that a call of the torch function `func` changes in place"
     name = getattr(func, "__name__", "")
-    if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith(("__", "grad_"))) or kwargs.get("inplace"):
+    has_in_place_name = name.endswith("_") and not name.endswith(("__", "grad_"))
+    if has_in_place_name or name in _WRITING_METHODS or kwargs.get("inplace"):
         return tensors_in((args[:1], kwargs.get("tensor")))
     if kwargs.get("max_norm"):  # an embedding's lookup clips its rows
         return floats_in(args)
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
-
-class CopyOnWrite(Mode):
+# %% ../../nbs/core/writes.ipynb #85b0aaf9
+class CopyOnWrite(Mode, Patched):
     "While entered, keeps the values of those of `tensors` that get written"
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -48,10 +50,11 @@ class CopyOnWrite(Mode):
             self.sharing[tensor.untyped_storage()].append(tensor)
         self.copies: dict[Tensor, Tensor] = {}
         self.written: set[Tensor] = set()
-        self.stand_ins: list[tuple[Tensor, Any, Tensor]] = []
+        self.stand_ins: list[tuple[Tensor, Any, Tensor]] = []  # each with its memory and its original
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if targets := written_by(func, args, kwargs := kwargs or {}):
+        kwargs = kwargs or {}
+        if targets := written_by(func, args, kwargs):
             with torch._C.DisableTorchFunction():
                 self._note(targets)
         return func(*args, **kwargs)
@@ -61,39 +64,47 @@ class CopyOnWrite(Mode):
         self.written.update(hit)
         self.keep(hit)
 
-    def stand_in(self, tensor: Tensor, original: Tensor) -> None:
-        "Count a write to `tensor` as one to `original`"
-        self.sharing[storage := tensor.untyped_storage()].append(original)
-        self.stand_ins.append((tensor, storage, original))
-
     def keep(self, tensors: Iterable[Tensor]) -> None:
         "Copy `tensors`, to the host so that they do not take the memory that a batch needs"
         for tensor in tensors:
             if tensor not in self.copies and tensor in self.places:
                 self.copies[tensor] = self.places[tensor].to("cpu", copy=True)
 
-    def names_in(self, model: nn.Module) -> tuple[str, ...]:
-        "The names of the weights and buffers of `model` that were written, or given other memory"
-        self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
-        self.written.update(original for t, storage, original in self.stand_ins if t.untyped_storage() is not storage)
-        return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
+# %% ../../nbs/core/writes.ipynb #8eadeb3a
+@patch
+def stand_in(self: CopyOnWrite, tensor: Tensor, original: Tensor) -> None:
+    "Count a write to `tensor` as one to `original`"
+    storage = tensor.untyped_storage()
+    self.sharing[storage].append(original)
+    self.stand_ins.append((tensor, storage, original))
 
-    def restore(self) -> None:
-        "Give every tensor its memory and its values again"
-        for tensor, place in self.places.items():
-            if tensor.untyped_storage() is not place.untyped_storage():
-                tensor.data = place
-                self.written.add(tensor)
-        for tensor, values in self.copies.items():
-            if not torch.equal(self.places[tensor].cpu(), values):
-                self.places[tensor].copy_(values)
+
+@patch
+def names_in(self: CopyOnWrite, model: nn.Module) -> tuple[str, ...]:
+    "The names of the weights and buffers of `model` that were written, or given other memory"
+    self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
+    self.written.update(original for t, storage, original in self.stand_ins if t.untyped_storage() is not storage)
+    return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
+
+
+@patch
+def restore(self: CopyOnWrite) -> None:
+    "Give every tensor its memory and its values again"
+    for tensor, place in self.places.items():
+        if tensor.untyped_storage() is not place.untyped_storage():
+            tensor.data = place
+            self.written.add(tensor)
+    for tensor, values in self.copies.items():
+        if not torch.equal(self.places[tensor].cpu(), values):
+            self.places[tensor].copy_(values)
 
 # %% ../../nbs/core/writes.ipynb #9fd8e959
 class Untouched(Reversible):
     "A context after which `model` and the `others` are as they were, and in which no hook that only watches is called"
 
     def __init__(self, model: nn.Module, others: Iterable[Any] = ()) -> None:
-        self.model, self.others = model, list(others)
+        self.model = model
+        self.others = list(others)
 
     def change(self, undo: ExitStack) -> None:
         modules = list(self.model.modules())

@@ -26,7 +26,7 @@ from ..core.scopes import Again, Patched, assigned
 from ..core.tensors import batch_size, elements, is_transformed, storage_bytes
 from .logits import LeanLogits
 from .parts import BATCH_STATISTICS, Parts, has_batch_statistics
-from .tape import Recording, Tape, replays_truly
+from .tape import Tape, TapedPass, replays_truly
 from ..options import Options
 from ..plan import Plan, Savings
 
@@ -131,7 +131,7 @@ def _recorded(self: Saving, is_watched: bool, model: nn.Module, forward: Callabl
     fixed = self.fixed + 2 * storage_bytes((self.learn.xb, self.learn.yb))  # the step keeps a copy of the batch
     is_new = size > known.seen[0] or is_watched
     room = 0 if is_new or self.parts.is_running else max(0, self.ceiling - fixed - WORKING * known.seen[1])
-    recording = Recording(tape, room, cuts=not self.parts.is_running)
+    recording = TapedPass(tape, room, cuts=not self.parts.is_running)
     recording.sums = [] if is_watched else None
     if self.ceiling > fixed and is_new and batch_size((args, kwargs)) > 1:
         if has_batch_statistics(list(model.modules())):
@@ -192,7 +192,7 @@ def _young_garbage_only() -> Iterator[None]:
                 gc.collect(1)
 
 
-def _stop_if_over(recording: Recording, room: int, working: int, coming: int) -> None:
+def _stop_if_over(recording: TapedPass, room: int, working: int, coming: int) -> None:
     unrecorded = recording.tape.unrecorded_bytes
     room -= unrecorded  # parts would keep all of those too
     needed = recording.blocks.peak() + working * max(recording.largest, coming)

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fastcore.basics import patch, patch_to
 from torch import Tensor
 
 from fastai_mpt.core.device import has_queue
-from fastai_mpt.core.scopes import Mode
+from fastai_mpt.core.scopes import Mode, Patched
 from fastai_mpt.core.tensors import HALF_TYPES, call_plainly, is_transformed, map_tensors, plain
 from fastai_mpt.memory.tape import Tape, unpack
 
@@ -25,6 +26,41 @@ LARGE = 2**14  # logits in a call, from which this pays
 _VIEWS = ("ViewBackward", "AliasBackward", "TransposeBackward", "ReshapeAliasBackward", "UnsafeViewBackward")
 
 
+def _chunks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    size = min(logits.numel() // 16, 2**24 if has_queue(logits.device) else 2**20)  # a card pays for each launch
+    return zip(*(tensor.split(max(1, size // logits.shape[1])) for tensor in (logits, *others)), strict=True)
+
+
+class _RowLosses(torch.autograd.Function):
+    "The loss of each row. Its gradient goes to `handle` if `is_direct()`, and otherwise to `logits`"
+
+    @staticmethod
+    def forward(
+        ctx: Any, handle: Tensor, logits: Tensor, target: Tensor, loss: Callable, is_direct: Callable
+    ) -> Tensor:
+        ctx.save_for_backward(logits, target)
+        ctx.loss = loss
+        ctx.dtype = handle.dtype
+        ctx.is_direct = is_direct
+        return torch.cat([loss(*chunk) for chunk in _chunks(logits, target)])
+
+    @staticmethod
+    def backward(ctx: Any, arriving: Tensor) -> tuple:
+        logits, target = ctx.saved_tensors
+        is_direct = ctx.is_direct()
+        if torch.is_grad_enabled():  # a gradient penalty differentiates this pass
+            losses = ctx.loss(logits, target)
+            return None, *torch.autograd.grad(losses, logits, arriving, create_graph=True), None, None, None
+        gradient = torch.empty_like(logits, dtype=ctx.dtype if is_direct else None)
+        for rows, labels, weights, result in _chunks(logits, target, arriving, gradient):
+            with torch.enable_grad():
+                rows = rows.detach().requires_grad_()
+                result.copy_(torch.autograd.grad(ctx.loss(rows, labels), rows, weights)[0])
+        if is_direct:
+            return gradient, None, None, None, None
+        return None, gradient, None, None, None
+
+# %% ../../nbs/memory/logits.ipynb #c07f9171
 class _Widen(torch.autograd.Function):
     "Gives the fp32 tensor, and a handle of no size through which a 16-bit gradient can arrive"
 
@@ -36,49 +72,27 @@ class _Widen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, wide: Tensor | None, narrow: Tensor | None) -> Tensor | None:
-        return narrow if wide is None else wide.to(ctx.dtype) if narrow is None else (wide + narrow).to(ctx.dtype)
+        if wide is None:
+            return narrow
+        if narrow is None:
+            return wide.to(ctx.dtype)
+        return (wide + narrow).to(ctx.dtype)
 
 
-def _chunks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = min(logits.numel() // 16, 2**24 if has_queue(logits.device) else 2**20)  # a card pays for each launch
-    return zip(*(tensor.split(max(1, size // logits.shape[1])) for tensor in (logits, *others)), strict=True)
-
-
-class _RowLosses(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, handle: Tensor, logits: Tensor, target: Tensor, loss: Callable, is_direct: Callable
-    ) -> Tensor:
-        ctx.save_for_backward(logits, target)
-        ctx.loss, ctx.dtype, ctx.is_direct = loss, handle.dtype, is_direct
-        return torch.cat([loss(*chunk) for chunk in _chunks(logits, target)])
-
-    @staticmethod
-    def backward(ctx: Any, arriving: Tensor) -> tuple:
-        (logits, target), is_direct = ctx.saved_tensors, ctx.is_direct()
-        if torch.is_grad_enabled():  # a gradient penalty differentiates this pass
-            losses = ctx.loss(logits, target)
-            return None, *torch.autograd.grad(losses, logits, arriving, create_graph=True), None, None, None
-        gradient = torch.empty_like(logits, dtype=ctx.dtype if is_direct else None)
-        for rows, labels, weights, result in _chunks(logits, target, arriving, gradient):
-            with torch.enable_grad():
-                rows = rows.detach().requires_grad_()
-                result.copy_(torch.autograd.grad(ctx.loss(rows, labels), rows, weights)[0])
-        return *((gradient, None) if is_direct else (None, gradient)), None, None, None
-
-# %% ../../nbs/memory/logits.ipynb #0f593d92
 def _is_large(output: Tensor) -> bool:
     "Whether `output` could be logits in 16 bits"
     is_wide = output.ndim > 1 and output.numel() >= LARGE and output.shape[-1] >= 1024
     return output.dtype in HALF_TYPES and is_wide and output.requires_grad and output.is_contiguous()
 
-
-class LeanLogits(Mode):
+# %% ../../nbs/memory/logits.ipynb #08d43f3f
+class LeanLogits(Mode, Patched):
     "While entered, large calls of `F.cross_entropy` go chunk by chunk"
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
-        self.tape, self.was_used, self.in_own_backward = tape, False, False
+        self.tape = tape
+        self.was_used = False
+        self.in_own_backward = False
         self.forget()
 
     def forget(self) -> None:
@@ -86,67 +100,80 @@ class LeanLogits(Mode):
         self.handles: list[tuple[weakref.ref, Tensor]] = []  # of its widened tensors
         self.last: tuple[weakref.ref, Tensor, int] | None = None  # a 16-bit tensor, its fp32 form, and their versions
 
-    def _widened(self, narrow: Tensor) -> Tensor:
-        wide, handle = call_plainly(_Widen.apply, narrow)
-        self.handles.append((weakref.ref(wide), plain(handle)))
-        self.last = weakref.ref(narrow), wide, narrow._version + wide._version
-        return wide
-
-    def widening(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        "A route around the model that widens its large outputs, unless it has just done so itself"
-
-        def widened(output: Tensor) -> Tensor:
-            if last and last[0]() is output and output._version + last[1]._version == last[2]:
-                return last[1]
-            return self._widened(output) if _is_large(output) else output
-
-        output, last = forward(*args, **kwargs), self.last
-        output, self.last = map_tensors(widened, output), None
-        return output
-
-    def _handle(self, logits: Tensor) -> Tensor:
-        "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
-
-        def origin(node: Any) -> Any:
-            return origin(node.next_functions[0][0]) if node is not None and node.name().startswith(_VIEWS) else node
-
-        for _, handle in self.handles:
-            if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
-                return handle.reshape(logits.shape) if logits.is_contiguous() else logits
-        return logits
-
-    def _is_direct(self) -> bool:
-        "Whether nobody waits for the gradient of the fp32 output"
-        outputs = [wide for output, _ in self.handles if (wide := output()) is not None]
-        return self.in_own_backward and not any(wide._backward_hooks or wide.retains_grad for wide in outputs)
-
-    def _cross_entropy(self, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
-        def loss(rows: Tensor, labels: Tensor) -> Tensor:
-            with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
-                return F.cross_entropy(rows, labels, **dict[str, Any](options, reduction="none"))
-
-        # The tape copies the logits if a callback is about to edit them, which torch's own loss would not mind.
-        with torch.autograd.graph.saved_tensors_hooks(self.tape.pack, unpack):
-            losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
-        if options["reduction"] != "mean":
-            return losses.sum() if options["reduction"] == "sum" else losses
-        counted = target != options["ignore_index"]
-        return (
-            losses.sum()
-            / (counted if options["weight"] is None else options["weight"][target * counted] * counted).sum()
-        )
-
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.float and len(args) == 1 and not is_transformed() and _is_large(args[0]):
             return self._widened(args[0])  # a model that computes its own loss
         if func is F.cross_entropy and kwargs["size_average"] is kwargs["reduce"] is None and not is_transformed():
             logits, target = args
-            if (
-                logits.ndim == 2
-                and logits.numel() >= LARGE
-                and (logits.dtype, target.dtype) == (torch.float32, torch.int64)
-            ):
+            is_large = logits.ndim == 2 and logits.numel() >= LARGE
+            if is_large and logits.dtype == torch.float32 and target.dtype == torch.int64:
                 self.was_used = True
                 return call_plainly(partial(self._cross_entropy, kwargs), logits, target)
         return func(*args, **kwargs)
+
+# %% ../../nbs/memory/logits.ipynb #d337c939
+@patch
+def _widened(self: LeanLogits, narrow: Tensor) -> Tensor:
+    wide, handle = call_plainly(_Widen.apply, narrow)
+    self.handles.append((weakref.ref(wide), plain(handle)))
+    self.last = weakref.ref(narrow), wide, narrow._version + wide._version
+    return wide
+
+
+@patch_to(LeanLogits)
+def widening(self: LeanLogits, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    "A wrapper around the model that widens its large outputs, unless it has just done so itself"
+
+    def widened(output: Tensor) -> Tensor:
+        if last and last[0]() is output and output._version + last[1]._version == last[2]:
+            return last[1]
+        return self._widened(output) if _is_large(output) else output
+
+    output = forward(*args, **kwargs)
+    last = self.last
+    output = map_tensors(widened, output)
+    self.last = None
+    return output
+
+# %% ../../nbs/memory/logits.ipynb #5588d69b
+@patch
+def _handle(self: LeanLogits, logits: Tensor) -> Tensor:
+    "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
+
+    def origin(node: Any) -> Any:
+        while node is not None and node.name().startswith(_VIEWS):
+            node = node.next_functions[0][0]
+        return node
+
+    for _, handle in self.handles:
+        if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
+            return handle.reshape(logits.shape) if logits.is_contiguous() else logits
+    return logits
+
+
+@patch
+def _is_direct(self: LeanLogits) -> bool:
+    "Whether nobody waits for the gradient of the fp32 output"
+    outputs = [wide for output, _ in self.handles if (wide := output()) is not None]
+    return self.in_own_backward and not any(wide._backward_hooks or wide.retains_grad for wide in outputs)
+
+# %% ../../nbs/memory/logits.ipynb #7e1e6061
+@patch
+def _cross_entropy(self: LeanLogits, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
+    def loss(rows: Tensor, labels: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
+            return F.cross_entropy(rows, labels, **dict[str, Any](options, reduction="none"))
+
+    # The tape copies the logits if a callback is about to edit them, which torch's own loss would not mind.
+    with torch.autograd.graph.saved_tensors_hooks(self.tape.pack, unpack):
+        losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
+    if options["reduction"] == "sum":
+        return losses.sum()
+    if options["reduction"] != "mean":
+        return losses
+    counted = target != options["ignore_index"]
+    if options["weight"] is None:
+        return losses.sum() / counted.sum()
+    classes = target.masked_fill(~counted, 0)  # an ignored target is no index
+    return losses.sum() / (options["weight"][classes] * counted).sum()

@@ -32,7 +32,7 @@ def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 # %% ../../nbs/speed/compile.ipynb #d0ecaf5a
 class Compiler(Patched):
-    "The compiled route through one Learner's model"
+    "The compiled form of one Learner's model"
 
     def __init__(self) -> None:
         self.function: Callable | None = None
@@ -46,14 +46,16 @@ class Compiler(Patched):
         self.verbose = False
 
     def prepare(self, learn: Learner, plan: Plan) -> bool:
-        "Whether batches of `learn` may take the compiled route under `plan`"
+        "Whether batches of `learn` may run compiled code under `plan`"
         if plan.memory:
             return False
         is_main_work = plan.workload is not None and plan.workload.training == learn.training
         is_long_enough = learn.training or vars(learn).get("n_iter", 0) > 2
         if is_main_work and is_long_enough and self.made_for != (plan.rounding, plan.workload):
-            self.made_for, self.serves = (plan.rounding, plan.workload), (learn.training, batch_size(learn.xb))
-            self.arguments, self.is_new = plan.compile if isinstance(plan.compile, dict) else {}, True
+            self.made_for = plan.rounding, plan.workload
+            self.serves = learn.training, batch_size(learn.xb)
+            self.arguments = plan.compile if isinstance(plan.compile, dict) else {}
+            self.is_new = True
             self.verbose = learn.mpt.options.verbose and Ranks(learn.model).is_first
         return self.made_for is not None and self.made_for[0] == plan.rounding
 
@@ -90,4 +92,5 @@ def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kw
         return forward(*args, **kwargs)
     finally:
         if self.is_new:
-            self.seconds, self.is_new = self.seconds + time.perf_counter() - start, False
+            self.seconds += time.perf_counter() - start
+            self.is_new = False

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
 
-# %% ../../nbs/speed/depthwise.ipynb #009fea11
+# %% ../../nbs/speed/depthwise.ipynb #72d5a580
 _STRIP = 3  # the widest filter whose gradient has fast code
 
 
@@ -25,14 +25,14 @@ def _gradient(of: int, d_output: Tensor, x: Tensor, weight: Tensor, stride: tupl
     geometry = stride, padding, (1, 1), False, (0, 0), len(weight)
     return torch.ops.aten.convolution_backward(d_output, x, weight, None, *geometry, wanted)[of]
 
-
+# %% ../../nbs/speed/depthwise.ipynb #a2a9fe9d
 def _input_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
     if stride == (1, 1):
         return _gradient(0, d_output, x, weight, stride, padding)
     d_output, weight = widen((d_output, weight))
     return _gradient(0, d_output, torch.empty_like(x, dtype=weight.dtype), weight, stride, padding).to(x.dtype)
 
-
+# %% ../../nbs/speed/depthwise.ipynb #fc0411b4
 def _needs_strips(x: Tensor, weight: Tensor, stride: tuple) -> bool:
     height, width = weight.shape[2:]
     return width > _STRIP or x.shape[-2] < height or x.shape[-1] < max(width, stride[1])
@@ -41,15 +41,17 @@ def _needs_strips(x: Tensor, weight: Tensor, stride: tuple) -> bool:
 def _weight_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
     if not _needs_strips(x, weight, stride):
         return _gradient(1, d_output, x, weight, stride, padding)
-    width, (rows, columns) = weight.shape[-1], padding
-    padded, strips = F.pad(x, (columns, columns, rows, rows)), []
+    width = weight.shape[-1]
+    rows, columns = padding
+    padded = F.pad(x, (columns, columns, rows, rows))
+    strips = []
     for start in range(0, width, _STRIP):
         end = min(start + _STRIP, width)
         seen = padded[..., start : padded.shape[-1] - (width - end)]
         strips.append(_gradient(1, d_output, seen, weight[..., start:end], stride, (0, 0)))
     return torch.cat(strips, dim=-1)
 
-
+# %% ../../nbs/speed/depthwise.ipynb #f0915869
 class _Depthwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple, padding: tuple) -> Tensor:
@@ -63,9 +65,10 @@ class _Depthwise(torch.autograd.Function):
         problem = d_output, x, weight, ctx.stride, ctx.padding
         d_x = _input_gradient(*problem) if ctx.needs_input_grad[0] else None
         d_weight = _weight_gradient(*problem) if ctx.needs_input_grad[1] else None
-        return d_x, d_weight, d_output.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None, None, None
+        d_bias = d_output.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return d_x, d_weight, d_bias, None, None
 
-
+# %% ../../nbs/speed/depthwise.ipynb #dd0f19d0
 def has_slow_gradient(conv: Any, x: Tensor) -> bool:
     "Whether the kernel takes another route than torch for the depthwise `conv` on `x`"
     is_strided_16_bit = conv.stride != (1, 1) and torch.is_autocast_enabled(x.device.type)
@@ -80,5 +83,7 @@ def depthwise_backward(conv: Any, forward: Callable, /, input: Tensor) -> Tensor
     x, weight, bias = input, conv.weight, conv.bias
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:  # autocast does not reach backward
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), bias if bias is None else bias.to(dtype)
+        x, weight = x.to(dtype), weight.to(dtype)
+        if bias is not None:
+            bias = bias.to(dtype)
     return call_plainly(_Depthwise.apply, x, weight, bias, conv.stride, conv.padding)

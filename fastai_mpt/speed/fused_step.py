@@ -24,7 +24,7 @@ from fastai_mpt.core.scopes import is_fastais
 from fastai_mpt.core.tensors import laid_out_like
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/speed/fused_step.ipynb #a29d3938
+# %% ../../nbs/speed/fused_step.ipynb #7a4aa260
 _gradient = attrgetter("grad")
 
 
@@ -38,9 +38,9 @@ class _Bucket:
 
     def gradients(self) -> list[Tensor]:
         found = list(map(_gradient, self.weights))
-        return (
-            found if list(map(Tensor.stride, found)) == self.strides else list(map(laid_out_like, self.weights, found))
-        )
+        if list(map(Tensor.stride, found)) == self.strides:
+            return found
+        return list(map(laid_out_like, self.weights, found))
 
     def moments(self, key: str) -> list[Tensor]:
         found: list[Any] = list(map(dict.get, self.states, repeat(key)))
@@ -49,11 +49,13 @@ class _Bucket:
                 state[key] = torch.zeros_like(weight) if moment is None else laid_out_like(weight, moment)
         return [state[key] for state in self.states]
 
-
+# %% ../../nbs/speed/fused_step.ipynb #0d3b21f5
 def _adam(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, decoupled: bool) -> None:
-    weights, step = bucket.weights, bucket.states[0].get("step", 0) + 1
+    weights = bucket.weights
+    step = bucket.states[0].get("step", 0) + 1
+    fused_adam = torch._fused_adamw_ if decoupled else torch._fused_adam_
     # The kernels themselves: torch.optim's functions sort the tensors again, and count steps once for each.
-    (torch._fused_adamw_ if decoupled else torch._fused_adam_)(
+    fused_adam(
         weights,
         bucket.gradients(),
         bucket.moments("grad_avg"),
@@ -72,13 +74,15 @@ def _adam(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, dec
     for state in bucket.states:
         state["step"] = step
 
-
+# %% ../../nbs/speed/fused_step.ipynb #67efa6d5
 def _sgd(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, decoupled: bool, momentum: bool) -> None:
-    lr, weights, gradients = float(hyper["lr"]), bucket.weights, bucket.gradients()
-    if decay and decoupled and unless is None:
-        torch._foreach_mul_(weights, 1 - lr * decay)
-    elif decay and decoupled and unless is not None:
-        torch._foreach_mul_(weights, 1 - lr * decay * (1 - unless.to(weights[0].dtype)))
+    lr = float(hyper["lr"])
+    weights, gradients = bucket.weights, bucket.gradients()
+    if decay and decoupled:
+        if unless is None:
+            torch._foreach_mul_(weights, 1 - lr * decay)
+        else:
+            torch._foreach_mul_(weights, 1 - lr * decay * (1 - unless.to(weights[0].dtype)))
     elif decay:
         torch._foreach_add_(gradients, weights, alpha=decay)
     torch._fused_sgd_(
@@ -95,7 +99,7 @@ def _sgd(bucket: _Bucket, hyper: dict, decay: float, unless: Tensor | None, deco
         found_inf=unless,
     )
 
-# %% ../../nbs/speed/fused_step.ipynb #72445361
+# %% ../../nbs/speed/fused_step.ipynb #b7f4b141
 def _update_rule(opt: Any) -> Callable | None:
     if type(opt) is not stock.Optimizer or not is_fastais(stock.Optimizer.step):
         return None
@@ -103,7 +107,8 @@ def _update_rule(opt: Any) -> Callable | None:
     is_unpatched = all(is_fastais(cb[0] if isinstance(cb, tuple) else cb) for cb in steppers)
     if not (steppers and is_unpatched) or steppers[0] not in (stock.weight_decay, stock.l2_reg):
         return None
-    decoupled, rest = steppers[0] is stock.weight_decay, steppers[1:]
+    decoupled = steppers[0] is stock.weight_decay
+    rest = steppers[1:]
     damped_average = (stock.average_grad, (), {"dampening": True})
     if rest == [damped_average, stock.average_sqr_grad, stock.step_stat, stock.adam_step]:
         return partial(_adam, decoupled=decoupled)
@@ -112,6 +117,11 @@ def _update_rule(opt: Any) -> Callable | None:
     return None
 
 
+def can_fuse(opt: Any) -> bool:
+    "Whether `opt` is fastai's own Adam or SGD"
+    return _update_rule(opt) is not None
+
+# %% ../../nbs/speed/fused_step.ipynb #72445361
 def _is_safe(weight: Tensor, grad: Tensor, state: dict) -> bool:
     "The kernels walk raw memory, so all that they get must be dense and of one shape and type"
     is_dense = weight.is_contiguous() or (weight.ndim == 4 and weight.is_contiguous(memory_format=torch.channels_last))
@@ -122,23 +132,21 @@ def _is_safe(weight: Tensor, grad: Tensor, state: dict) -> bool:
     return is_dense and dtype in (torch.float32, torch.float64) and grad.layout == torch.strided
 
 
-def can_fuse(opt: Any) -> bool:
-    "Whether `opt` is fastai's own Adam or SGD"
-    return _update_rule(opt) is not None
-
-
 def _sorted_out(opt: Any) -> dict[tuple, _Bucket] | None:
     "The weights that have gradients, by group and weight decay; None if one of them needs fastai's own step"
     buckets: dict[tuple, _Bucket] = defaultdict(_Bucket)
     for group, listed in enumerate(opt.param_lists):
         for weight in listed:
-            if (grad := weight.grad) is not None:
-                if not _is_safe(weight, grad, state := opt.state[weight]):
-                    return None
-                bucket = buckets[group, state.get("do_wd", True), state.get("step"), weight.device, weight.dtype]
-                bucket.weights.append(weight)
-                bucket.states.append(state)
-                bucket.strides.append(weight.stride())
+            grad = weight.grad
+            if grad is None:
+                continue
+            state = opt.state[weight]
+            if not _is_safe(weight, grad, state):
+                return None
+            bucket = buckets[group, state.get("do_wd", True), state.get("step"), weight.device, weight.dtype]
+            bucket.weights.append(weight)
+            bucket.states.append(state)
+            bucket.strides.append(weight.stride())
     stepped = [weight.data_ptr() for bucket in buckets.values() for weight in bucket.weights]
     return buckets if len(set(stepped)) == len(stepped) else None  # fastai steps a weight each time that it is listed
 
@@ -153,7 +161,8 @@ class FusedStepper:
 
     def __call__(self, opt: Any, unless: Tensor | None = None) -> bool:
         "Do what `opt.step()` does, `unless` that flag is 1, and return True; or do nothing and return False"
-        if (rule := _update_rule(opt)) is None:
+        rule = _update_rule(opt)
+        if rule is None:
             return False
         groups = [list(listed) for listed in opt.param_lists]
         weights = list(chain.from_iterable(groups))
@@ -161,9 +170,11 @@ class FusedStepper:
         layouts = [None if gradient is None else gradient.layout for gradient in map(_gradient, weights)]
         dense = [weight for weight, layout in zip(weights, layouts, strict=True) if layout is torch.strided]
         places = (list(map(look, dense)) for look in (Tensor.data_ptr, Tensor.size, Tensor.stride))
-        forms, objects = (list(map(len, groups)), layouts, *places), _held(weights, states)
+        forms = (list(map(len, groups)), layouts, *places)
+        objects = _held(weights, states)
         if forms != self.forms or len(objects) != len(self.objects) or not all(map(is_, objects, self.objects)):
-            self.buckets, self.forms = _sorted_out(opt), forms
+            self.buckets = _sorted_out(opt)
+            self.forms = forms
         if unless is not None and any(device != unless.device for *_, device, _ in self.buckets or {}):
             return False
         hypers = list(opt.hypers)
@@ -176,8 +187,10 @@ class FusedStepper:
 
     def uncount(self) -> None:
         "The flag of the last step was set: take back Adam's count of it"
-        for state in (state for bucket in (self.buckets or {}).values() for state in bucket.states if "step" in state):
-            state["step"] -= 1
+        for bucket in (self.buckets or {}).values():
+            for state in bucket.states:
+                if "step" in state:
+                    state["step"] -= 1
 
 
 def _held(weights: list[Tensor], states: list[dict]) -> list[Any]:

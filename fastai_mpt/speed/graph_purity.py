@@ -11,24 +11,28 @@ import inspect
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from fastai.callback.hook import Hook
+from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, WrappedForward, layer_label
+from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import is_lookup_table
 from fastai_mpt.speed.graph_capture import CannotReplay
 
 # %% ../../nbs/speed/graph_purity.ipynb #e7cfbb37
-_LIBRARIES = {"torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt", "einops", "numpy"} | {
+_LIBRARIES = {
+    "torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt", "einops", "numpy",
     "abc", "builtins", "collections", "contextlib", "functools", "itertools", "math", "operator", "_operator",
     "typing", "typing_extensions", "warnings",
 }  # fmt: skip
-_EFFECTS = {"print", "open", "exec", "globals", "breakpoint", "register_hook", "retain_grad", "pin_memory"} | {
+_EFFECTS = {
+    "print", "open", "exec", "globals", "breakpoint", "register_hook", "retain_grad", "pin_memory",
     "random", "manual_seed", "set_rng_state", "fork_rng",
 }  # fmt: skip
 _CONSTANTS = (type(None), int, float, str, bytes, slice, range, Enum, torch.dtype, torch.device)
@@ -45,8 +49,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
 
-# %% ../../nbs/speed/graph_purity.ipynb #2576e333
-class _Reader:
+# %% ../../nbs/speed/graph_purity.ipynb #b74c5d4f
+class _Reader(Patched):
     "Reads all the code that a model can reach"
 
     def __init__(self, model: nn.Module) -> None:
@@ -77,69 +81,82 @@ class _Reader:
         if isinstance(value, ModuleType):
             return _is_library(value.__name__)
         if not isinstance(value, (type, FunctionType)):
-            return type(value) is type(len) and _is_library(value.__module__)
+            return type(value) is BuiltinFunctionType and _is_library(value.__module__)
         if id(value) not in self.seen:
             self.seen[id(value)] = value
-            self._read_class(value) if isinstance(value, type) else self._read_function(value)
+            if isinstance(value, type):
+                self._read_class(value)
+            else:
+                self._read_function(value)
         return True
 
-    def _read_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            for name, member in vars(base).items():
-                member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-                if not isinstance(member, FunctionType):
-                    self.unwatched.update([] if _is_library(base.__module__) else [name])
-                elif base is nn.Module and not name.startswith("_"):  # other packages add helpers of their own to it
-                    self.unwatched.update([] if _is_library(member.__module__) else [name])
-                elif name != "__init__" or base not in self.built:
-                    self.is_code(member)  # also in a library's class: users patch those
+# %% ../../nbs/speed/graph_purity.ipynb #0044ffcd
+@patch
+def _read_class(self: _Reader, kind: type) -> None:
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            if not isinstance(member, FunctionType):
+                if not _is_library(base.__module__):
+                    self.unwatched.add(name)
+            elif base is nn.Module and not name.startswith("_"):  # other packages add helpers of their own to it
+                if not _is_library(member.__module__):
+                    self.unwatched.add(name)
+            elif name != "__init__" or base not in self.built:
+                self.is_code(member)  # also in a library's class: users patch those
 
-    def _read_function(self, function: FunctionType) -> None:
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        outer = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
-        if _is_library(function.__globals__.get("__name__")):
-            for value in outer.values():
-                if isinstance(value, FunctionType):  # what a decorator wraps
-                    self.is_code(value)
-            return
-        if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
-            raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")
-        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
-            if parameter.default is not parameter.empty and not isinstance(parameter.default, _CONSTANTS):
-                outer[name] = parameter.default
-        for step in _instructions(function.__code__):
-            if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
-                raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
-            if step.opcode in dis.hasname or isinstance(step.argval, str) and step.opname == "LOAD_CONST":
-                self.names[step.argval] = function.__qualname__  # constants, for `getattr(self, 'name')`
-            if step.opcode in dis.hasname and (step.argval in _EFFECTS or step.opname == "STORE_GLOBAL"):
-                raise CannotReplay(f"{function.__qualname__} uses {step.argval!r}")
-            if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-                outer[step.argval] = function.__globals__[step.argval]
-        for name, value in outer.items():
-            if not self.is_code(value):
-                raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model")
+# %% ../../nbs/speed/graph_purity.ipynb #d946fb9f
+@patch
+def _read_function(self: _Reader, function: FunctionType) -> None:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    outer = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+    if _is_library(function.__globals__.get("__name__")):
+        for value in outer.values():
+            if isinstance(value, FunctionType):  # what a decorator wraps
+                self.is_code(value)
+        return
+    if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
+        raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")
+    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+        if parameter.default is not parameter.empty and not isinstance(parameter.default, _CONSTANTS):
+            outer[name] = parameter.default
+    for step in _instructions(function.__code__):
+        if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
+            raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
+        if step.opcode in dis.hasname or (step.opname == "LOAD_CONST" and isinstance(step.argval, str)):
+            self.names[step.argval] = function.__qualname__  # constants, for `getattr(self, 'name')`
+        if step.opcode in dis.hasname and (step.argval in _EFFECTS or step.opname == "STORE_GLOBAL"):
+            raise CannotReplay(f"{function.__qualname__} uses {step.argval!r}")
+        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
+            outer[step.argval] = function.__globals__[step.argval]
+    for name, value in outer.items():
+        if not self.is_code(value):
+            raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model")
 
-    def read_layer(self, layer: nn.Module) -> str | None:
-        "What is wrong with `layer`, if anything"
-        if isinstance(layer, (torch.jit.ScriptModule, nn.SyncBatchNorm)):
-            return "cannot be recorded"
-        if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
-            return "uses cuDNN's own dropout, whose state can move"
-        self.is_code(type(layer))
-        for name, value in vars(layer).items():
-            if name not in TORCH_OWN and not self.is_known(value):
-                if callable(value):
-                    return f"calls {name!r}, which is not part of the model"
-                self.unwatched.add(name)
-        return None
+# %% ../../nbs/speed/graph_purity.ipynb #b8dfd901
+@patch
+def read_layer(self: _Reader, layer: nn.Module) -> str | None:
+    "What is wrong with `layer`, if anything"
+    if isinstance(layer, (torch.jit.ScriptModule, nn.SyncBatchNorm)):
+        return "cannot be recorded"
+    if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+        return "uses cuDNN's own dropout, whose state can move"
+    self.is_code(type(layer))
+    for name, value in vars(layer).items():
+        if name not in TORCH_OWN and not self.is_known(value):
+            if callable(value):
+                return f"calls {name!r}, which is not part of the model"
+            self.unwatched.add(name)
+    return None
 
-    def accepts_hook(self, hook: Any) -> bool:
-        "Whether `hook` belongs to the model, as weight_norm's does"
-        owner = getattr(hook, "__self__", None)
-        if isinstance(owner, Hook):
-            return id(owner) in self.parts and owner.hook_func is not None and self.is_known(owner.hook_func)
-        return type(hook).__module__.startswith("torch.nn.utils.")
+
+@patch
+def accepts_hook(self: _Reader, hook: Any) -> bool:
+    "Whether `hook` belongs to the model, as weight_norm's does"
+    owner = getattr(hook, "__self__", None)
+    if isinstance(owner, Hook):
+        return id(owner) in self.parts and owner.hook_func is not None and self.is_known(owner.hook_func)
+    return type(hook).__module__.startswith("torch.nn.utils.")
 
 # %% ../../nbs/speed/graph_purity.ipynb #d2eb55dc
 def check_purity(model: nn.Module) -> bool:

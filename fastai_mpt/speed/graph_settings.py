@@ -13,9 +13,11 @@ from operator import attrgetter, is_
 from typing import Any
 
 from fastai.torch_core import TensorBase
+from fastcore.basics import patch
 from torch import Tensor
 
 from fastai_mpt.core.layers import GLOBAL_HOOKS, TORCH_OWN, WrappedForward, wraps_the_same
+from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.speed.graph_capture import CannotReplay
 from fastai_mpt.speed.graph_purity import WATCHED_TABLES
@@ -38,8 +40,12 @@ def outline(value: Any) -> tuple:
         return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
     raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
 
-# %% ../../nbs/speed/graph_settings.ipynb #d21c2e28
-class Settings:
+# %% ../../nbs/speed/graph_settings.ipynb #494fc1b1
+def _may_hold_tensors(value: Any) -> bool:
+    return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+
+
+class Settings(Patched):
     "The attributes of `owners` as they are now, except for the `free` ones"
 
     def __init__(self, owners: Iterable[Any], free: Iterable[Slot] = ()) -> None:
@@ -56,78 +62,99 @@ class Settings:
         self.tensors = tensors_in([value for value in self.values if _may_hold_tensors(value)])
         self.places = self._places()
 
-    def _watch(self, value: Any) -> None:
-        if isinstance(value, partial) and not isinstance(value, WrappedForward):
-            value = (value.args, value.keywords)
-        if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
-            return
-        if not isinstance(value, tuple):
-            self.tables[id(value)] = value
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
-                self._watch(item)
-
-    def _free_positions(self, tables: list) -> Iterator[int]:
-        start, names = 0, {*_RNN_CACHES, *(key for _, key in self.loose)}
-        for table in tables:
-            if isinstance(table, dict) and not names.isdisjoint(table):
-                keys = enumerate(table, start)
-                yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
-            start += len(table)
-
-    def _values(self) -> list[Any]:
-        values = list(chain.from_iterable(self.views))
-        for index in self.free:
-            values[index : index + 1] = [None]
-        return values
-
-    def _places(self) -> tuple[list[int], list[bool]]:
-        return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
-
-    def tensors_in_place(self) -> bool:
-        "Whether every tensor has the same address and `requires_grad`"
-        return self._places() == self.places
-
-    def hold(self) -> bool:
-        "Whether nothing has changed"
-        values = self._values()
-        same = len(values) == len(self.values) and all(map(is_, values, self.values))
-        return same and not any(self.empty) and self.tensors_in_place()
-
-    def _compared(self) -> list[tuple[Any, Any]]:
-        # Most tables are empty ones for hooks. They need no copy.
-        return self.saved + [(table, {}) for table in self.empty if table]
-
-    def replaced(self) -> list[tuple[Slot, Any]]:
-        "The attributes that have been given new values, each with its old one"
-        found = []
-        for table, saved in self._compared():
-            if isinstance(table, dict) and table.keys() == saved.keys():
-                keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
-                found += [((table, key), saved[key]) for key in keys]
-            elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
-                raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
-        return found
-
-    def hold_but_for_wrappers(self) -> bool:
-        "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
-        try:
-            changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
-        except CannotReplay:
-            return False
-        return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
-
-    def restore(self) -> None:
-        "Put every attribute back"
-        for table, saved in self._compared():
-            if len(table) != len(saved) or not all(map(is_, _entries(table), _entries(saved))):
-                table.clear()
-                (table.extend if isinstance(table, list) else table.update)(saved)
-
-# %% ../../nbs/speed/graph_settings.ipynb #41604238
-def _may_hold_tensors(value: Any) -> bool:
-    return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+# %% ../../nbs/speed/graph_settings.ipynb #e021a6ee
+@patch
+def _watch(self: Settings, value: Any) -> None:
+    if isinstance(value, partial) and not isinstance(value, WrappedForward):
+        value = (value.args, value.keywords)
+    if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
+        return
+    if not isinstance(value, tuple):
+        self.tables[id(value)] = value
+    entries = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in entries:
+        if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
+            self._watch(item)
 
 
+@patch
+def _free_positions(self: Settings, tables: list) -> Iterator[int]:
+    start = 0
+    names = {*_RNN_CACHES, *(key for _, key in self.loose)}
+    for table in tables:
+        if isinstance(table, dict) and not names.isdisjoint(table):
+            keys = enumerate(table, start)
+            yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
+        start += len(table)
+
+# %% ../../nbs/speed/graph_settings.ipynb #0dc50876
+@patch
+def _values(self: Settings) -> list[Any]:
+    values = list(chain.from_iterable(self.views))
+    for index in self.free:
+        values[index : index + 1] = [None]
+    return values
+
+
+@patch
+def _places(self: Settings) -> tuple[list[int], list[bool]]:
+    return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
+
+
+@patch
+def tensors_in_place(self: Settings) -> bool:
+    "Whether every tensor has the same address and `requires_grad`"
+    return self._places() == self.places
+
+
+@patch
+def hold(self: Settings) -> bool:
+    "Whether nothing has changed"
+    values = self._values()
+    same = len(values) == len(self.values) and all(map(is_, values, self.values))
+    return same and not any(self.empty) and self.tensors_in_place()
+
+# %% ../../nbs/speed/graph_settings.ipynb #73aab681
+@patch
+def _compared(self: Settings) -> list[tuple[Any, Any]]:
+    # Most tables are empty ones for hooks. They need no copy.
+    return self.saved + [(table, {}) for table in self.empty if table]
+
+
+@patch
+def replaced(self: Settings) -> list[tuple[Slot, Any]]:
+    "The attributes that have been given new values, each with its old one"
+    found = []
+    for table, saved in self._compared():
+        if isinstance(table, dict) and table.keys() == saved.keys():
+            keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
+            found += [((table, key), saved[key]) for key in keys]
+        elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
+            raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
+    return found
+
+
+@patch
+def hold_but_for_wrappers(self: Settings) -> bool:
+    "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
+    try:
+        changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
+    except CannotReplay:
+        return False
+    return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
+
+# %% ../../nbs/speed/graph_settings.ipynb #5a536ba4
 def _entries(table: Any) -> Iterable[Any]:
     return chain(table, table.values()) if isinstance(table, dict) else table
+
+
+@patch
+def restore(self: Settings) -> None:
+    "Put every attribute back"
+    for table, saved in self._compared():
+        if len(table) != len(saved) or not all(map(is_, _entries(table), _entries(saved))):
+            table.clear()
+            if isinstance(table, list):
+                table.extend(saved)
+            else:
+                table.update(saved)

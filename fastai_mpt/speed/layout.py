@@ -19,20 +19,17 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
-from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, weights_of, wrapped
+from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, Wrappers, weights_of
 from fastai_mpt.core.messages import Unsuitable
 from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import map_tensors, storages_in
 from fastai_mpt.core.writes import written_by
 
-# %% ../../nbs/speed/layout.ipynb #c8d88783
+# %% ../../nbs/speed/layout.ipynb #82885421
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-_SEE_MEMORY = {"as_strided", "as_strided_", "dropout", "alpha_dropout", "rand_like", "randn_like", "bernoulli", "rrelu"}
-_VIEW_OR_COPY = {"flatten", "reshape", "reshape_as", "contiguous"}
-_SEE_MEMORY |= {"bernoulli_", "uniform_", "normal_", "data_ptr", "stride"}
 
 
-def _ranks(modules: Iterable[nn.Module]) -> set[int]:
+def _image_ndims(modules: Iterable[nn.Module]) -> set[int]:
     return {len(module.kernel_size) + 2 for module in modules if isinstance(module, CONVOLUTIONS)}
 
 
@@ -42,8 +39,8 @@ def _is_last(tensor: Tensor) -> bool:
     return tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.ndim])
 
 
-def _to_last(ranks: Collection[int], tensor: Tensor) -> Tensor:
-    is_image = tensor.ndim in ranks and tensor.is_floating_point() and tensor.layout == torch.strided
+def _to_last(ndims: Collection[int], tensor: Tensor) -> Tensor:
+    is_image = tensor.ndim in ndims and tensor.is_floating_point() and tensor.layout == torch.strided
     # Not `.contiguous`, which does nothing for one channel.
     return tensor.to(memory_format=_CHANNELS_LAST[tensor.ndim]) if is_image else tensor
 
@@ -51,7 +48,7 @@ def _to_last(ranks: Collection[int], tensor: Tensor) -> Tensor:
 def _to_plain(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if tensor.layout == torch.strided else tensor
 
-
+# %% ../../nbs/speed/layout.ipynb #a32a9199
 def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -> Tensor:
     "A mask is drawn in memory order, and the same seed must give the same one"
     if not _is_last(input):
@@ -61,6 +58,13 @@ def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -
     output = _to_last(_CHANNELS_LAST, forward(input.contiguous()))
     return input.copy_(output) if dropout.inplace else output
 
+# %% ../../nbs/speed/layout.ipynb #c8d88783
+_SEE_MEMORY = {
+    "as_strided", "as_strided_", "data_ptr", "stride",
+    "dropout", "alpha_dropout", "rrelu", "rand_like", "randn_like", "bernoulli", "bernoulli_", "uniform_", "normal_",
+}  # fmt: skip
+_VIEW_OR_COPY = {"flatten", "reshape", "reshape_as", "contiguous"}
+
 
 class _Inspection(Mode):
     "Follows the activations that the layout has changed, and puts back the order of any whose order would show"
@@ -69,8 +73,8 @@ class _Inspection(Mode):
         super().__init__()
         self.storages: WeakSet = WeakSet()
         self.tensors: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self.twins: WeakKeyDictionary = WeakKeyDictionary()  # memory that would be one in the plain layout
-        self.stale: WeakSet = WeakSet()  # whose twin has been written
+        self.paired: WeakKeyDictionary = WeakKeyDictionary()  # memory that would be one in the plain layout
+        self.stale: WeakSet = WeakSet()  # whose other half has been written
         self.objection: str | None = None
 
     def _is_changed(self, x: Any) -> bool:
@@ -78,7 +82,8 @@ class _Inspection(Mode):
         return is_dense and x.untyped_storage() in self.storages and not x.is_contiguous()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in _SEE_MEMORY and args and self._is_changed(args[0]):
             self.objection = f"the model's call of {name} would see another order"
             args[0].data = args[0].data.contiguous()
@@ -86,14 +91,16 @@ class _Inspection(Mode):
             if self.stale and not self.stale.isdisjoint(storages_in((args, kwargs))):
                 raise Unsuitable("it writes through a view that would be a copy")
             for written in storages_in(written_by(func, args, kwargs)):
-                self.stale.update(twin for other in self.twins.get(written, ()) if (twin := other()) is not None)
+                others = [other() for other in self.paired.get(written, ())]
+                self.stale.update(other for other in others if other is not None)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             with torch._C.DisableTorchFunction():
                 if name in _VIEW_OR_COPY and self._is_changed(args[0]):
-                    pair = args[0].untyped_storage(), result.untyped_storage()
-                    for one, other in (pair, pair[::-1]) if pair[0] is not pair[1] else ():
-                        self.twins.setdefault(one, []).append(ref(other))
+                    source, reshaped = args[0].untyped_storage(), result.untyped_storage()
+                    if reshaped is not source:
+                        self.paired.setdefault(source, []).append(ref(reshaped))
+                        self.paired.setdefault(reshaped, []).append(ref(source))
                 if _is_last(result):
                     self.storages.update(set(storages_in(result)) - set(storages_in((args, kwargs))))
                 if self._is_changed(result):
@@ -106,39 +113,45 @@ class _Inspection(Mode):
             self.objection = "the model would keep an activation in that order"
             tensor.data = tensor.data.contiguous()
 
-# %% ../../nbs/speed/layout.ipynb #a200c4a9
+# %% ../../nbs/speed/layout.ipynb #e96e020c
 def _plain_copy(tensor: Tensor) -> Tensor:
-    if tensor.ndim not in _CHANNELS_LAST or (copy := _to_plain(tensor)) is tensor:
+    if tensor.ndim not in _CHANNELS_LAST:
         return tensor
-    vars(copy).update(vars(tensor))  # fastai's `SequentialEx` passes its input on as `.orig`
+    copy = _to_plain(tensor)
+    if copy is not tensor:
+        vars(copy).update(vars(tensor))  # fastai's `SequentialEx` passes its input on as `.orig`
     return copy
 
 
 def _last_again(conv: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     def convert(tensor: Tensor) -> Tensor:
-        if (copy := _to_last(_CHANNELS_LAST, tensor)) is not tensor and copy.requires_grad:
+        copy = _to_last(_CHANNELS_LAST, tensor)
+        if copy is not tensor and copy.requires_grad:
             copy.register_hook(_to_plain)  # for the gradient hooks that a hook may have added
         return copy
 
     return forward(*map_tensors(convert, args), **kwargs)
 
-
+# %% ../../nbs/speed/layout.ipynb #a200c4a9
 class _Watchers:
     "The hooks that only watch a model's layers or convolution weights; quick to find while none comes or goes"
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules, self.keys = modules, list[int]()
+        self.modules = modules
+        self.keys: list[int] = []  # of all hooks, when they were last sorted out
         self.convolutions = [module for module in modules if isinstance(module, CONVOLUTIONS)]
         self.tables = [*GLOBAL_HOOKS, *(getattr(module, name) for module in modules for name in HOOK_TABLES)]
         self.weights = [p for conv in self.convolutions for p in weights_of(conv)]
         self.hooked: list[nn.Module] = []  # in their forward pass
         self.of_gradients: list[tuple[dict, int]] = []
 
-    def allow_it(self) -> bool:
+    def allow_layout(self) -> bool:
         "Whether the layout can be used. A copy would hide what an in-place layer does"
         tables = filter(None, chain(self.tables, map(attrgetter("_backward_hooks"), self.weights)))
-        if (keys := list(chain.from_iterable(tables))) != self.keys:
-            self.keys, found = keys, ModelHooks(self.modules).watchers
+        keys = list(chain.from_iterable(tables))
+        if keys != self.keys:
+            self.keys = keys
+            found = ModelHooks(self.modules).watchers
             forward = {id(getattr(module, name)): module for module in self.modules for name in HOOK_TABLES[:2]}
             self.hooked = list({forward[id(table)]: None for table, _ in found if id(table) in forward})
             self.hooked = [module for module in self.hooked if module is not self.modules[0]]
@@ -154,8 +167,8 @@ class _Watchers:
 
         with ExitStack() as stack:
             stack.enter_context(replaced_hooks(self.of_gradients, lambda table, key: partial(on_copies, table[key])))
-            if self.hooked and self.allow_it():
-                stack.enter_context(wrapped((conv, _last_again) for conv in self.convolutions))
+            if self.hooked and self.allow_layout():
+                stack.enter_context(Wrappers((conv, _last_again) for conv in self.convolutions))
                 for module in self.hooked:
                     for register in (module.register_forward_pre_hook, module.register_forward_hook):
                         stack.enter_context(register(lambda *call: map_tensors(_plain_copy, call[-1]), prepend=True))
@@ -166,8 +179,10 @@ class Layout:
     "Channels-last activations in `modules`, the first of which is the model. If it `is_asked` for, nothing is checked"
 
     def __init__(self, modules: list[nn.Module], is_asked: bool) -> None:
-        self.modules, self.is_asked = modules, is_asked
-        self.convert, self.watchers = partial(_to_last, _ranks(modules)), _Watchers(modules)
+        self.modules = modules
+        self.is_asked = is_asked
+        self.convert = partial(_to_last, _image_ndims(modules))
+        self.watchers = _Watchers(modules)
         self.objection: str | None = None  # what the last inspected batch showed against the layout
 
     def layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
@@ -180,7 +195,7 @@ class Layout:
 
     def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, computed in channels-last"
-        if not (self.is_asked or self.watchers.allow_it()):
+        if not (self.is_asked or self.watchers.allow_layout()):
             return forward(*args, **kwargs)
         with self.in_backward():
             args, kwargs = map_tensors(self.convert, (args, kwargs))
@@ -188,7 +203,7 @@ class Layout:
 
     def inspected(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "The same, while looking for code that would notice"
-        if self.is_asked or not self.watchers.allow_it():
+        if self.is_asked or not self.watchers.allow_layout():
             return self.run(model, forward, *args, **kwargs)
         with _Inspection() as inspection:
             output = self.run(model, forward, *args, **kwargs)

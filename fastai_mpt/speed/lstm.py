@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
 
-# %% ../../nbs/speed/lstm.ipynb #d67fae82
+# %% ../../nbs/speed/lstm.ipynb #cb3e1220
 def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     "The hidden and the cell states, from the given ones on, and each step's gates"
     hiddens, cells = [hidden], [cell]
@@ -28,8 +28,12 @@ def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tup
         admit, keep, fresh, emit = admit.sigmoid(), keep.sigmoid(), fresh.tanh(), emit.sigmoid()
         cells.append(torch.addcmul(keep * cells[-1], admit, fresh))
         hiddens.append((emit * cells[-1].tanh()).to(weight.dtype))
-        gates += admit, keep, fresh, emit
+        gates.extend([admit, keep, fresh, emit])
     return torch.stack(hiddens), torch.stack(cells), torch.stack(gates).unflatten(0, (-1, 4))
+
+# %% ../../nbs/speed/lstm.ipynb #d67fae82
+_through_sigmoid = torch.ops.aten.sigmoid_backward.default
+_through_tanh = torch.ops.aten.tanh_backward.default
 
 
 class _Recurrence(torch.autograd.Function):
@@ -46,11 +50,15 @@ class _Recurrence(torch.autograd.Function):
         *inputs, hiddens, cells, gates = ctx.saved_tensors
         if torch.is_grad_enabled():  # a gradient penalty differentiates this pass, so it needs the states' history
             hiddens, cells, gates = _unroll(*inputs)
-        weight, (d_outputs, d_cell) = inputs[-1], gradients
-        transposed, d_hidden, d_steps = weight.T.contiguous(), torch.zeros_like(d_cell), []
+        weight = inputs[-1]
+        transposed = weight.T.contiguous()
+        d_outputs, d_cell = gradients
+        d_hidden = torch.zeros_like(d_cell)
+        d_steps = []
         for step in reversed(range(len(gates))):
             admit, keep, fresh, emit = gates[step]
-            d_hidden, squashed = widen(d_outputs[step]) + d_hidden, cells[step + 1].tanh()
+            d_hidden = widen(d_outputs[step]) + d_hidden
+            squashed = cells[step + 1].tanh()
             d_cell = d_cell + _through_tanh(d_hidden * emit, squashed)
             d_gates = (
                 _through_sigmoid(d_cell * fresh, admit),
@@ -59,29 +67,31 @@ class _Recurrence(torch.autograd.Function):
                 _through_sigmoid(d_hidden * squashed, emit),
             )
             d_steps.append(torch.cat(d_gates, dim=1).to(weight.dtype))
-            d_hidden, d_cell = (transposed @ d_steps[-1].T).T, d_cell * keep
+            d_hidden = (transposed @ d_steps[-1].T).T
+            d_cell = d_cell * keep
         d_inflow = torch.stack(d_steps[::-1])
         before = hiddens[:-1].flatten(0, 1)
         d_weight = d_inflow.reshape(len(before), -1).T @ before if ctx.needs_input_grad[-1] else None
         return d_inflow, d_hidden, d_cell, d_weight
 
-
-_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward.default, torch.ops.aten.tanh_backward.default
-
-# %% ../../nbs/speed/lstm.ipynb #4d06d586
+# %% ../../nbs/speed/lstm.ipynb #e1a69721
 def _direction(
     x: Tensor, hidden: Tensor, cell: Tensor, weights: Sequence[Tensor], backwards: bool
 ) -> tuple[Tensor, ...]:
     "One layer's outputs in one direction, and its last hidden and cell state"
     input_weight, hidden_weight, *biases = weights
-    inflow = F.linear(x.flip(0) if backwards else x, input_weight, biases[0] + biases[1] if biases else None)
+    if backwards:
+        x = x.flip(0)
+    bias = biases[0] + biases[1] if biases else None
+    inflow = F.linear(x, input_weight, bias)
     dtype = inflow.dtype  # autocast's choice, if it is on
     with torch.autocast(x.device.type, enabled=False):
         state = hidden.to(dtype, copy=True), widen(cell).clone()  # the model may overwrite its own before backward
         outputs, cell = _Recurrence.apply(inflow, *state, hidden_weight.to(dtype))
-    return outputs.flip(0) if backwards else outputs, outputs[-1], cell.to(dtype)
+    in_order = outputs.flip(0) if backwards else outputs
+    return in_order, outputs[-1], cell.to(dtype)
 
-
+# %% ../../nbs/speed/lstm.ipynb #2bc06e64
 def _lstm(
     x: Tensor,
     state: Sequence[Tensor],
@@ -94,18 +104,23 @@ def _lstm(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     "What `torch.lstm` does with a padded batch"
-    x, directions, each = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, 4 if has_biases else 2
+    if batch_first:
+        x = x.transpose(0, 1)
+    directions = [False, True] if bidirectional else [False]
+    each = 4 if has_biases else 2  # weights for one direction of one layer
     runs: list[tuple[Tensor, ...]] = []
     for layer in range(layers):
         x = F.dropout(x, dropout, training and layer > 0).contiguous()
-        for backwards in (False, True)[:directions]:
+        for backwards in directions:
             at = len(runs)
             runs.append(_direction(x, state[0][at], state[1][at], weights[at * each : (at + 1) * each], backwards))
-        x = torch.cat([outputs for outputs, *_ in runs[-directions:]], dim=2)
+        x = torch.cat([outputs for outputs, *_ in runs[-len(directions) :]], dim=2)
     _, hiddens, cells = zip(*runs, strict=True)
-    return x.transpose(0, 1) if batch_first else x, torch.stack(hiddens), torch.stack(cells)
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, torch.stack(hiddens), torch.stack(cells)
 
-
+# %% ../../nbs/speed/lstm.ipynb #58c71925
 class _Rerouted(Mode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_padded_lstm = func is torch.lstm and not kwargs and not isinstance(args[1], Tensor) and args[0].numel() > 0
