@@ -107,8 +107,8 @@ def merge(self: Gradients) -> None:
             continue
         p.grad = earlier
         if fresh is not None:
-            sums.append(earlier)
-            terms.append(fresh)
+            sums += [earlier]
+            terms += [fresh]
     if sums:
         with torch.no_grad():
             torch._foreach_add_(sums, terms)
@@ -217,7 +217,8 @@ def _refuse_second_pass(nothing: None) -> Tensor:
 def free_graph(loss: Tensor) -> None:
     "Free the tensors that the graph of `loss` has saved"
     for node in upstream(loss):
-        for name in _saved_attributes(type(node)):
+        node_type: type = type(node)
+        for name in _saved_attributes(node_type):
             saved = getattr(node, name)
             for tensor in saved if isinstance(saved, (tuple, list)) else [saved]:
                 with suppress(RuntimeError):  # it is absent, or checkpointing has dropped it already

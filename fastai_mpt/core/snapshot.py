@@ -156,10 +156,18 @@ def tensors(self: Snapshot, slots: Iterable[tuple[dict, str]], undo: list[Run] |
     for table, name in slots:
         value = table[name] if name in table else None
         if type(value) is Tensor:
-            found.append(value)
+            found += [value]
         elif value is not None:
             self._walk(value, found, undo, seen)
-    return list(filter(_is_state, found))
+    state = []
+    for tensor in found:
+        if type(tensor) is not Tensor:
+            is_state = _is_state(tensor)
+        else:  # the same without a call, since every buffer comes by here in every batch
+            is_state = not tensor.requires_grad and tensor.layout is torch.strided
+        if is_state:
+            state += [tensor]
+    return state
 
 # %% ../../nbs/core/snapshot.ipynb #4fd6d922
 @patch
