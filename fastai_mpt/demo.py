@@ -26,14 +26,12 @@ from fastai.vision.learner import create_vision_model
 from fastai.vision.utils import verify_images
 from sklearn.datasets import load_digits
 
+from fastai_mpt.ask.borrow import Loan
+from fastai_mpt.ask.measure import step_peak
 from fastai_mpt.core.display import Table
 from fastai_mpt.core.messages import format_bytes, say
-from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.plan.options import Options
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import plan_of, rehearse
 
-# %% ../nbs/demo.ipynb #fa0b0b62
+# %% ../nbs/demo.ipynb #55b8846e
 def digits(size: int = 32, bs: int = 64, classes: tuple[int, ...] = tuple(range(10)), repeats: int = 1) -> DataLoaders:
     "scikit-learn's digits as three-channel images of `size` pixels: a fifth to validate, the rest `repeats` times"
     data = load_digits()
@@ -46,7 +44,7 @@ def digits(size: int = 32, bs: int = 64, classes: tuple[int, ...] = tuple(range(
     dls.c = len(classes)
     return dls
 
-
+# %% ../nbs/demo.ipynb #7bbb6bbf
 def image_folders(path: Path, size: int) -> DataLoaders:
     "The images under `path`, labelled by the folder that each is in, with a fifth for validation"
     if not path.is_dir():
@@ -65,7 +63,7 @@ def image_folders(path: Path, size: int) -> DataLoaders:
     block = DataBlock(blocks, get_y=parent_label, splitter=RandomSplitter(seed=0), item_tfms=Resize(size))
     return block.dataloaders(files, bs=min(64, len(files) // 4))
 
-
+# %% ../nbs/demo.ipynb #fdfd6792
 def run_demo(data: Path | None = None, epochs: int = 3) -> str:
     "Train a ResNet-18 twice, and return the table that compares the two fits"
     size, repeats = (64, 1) if default_device().type == "cpu" else (128, 8)  # a card needs more work
@@ -80,12 +78,11 @@ def run_demo(data: Path | None = None, epochs: int = 3) -> str:
         say(f"\nResNet-18 at {size} px, {name}")
         start = time.perf_counter()
         learn.fit_one_cycle(epochs, 2e-3)
-        seconds, plan = time.perf_counter() - start, plan_of(learn)
-        with rehearse(learn) as stage:
-            memory, least = format_bytes(step_peak(stage, plan)), ""
+        seconds, least = time.perf_counter() - start, ""
+        with Loan(learn) as loan:
+            peak, plan = step_peak(loan, loan.own(), batch := loan.first_batch())
             if name != "fp32":
-                saving = Options.of(precision=plan.precision, memory="least")
-                least = format_bytes(step_peak(stage, plan_for_analysis(stage, saving)))
-        columns.append([plan.precision, f"{seconds:.1f} s", memory, least, f"{learn.final_record[-1]:.1%}"])
+                least = format_bytes(step_peak(loan, loan.asking(plan.precision, memory="least"), batch)[0])
+        columns.append([plan.precision, f"{seconds:.1f} s", format_bytes(peak), least, f"{learn.final_record[-1]:.1%}"])
     labels = ["precision", "time of the whole fit", "peak memory of a step", "the same with memory='least'", "accuracy"]
     return Table("", ["", "fp32", "to_mpt()"], "lrr", list(zip(labels, *columns, strict=True))).text()

@@ -8,15 +8,17 @@ __all__ = []
 # %% ../../nbs/ask/advice.ipynb #3f9c36be
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fastai_mpt.ask.borrow import call_for
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.levers.lever import offers
-from fastai_mpt.plan.options import Options, new_levers, wants_determinism
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.core.memory_use import free_host_bytes
+from fastai_mpt.core.messages import format_bytes
+from fastai_mpt.options import Options
+from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/advice.ipynb #3d93d758
 @dataclass
@@ -39,7 +41,8 @@ class Measured:
     has_warps: bool = False  # among the batch transforms, and they can be dropped
     loads_files: bool = False
     could_search: bool = False  # whether the work is convolutions whose shapes stay the same
-    levers: dict[str, Any] = field(default_factory=new_levers)
+    cached_bytes: int = 0  # of decoded files
+    turned_away: int = 0  # bytes that did not fit the cache
     activations: int = 0  # bytes
     free_bytes: float = math.inf  # on the device, at the peak of a step
     padding: tuple[str, float] | None = None  # the worst shape's fix, and its share of the arithmetic
@@ -57,7 +60,7 @@ class Measured:
         parts["overhead"] = max(0.0, self.total - sum(parts.values()))
         return {limit: seconds / self.total for limit, seconds in parts.items()}
 
-
+# %% ../../nbs/ask/advice.ipynb #a6323502
 @dataclass
 class Change:
     "Something to try"
@@ -74,7 +77,7 @@ _LIMITS = {
     "arithmetic": "goes to matrix products and convolutions",
 }
 
-# %% ../../nbs/ask/advice.ipynb #a6323502
+
 def verdict(run: Measured) -> tuple[str, str]:
     "The main limit, and one sentence about it"
     limit, share = max(run.limits().items(), key=lambda item: item[1])
@@ -99,14 +102,10 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
     return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
-# %% ../../nbs/ask/advice.ipynb #2b74492a
+# %% ../../nbs/ask/advice.ipynb #c2e53142
 def _call(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
-    options = run.options or Options()
-    kept = {"keep_fp32": list(options.keep_fp32)} if options.keep_fp32 else {}
-    named = {"precision": options.precision} if options.precision != "auto" else {}
-    arguments = named | options.asked | options.scaling | kept | options.changed() | arguments
-    return f"learn.to_mpt({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+    return "learn." + call_for((run.options or Options()).arguments() | arguments)
 
 
 def _data_changes(run: Measured) -> Iterator[Change]:
@@ -115,6 +114,13 @@ def _data_changes(run: Measured) -> Iterator[Change]:
         gain = _gain(share["loader"] * (1 - max(1, run.workers) / max(2, workers)))
         code = f"learn.dls.loaders = [dl.new(num_workers={workers}) for dl in learn.dls.loaders]"
         yield Change(gain, "Load batches in more processes.", code)
+    more = min(1.1 * run.turned_away, free_host_bytes() / 2)
+    if run.loads_files and (run.options is None or run.options.loader is False):
+        why = "Decode each file once, and keep it in host memory."
+        yield Change(_gain(share["loader"] / 2), why, _call(run, loader="auto"))
+    elif more > 0.2 * run.cached_bytes:
+        why = "Let the loader keep more of the decoded files."
+        yield Change(_gain(share["loader"] / 2), why, _call(run, loader=format_bytes(run.cached_bytes + more)))
     if run.has_warps:
         code = (
             "tfms = learn.dls.train.after_batch\ntfms.fs = L(t for t in tfms.fs if not isinstance(t, AffineCoordTfm))"
@@ -128,9 +134,8 @@ def _data_changes(run: Measured) -> Iterator[Change]:
             _gain(per_step * (1 - run.batch_size / size)), why, f"learn.dls.train = learn.dls.train.new(bs={size})"
         )
 
-
-def _changes(run: Measured) -> Iterator[Change]:
-    yield from _data_changes(run)
+# %% ../../nbs/ask/advice.ipynb #c6ae6526
+def _step_changes(run: Measured) -> Iterator[Change]:
     limits, plan = run.limits(), run.plan
     stock_step = 0.0 if plan.fused else 0.75 * run.seconds["optimizer"] / run.total
     if run.hardware.drawback(plan.precision) and plan.precision != run.hardware.candidate:
@@ -138,25 +143,40 @@ def _changes(run: Measured) -> Iterator[Change]:
         yield Change(_gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio))), why, "learn.to_mpt()")
     elif run.options is None or run.options.precision == "fp32":
         ceiling = precision_ceiling(run)[0] if plan.precision == "fp32" else 1.0
-        saved = 0.75 * (1 - 1 / ceiling) + stock_step * run.can_fuse
+        saved = 0.75 * (1 - 1 / ceiling) + (stock_step if run.can_fuse else 0)
         yield Change(
             _gain(saved), "Let to_mpt choose the precision and the layout, and fuse the step.", "learn.to_mpt()"
         )
     if run.options and not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
-    for saved, why, arguments in filter(None, (advise(run) for advise in offers(run.levers, "advise").values())):
-        yield Change(_gain(saved), why, _call(run, **arguments))
+    elif run.options and not plan.fused:
+        yield Change(_gain(stock_step), "Fuse the optimizer step.", _call(run, fused=True))
+    if run.can_compile and not (run.options and run.options.compile):
+        why = "Merge the small operations between matrix products. It pays on long fits only."
+        yield Change(_gain(0.3 * limits["memory traffic"]), why, _call(run, compile=True))
+    if run.hardware.kind == "cuda" and run.options is None:
+        passes = (run.seconds["forward"] + run.seconds["backward"]) / run.total
+        why = "Let to_mpt start the model's operations together, as a CUDA graph, if its batches keep their shape."
+        yield Change(_gain(0.6 * min(limits["overhead"], passes)), why, "learn.to_mpt()")
+    if run.free_bytes <= run.activations and not plan.memory:
+        why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
+        yield Change(_gain(-0.3), why, _call(run, memory="least"))
     if run.padding:
         code, work = run.padding
         yield Change(_gain(limits["arithmetic"] * work * 0.3), "Pad the sizes that slow tensor cores down.", code)
+
+# %% ../../nbs/ask/advice.ipynb #fa812e0c
+def _changes(run: Measured) -> list[Change]:
+    return [*_data_changes(run), *_step_changes(run)]
 
 
 def changes(run: Measured) -> list[Change]:
     "At most five changes that should each gain a tenth or more, best first, or that make room where there is none"
     worthwhile = (change for change in _changes(run) if change.gain >= 1.1 or change.gain < 1)
     found = sorted(worthwhile, key=lambda change: -change.gain)
-    if run.hardware.kind == "cuda" and run.could_search and not (torch.backends.cudnn.benchmark or wants_determinism()):
+    repeats = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    if run.hardware.kind == "cuda" and run.could_search and not (torch.backends.cudnn.benchmark or repeats):
         why = "The batches keep their shape, so let cuDNN time its ways to convolve once, and keep the fastest."
         found = [*found[:4], Change(1.0, why, "torch.backends.cudnn.benchmark = True")]
     return found[:5]

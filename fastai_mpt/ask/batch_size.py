@@ -17,20 +17,15 @@ from typing import Any
 import matplotlib.pyplot as plt
 from fastai.learner import Learner
 
+from fastai_mpt.ask.borrow import Loan, analysis, resized, with_progress
+from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
 from fastai_mpt.core.arguments import check_choice, check_number, parse_size
 from fastai_mpt.core.device import allocator, empty_cache, is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.memory_use import free_bytes, within_the_card
 from fastai_mpt.core.messages import format_bytes
-from fastai_mpt.core.scopes import learner_device
-from fastai_mpt.core.tensors import batch_size, storage_bytes
-from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.measure.step import step_parts
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import analysis, loader_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.core.tensors import batch_size, elements, tensors_in
 
 # %% ../../nbs/ask/batch_size.ipynb #871e3a9d
 @dataclass
@@ -53,7 +48,8 @@ class BatchSizes(Result):
     limited_by: str
     trials: list[SizeTrial]
     frozen: bool = False  # whether some layers were frozen
-    largest_in_fp32: int | None = None  # in stock fastai, if the Learner computes in another way
+    sample_shape: tuple[int, ...] = ()  # of one sample's first input, as it was tried
+    samples_seen: int = 0  # of which that was the largest
 
     def blocks(self) -> list[Any]:
         rows = [
@@ -65,15 +61,17 @@ class BatchSizes(Result):
             ]
             for t in self.trials
         ]
-        stock = "" if self.largest_in_fp32 is None else f"; in plain fp32 it is {self.largest_in_fp32}"
+        shape = "×".join(map(str, self.sample_shape)) or "1"
         words = (
-            f"The largest batch is {self.largest}, limited by {self.limited_by}{stock}. The fastest is {self.fastest}."
+            f"The largest batch is {self.largest}, limited by {self.limited_by}. The fastest is {self.fastest}. "
+            f"That is for samples of {'shape' if len(self.sample_shape) > 1 else 'length'} {shape}, "
+            f"the largest of the {self.samples_seen:,} that were read."
         )
         if self.frozen:
             words += " This is with frozen layers. For fine_tune, call learn.unfreeze() first: it needs more memory."
         title = f"The sizes that were tried, within {format_bytes(self.usable_bytes)}"
         table = Table("", ["batch", "memory", "samples/s", "fits"], "rrrl", rows)
-        return [Text(words, f"bs={self.fastest}"), *[Details(title, [table])] * (len(rows) > 1)]
+        return [Text(words, f"bs={self.fastest}"), Details(title, [table])]
 
     def plot(self) -> Any:
         "Plot speed and memory against the batch size"
@@ -90,59 +88,58 @@ class BatchSizes(Result):
             ax.legend()
         return axes
 
-# %% ../../nbs/ask/batch_size.ipynb #e28ddafc
-def _device_budget(learn: Learner) -> float:
-    free = free_bytes(device := learner_device(learn))
-    if not allocator(device):  # a host kills where a card raises, and the libraries' scratch space is not counted
-        return free / 2
-    return free + storage_bytes(
-        [p for p in weights_of(learn.model) if p.device.type == device.type]
-    )  # those are part of each step
-
-
-def _check_batch_first(loader: Any, stage: Rehearsal, samples: int) -> None:
-    found = batch_size(stage.batch[0])
-    expected = getattr(loader, "bs", None) or getattr(loader, "batch_size", None)
-    if expected and found not in (expected, samples):
+# %% ../../nbs/ask/batch_size.ipynb #b951d1ed
+def _largest_samples(loan: Loan, samples: int) -> tuple[tuple, int]:
+    "The batch whose samples are largest, and the number of samples that were read"
+    largest, seen, sizes = loan.first_batch(), 0, set()
+    expected = getattr(loan.loader, "bs", None) or getattr(loan.loader, "batch_size", None)
+    if expected and batch_size(largest) not in (expected, samples):
         raise ValueError(
             f"bs_find needs the samples along the first axis, but a batch of {expected} has an input of length "
-            f"{found}. Make the model's inputs batch-first."
+            f"{batch_size(largest)}. Make the model's inputs batch-first."
         )
+    for batch in loan.read(20_000):
+        seen += batch_size(batch)
+        sizes.add(size := elements(batch) / batch_size(batch))
+        if size > elements(largest) / batch_size(largest):
+            largest = batch
+        if seen >= (20_000 if len(sizes) > 1 else 1_000):
+            break
+    return largest, seen
 
 
-def _speeds(stage: Rehearsal, plan: Plan, size: int) -> list[float]:
-    stage.use(*stage.batch, size)
-    opt = stage.spare_optimizer()
-    return [size / sum(step_parts(stage, plan, opt).values()) for _ in range(4)][1:]  # the first makes its state
+def _device_budget(loan: Loan) -> float:
+    free = free_bytes(loan.device)
+    if not allocator(loan.device):  # a host kills where a card raises, and the libraries' scratch space is not counted
+        return free / 2
+    return free + weight_bytes(loan.model)  # those are part of each step
+
+# %% ../../nbs/ask/batch_size.ipynb #59fb6754
+def _speeds(loan: Loan, batch: tuple, size: int) -> list[float]:
+    return [size / seconds for seconds in step_seconds(loan, loan.own(), resized(batch, size), 3)]
 
 
-def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], float]) -> int:
-    "The smallest size within `noise` of the best. A best speed only counts if a second timing bears it out"
-    confirmed: set[int] = set()
-    while (leader := max(trials, key=attrgetter("samples_per_second"))).size not in confirmed:
-        confirmed.add(leader.size)
-        leader.samples_per_second = min(leader.samples_per_second or 0, time_again(leader.size))
-    return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
-
-
-def _try(stage: Rehearsal, plan: Plan, size: int, usable: float, spreads: list[float] | None) -> SizeTrial:
+def _try(loan: Loan, batch: tuple, size: int, usable: float, spreads: list[float]) -> SizeTrial:
+    "The trial of `size`. The noise of its timings goes into `spreads`"
+    own = loan.mpt and loan.mpt.plan
+    may_save = loan.options.memory != "auto" or loan.options.part_size or (own and (own.memory or own.part_size))
     try:
-        with within_the_card(stage.device):
-            stage.use(*stage.batch, size)
-            peak = step_peak(stage, plan, limit=usable)
-        if peak > usable or spreads is None:
-            return SizeTrial(size, peak <= usable, peak)
-        speeds = _speeds(stage, plan, size)
-        spreads.append(1 - min(speeds) / max(speeds))
-        return SizeTrial(size, True, peak, median(speeds))
+        with within_the_card(loan.device):
+            peak, plan = step_peak(loan, loan.own(), resized(batch, size), usable)
+        if peak > usable:
+            return SizeTrial(size, False, peak)
+        if may_save or not (plan.memory or plan.part_size):
+            speeds = _speeds(loan, batch, size)
+            spreads.append(1 - min(speeds) / max(speeds))
+            return SizeTrial(size, True, peak, median(speeds))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
     gc.collect()  # here, where the error no longer holds the batch
-    empty_cache(stage.device)
+    empty_cache(loan.device)
     return SizeTrial(size, False)
 
-
+# %% ../../nbs/ask/batch_size.ipynb #826fc89a
 def _next_size(trials: list[SizeTrial], usable: float, limit: int) -> int | None:
     fitting = sorted((trial for trial in trials if trial.fits), key=lambda trial: trial.size)
     if not fitting:
@@ -157,14 +154,14 @@ def _next_size(trials: list[SizeTrial], usable: float, limit: int) -> int | None
     size -= size % (8 if size >= 8 else 2)
     return size if size > last.size else None
 
-# %% ../../nbs/ask/batch_size.ipynb #9e75a274
-def _search(stage: Rehearsal, plan: Plan, usable: float, limit: int, spreads: list[float] | None) -> list[SizeTrial]:
-    "The trials in order of size; without `spreads` to note their noise in, they are not timed"
-    trials: list[SizeTrial] = []
-    for _ in with_progress(range(2 * int(limit).bit_length() + 2), stage.learn):  # doubling, then halving the gap
-        if size := _next_size(trials, usable, limit):
-            trials.append(_try(stage, plan, size, usable, spreads))
-    return sorted(trials, key=lambda trial: trial.size)
+# %% ../../nbs/ask/batch_size.ipynb #a7b3cd74
+def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], float]) -> int:
+    "The smallest size within `noise` of the best. A best speed only counts if a second timing bears it out"
+    confirmed: set[int] = set()
+    while (leader := max(trials, key=attrgetter("samples_per_second"))).size not in confirmed:
+        confirmed.add(leader.size)
+        leader.samples_per_second = min(leader.samples_per_second or 0, time_again(leader.size))
+    return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
 
 # %% ../../nbs/ask/batch_size.ipynb #3900d688
 @analysis
@@ -182,30 +179,26 @@ def bs_find(
         check_number("margin", margin, below=1)
     if max_bs is not None:
         check_number("max_bs", max_bs, whole=True)
-    usable = min(math.inf if budget is None else parse_size("budget", budget), _device_budget(self)) * (1 - margin)
-    loader = loader_of(self, data)
-    samples = getattr(loader, "n", None) or len(loader.dataset)
-    limit, spreads = max_bs or min(samples if data is None else 2**16, 2**16), list[float]()
-    with rehearse(self, rows=2, data=loader, training=not inference) as stage:
-        _check_batch_first(loader, stage, samples)
-        plan = plan_for_analysis(stage)
-        trials = _search(stage, plan, usable, limit, spreads)
-        if not (fitting := [trial for trial in trials if trial.fits]):
+    asked = math.inf if budget is None else parse_size("budget", budget)
+    with Loan(self, data, inference) as loan:
+        usable = min(asked, _device_budget(loan)) * (1 - margin)
+        samples = getattr(loan.loader, "n", None) or len(loan.loader.dataset)
+        limit = max_bs or min(samples if data is None else 2**16, 2**16)
+        batch, seen = _largest_samples(loan, samples)
+        trials, spreads = list[SizeTrial](), list[float]()
+        for _ in with_progress(range(2 * int(limit).bit_length() + 2), self):  # doubling, then halving the gap
+            if size := _next_size(trials, usable, limit):
+                trials.append(_try(loan, batch, size, usable, spreads))
+        trials.sort(key=attrgetter("size"))
+        fitting = [trial for trial in trials if trial.fits]
+        if not fitting:
             raise MemoryError(
                 f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
-        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(stage, plan, size)))
-        is_other = plan.precision != "fp32" or plan.memory
-        stock = max([0, *(t.size for t in _search(stage, Plan(), usable, limit, None) if t.fits)]) if is_other else None
+        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(loan, batch, size)))
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory" if not at_limit else "max_bs" if limit != samples else "the size of the training set"
-    return BatchSizes(
-        fitting[-1].size,
-        fastest,
-        int(usable),
-        cause,
-        trials,
-        not inference and any(not p.requires_grad for p in weights_of(self.model)),
-        stock,
-    )
+    frozen = loan.training and any(not p.requires_grad for p in weights_of(self.model))
+    shape = tuple(max(tensors_in(batch[0]), key=lambda tensor: tensor.numel()).shape[1:])
+    return BatchSizes(fitting[-1].size, fastest, int(usable), cause, trials, frozen, shape, seen)

@@ -5,147 +5,357 @@
 # %% auto #0
 __all__ = ['mpt_compare']
 
-# %% ../../nbs/ask/compare.ipynb #43c26288
+# %% ../../nbs/ask/compare.ipynb #31aaf7a0
 import math
-import warnings
-from statistics import median
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from statistics import fmean, median
 from typing import Any
 
+import matplotlib.pyplot as plt
+import numpy as np
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastai_mpt.ask.borrow import PLAIN, Batches, Loan, analysis, call_for, resized, with_progress
+from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
 from fastai_mpt.core.arguments import check_choice, check_number
-from fastai_mpt.core.messages import first_line
-from fastai_mpt.core.tensors import all_finite, batch_size, floats_in
-from fastai_mpt.measure.comparison import OTHER_SEED, Comparison, Setup, learning_verdict, speed_verdict
-from fastai_mpt.measure.learning import losses, predicted_classes
-from fastai_mpt.measure.loading import time_loading
-from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.measure.step import step_parts
-from fastai_mpt.plan.options import Options, lever_arguments
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import analysis, hardware_of, is_export, loader_of, plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal
-from fastai_mpt.shadow.watch import output_error
+from fastai_mpt.core.device import is_out_of_memory
+from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
+from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
+from fastai_mpt.core.messages import NonFiniteError, first_line, format_bytes
+from fastai_mpt.core.tensors import batch_size, floats_in, plain, stored_values
 
-# %% ../../nbs/ask/compare.ipynb #b2861c9e
-def _outputs_and_gradients(stage: Rehearsal, plan: Plan) -> tuple[list[Tensor], list[Tensor]]:
-    for scale in (2.0**16, 2.0**12, 2.0**8, 2.0**4, 1.0) if plan.precision == "fp16" else (1.0,):
-        with stage.following(plan, dropout=False) as execution:
-            output = stage.forward()
-            stage.backward(execution, stage.loss(output), scale) if stage.training else None
-            gradients = [g.flatten().cpu() / scale for g in stage.gradients().values()]
-        if all_finite(gradients):
-            break
-    return [tensor.detach() for tensor in floats_in(output)], gradients
+# %% ../../nbs/ask/compare.ipynb #6c8c4d73
+@dataclass
+class Setup:
+    "One row of a comparison"
 
+    name: str
+    skipped: str | None = None  # why it did not run
+    samples_per_second: float | None = None
+    speedup: float | None = None  # over stock fastai in fp32: the median of the rounds
+    spread: tuple[float, float] | None = None  # the lowest and the highest
+    peak_bytes: int | None = None
+    output_error: float | None = None
+    gradient_error: float | None = None  # infinite after an overflow
+    underflow: bool = False  # whether every gradient of some weight rounded to zero
+    call: str | None = None  # that computes this way
+    latency: float | None = None  # in inference, the seconds for one item
+    differing: float | None = None  # in inference, the share of the predicted classes that are not fp32's
 
-def _try_out(stage: Rehearsal, plan: Plan, setup: Setup, exact: tuple[list[Tensor], list[Tensor]] | None) -> Any:
-    outputs, gradients = _outputs_and_gradients(stage, plan)
-    setup.peak_bytes = step_peak(stage, plan)
-    exact = (outputs, gradients) if plan.precision == "fp32" else exact
-    if exact is not None:
-        pairs = list(zip(gradients, exact[1], strict=True))
-        size = math.hypot(*(float(wanted.norm(dtype=torch.float64)) for _, wanted in pairs))
-        error = math.hypot(*(float((got - wanted).norm(dtype=torch.float64)) for got, wanted in pairs))
-        setup.output_error, setup.gradient_error = output_error(outputs, exact[0]), error / (size or 1)
-        setup.underflow = any(not got.any() and wanted.norm(dtype=torch.float64) > 1e-3 * size for got, wanted in pairs)
-    return exact
+    def cells(self, inference: bool) -> list[str]:
+        "For the table"
+        shared = [self.name, cell(self.samples_per_second, "{:.0f}"), cell(self.speedup, "{:.2f}x")]
+        if inference:
+            own = [cell(self.latency, lambda seconds: f"{1000 * seconds:.2f} ms"), cell(self.differing, "{:.1%}")]
+        else:
+            gradients = "underflow" if self.underflow else cell(self.gradient_error, format_error)
+            own = [cell(self.spread, "{0[0]:.2f}-{0[1]:.2f}"), gradients]
+        return [*shared, own[0], cell(self.peak_bytes, format_bytes), cell(self.output_error, format_error), own[1]]
 
-
-def _options(learn: Learner, precision: str, masters: bool) -> Options:
-    "What `to_mpt(precision)` would be asked, given the Learner's own options and what its plan has learnt"
-    options, plan = (learn.mpt.options, plan_of(learn)) if hasattr(learn, "mpt") else (Options(), Plan())
-    asked = {name: value for name, value in options.asked.items() if lever_arguments()[name].checked}
-    asked |= {"kernels": plan.kernels} | (
-        {"channels_last": plan.channels_last} if plan.source("channels_last") == "measured" else {}
-    )
-    kept = plan.keep_fp32 if precision == plan.precision else options.keep_fp32
-    return Options(precision, asked | {"master_weights": masters}, keep_fp32=kept)
+# %% ../../nbs/ask/compare.ipynb #a84c34b0
+OTHER_SEED = "fp32, another seed"
 
 
-def _plans(stage: Rehearsal, setups: list[Setup], emulated: bool) -> dict[str, Plan]:
-    "Try each of `setups` out, and give the plans of those that ran"
-    hardware, exact, plans = hardware_of(stage.learn), None, {}
-    for setup in with_progress(setups, stage.learn):
-        precision, masters = setup.name[:4], "masters" in setup.name
-        if not emulated and precision not in ("fp32", hardware.candidate, *hardware.native):
+@dataclass(repr=False)
+class Comparison(Result):
+    "The answer of `mpt_compare`"
+
+    hardware: str
+    setups: list[Setup]
+    note: str | None = None
+    verdict: str = ""
+    call: str = ""  # that computes in the fastest way
+    fit_speedup: float | None = None  # to expect with it, loading included
+    inference: bool = False
+    losses: dict[str, list[float]] = field(default_factory=dict)  # with `steps=`, the training loss of each run
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # and its validation loss and first metric
+    learning: str = ""  # the verdict on those
+
+    def blocks(self) -> list[Any]:
+        blocks: list[Any] = [Text(self.learning)] if self.learning else []
+        if self.scores:
+            names = list(self.scores["fp32"])
+            rows = [[run, *(cell(row.get(name), "{:.4g}") for name in names)] for run, row in self.scores.items()]
+            blocks.append(Table("", ["run", *names], "l" + "r" * len(names), rows))
+        blocks.append(Text(self.verdict, self.call and f"learn.{self.call}"))
+        third, last = ("one item", "differ") if self.inference else ("spread", "grad err")
+        columns = ["set-up", "samples/s", "speed", third, "memory", "output err", last]
+        table = Table("", columns, "lrrrrrr", [s.cells(self.inference) for s in self.setups if not s.skipped])
+        skipped = [Text(f"Skipped {setup.name}: {setup.skipped}.") for setup in self.setups if setup.skipped]
+        title = f"{'Predictions' if self.inference else 'Training steps'} on {self.hardware}, with a ready batch"
+        blocks.append(Details(title, [table, *skipped]))
+        return [*blocks, Text(self.note)] if self.note else blocks
+
+    def plot(self) -> Any:
+        "Plot the speed, with its spread, and the memory of each set-up"
+        ran = [s for s in self.setups if not s.skipped]
+        names, speeds = [s.name for s in ran], [s.speedup or 0 for s in ran]
+        axes = plt.subplots(1, 2, figsize=(8, 1 + 0.4 * len(ran)), sharey=True, layout="constrained")[1]
+        spread = [[abs((s.spread or (0, 0))[end] - (s.speedup or 0)) for s in ran] for end in (0, 1)]
+        axes[0].barh(names, speeds, xerr=spread)
+        axes[0].set_xlabel("speed over fp32")
+        axes[1].barh(names, [(s.peak_bytes or 0) / 1e6 for s in ran], color="C1")
+        axes[1].set_xlabel("peak memory (MB)")
+        axes[0].invert_yaxis()
+        return axes
+
+    def plot_losses(self, ax: Any = None) -> Any:
+        "Plot the smoothed training loss of each run; needs `steps=`"
+        ax = ax or plt.subplots(figsize=(6, 3))[1]
+        for name, curve in self.losses.items():
+            ax.plot(curve, ":" if name == OTHER_SEED else "-", label=name)
+        ax.set(xlabel="step", ylabel="training loss")
+        ax.legend()
+        return ax
+
+# %% ../../nbs/ask/compare.ipynb #44c25780
+def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], bool]:
+    "`arguments` with the layers that a fit would move to fp32, and whether it would use the channels-last layout"
+    batches = loan.ready(batch, 3) if loan.training else _some(loan, loan.loader, 8 * batch_size(batch))
+    plan = loan.run(arguments, batches).plan
+    if plan.precision != arguments["precision"]:
+        setup.skipped = plan.reasons["precision"]
+    kept = {"keep_fp32": plan.keep_fp32} if plan.keep_fp32 else {}
+    return arguments | kept, bool(plan.channels_last)
+
+
+def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
+    "The rows, each with its arguments of `to_mpt`"
+    hardware, rows, variants = loan.hardware, [(Setup("fp32"), PLAIN)], []
+    for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
+        setup, arguments, is_last = Setup(name), loan.asking(precision), False
+        has_masters = arguments.pop("master_weights", False)
+        if emulated or precision in ("fp32", hardware.candidate, *hardware.native):
+            try:
+                arguments, is_last = _settled(loan, setup, arguments, batch)
+            except Exception as error:
+                setup.skipped = f"it failed ({first_line(error)})"
+        else:
             setup.skipped = hardware.drawback(precision) or f"nothing is known about it on {hardware.name}"
+        rows.append((setup, arguments))
+        if has_masters and loan.training and not setup.skipped:
+            variants.append((Setup(f"{name} + masters"), arguments | {"master_weights": True}))
+        if not setup.skipped and any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules()):
+            layout = "channels first" if is_last else "channels last"
+            variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not is_last}))
+    return rows + variants
+
+
+def _some(loan: Loan, loader: Any, samples: int) -> Batches:
+    "About `samples` samples of `loader`, the same ones each time"
+    size = getattr(loader, "bs", None) or getattr(loader, "batch_size", None) or 1
+    return Batches(loader, _endless(loader, 0), min(len(loader), math.ceil(samples / size)), loan.device)
+
+
+def _endless(loader: Any, seed: int) -> Iterator[Any]:
+    for epoch in count():
+        # Each epoch starts its streams anew, so that a set-up which draws differently still gets the same order.
+        generator = getattr(loader, "generator", None) or torch
+        for start in (random.seed, np.random.seed, torch.manual_seed, generator.manual_seed):
+            start(1000 * seed + epoch)
+        getattr(loader, "rng", random).seed(1000 * seed + epoch)
+        yield from loader
+
+# %% ../../nbs/ask/compare.ipynb #f66cdc8b
+class _Keep(Callback):
+    "Keep the first batch's outputs and gradients, and the classes of all predictions"
+
+    order = 15  # after callbacks have picked the prediction
+
+    def before_fit(self) -> None:
+        self.outputs: list[Tensor] = []
+        self.gradients: list[Tensor] = []
+        self.classes: list[Tensor] = []
+
+    def before_step(self) -> None:
+        found = [torch.zeros(1) if p.grad is None else stored_values(p.grad) for p in weights_of(self.learn.model)]
+        self.gradients = [gradient.flatten().to("cpu", copy=True) for gradient in found]
+
+    def after_batch(self) -> None:
+        pred, loss = self.learn.pred, self.learn.loss_func
+        self.outputs = self.outputs or [plain(output).detach().float().cpu() for output in floats_in(pred)]
+        if self.learn.training or not isinstance(pred, Tensor):
+            return
+        if hasattr(loss, "decodes"):
+            decoded = loss.decodes(loss.activation(pred) if hasattr(loss, "activation") else pred)
+        else:
+            decoded = pred.argmax(1) if isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss)) else pred
+        if not decoded.is_floating_point():
+            self.classes.append(plain(decoded).flatten().cpu())
+
+
+def _size(tensors: Any) -> float:
+    return math.hypot(*(float(tensor.abs().double().norm()) for tensor in tensors))
+
+
+def _add_errors(setup: Setup, got: _Keep, exact: _Keep) -> None:
+    spread = _size(t - t.mean(0) if t.ndim and len(t) > 1 else t for t in exact.outputs) or _size(exact.outputs)
+    setup.output_error = _size(a - b for a, b in zip(got.outputs, exact.outputs, strict=True)) / (spread or 1)
+    if exact.gradients and got.gradients:
+        pairs, size = list(zip(got.gradients, exact.gradients, strict=True)), _size(exact.gradients)
+        setup.gradient_error = _size(a - b for a, b in pairs) / (size or 1)
+        setup.underflow = any(not a.any() and _size([b]) > 1e-3 * size for a, b in pairs)
+    if exact.classes:
+        setup.differing = float((torch.cat(got.classes) != torch.cat(exact.classes)).float().mean())
+
+# %% ../../nbs/ask/compare.ipynb #d540b6d1
+def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple, rounds: int) -> None:
+    "Fill in the figures of each row"
+    exact, seconds = None, {setup.name: list[float]() for setup, _ in rows}
+    for setup, arguments in with_progress(rows + rows[::-1], loan.learn):
+        if setup.skipped:
             continue
         try:
-            plan = plan_for_analysis(stage, options := _options(stage.learn, precision, masters))
-            if plan.precision != precision:
-                setup.skipped = plan.reasons["precision"]
-                continue
-            plan = (
-                plan.choose("asked", "as asked", master_weights=True) if masters else plan.without(["master_weights"])
-            )
-            setup.call = plan.pin(options)
-            exact, plans[setup.name] = _try_out(stage, plan, setup, exact), plan
+            if not seconds[setup.name]:
+                kept = _Keep()
+                batches = loan.ready(batch, 1) if loan.training else _some(loan, loan.loader, 512)
+                loan.run(arguments, batches, [NoDropout(), kept], accumulate=False)
+                exact = exact if arguments else kept
+                if exact is not None:
+                    _add_errors(setup, kept, exact)
+                setup.call = call_for(arguments) if arguments else "to_fp32()"
+                setup.peak_bytes = step_peak(loan, arguments, batch)[0]
+                if not loan.training:
+                    setup.latency = median(step_seconds(loan, arguments, resized(batch, 1), rounds))
+            seconds[setup.name] += step_seconds(loan, arguments, batch, rounds)
         except Exception as error:
+            if not arguments and not is_out_of_memory(error):
+                raise  # the Learner's own fit would
             setup.skipped = f"it failed ({first_line(error)})"
-    return plans
+    for setup in (setup for setup, _ in rows if not setup.skipped):
+        setup.samples_per_second = batch_size(batch) / median(seconds[setup.name])
+        if not rows[0][0].skipped:
+            ratios = [base / own for base, own in zip(seconds["fp32"], seconds[setup.name], strict=True)]
+            setup.speedup, setup.spread = median(ratios), (min(ratios), max(ratios))
 
-# %% ../../nbs/ask/compare.ipynb #8a6da6c3
-def _times(stage: Rehearsal, plans: dict[str, Plan], rounds: int) -> dict[str, list[float]]:
-    opt, times = stage.spare_optimizer(), {name: list[float]() for name in plans}
-    for _ in with_progress(range(rounds + 1), stage.learn):
-        for name, plan in plans.items():
-            times[name].append(sum(step_parts(stage, plan, opt).values()))
-    return {name: seconds[1:] for name, seconds in times.items()}  # the first round warms up
+# %% ../../nbs/ask/compare.ipynb #b793a807
+def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str, float | None]:
+    "For batches of `size`: the verdict, the call that it advises, and the gain to expect"
+    base, what = setups[0], "predictions" if inference else "a fit"
+    if not base.samples_per_second:
+        return f"No gain was measured, since fp32 did not run: {base.skipped}.", "", None
+    sound = [s for s in setups if s.speedup and not s.underflow and (s.output_error or 0) < 1]  # NaN is not
+    if base not in sound:
+        return "No gain was measured: the outputs are not finite even in fp32.", "check_numerics()", None
+    best = base
+    for setup in sound:
+        if (setup.speedup or 0) > 1.05 * (best.speedup or 0):  # less is within the noise
+            best = setup
+    before = size / base.samples_per_second
+    after = before / (best.speedup or 1)
+    gain, waiting = loading.step(before) / loading.step(after), 1 - after / loading.step(after)
+    low = max((s for s in sound if not s.name.startswith("fp32")), key=lambda s: s.speedup or 0, default=None)
+    if not best.name.startswith("fp32"):
+        low, text = best, f"Expect {what} to run {gain:.2f}x as fast in {best.name}"
+    elif low:
+        text = f"Expect {what} to gain nothing from 16 bits: {low.name} runs at {low.speedup:.2f}x"
+    else:
+        reasons = "; ".join(s.skipped or f"{s.name} is too far from fp32" for s in setups[1:3])
+        text = f"No gain from 16 bits was measured: {reasons}"
+    if low and low.differing is not None:
+        text += f", and {low.differing:.1%} of the predictions differ from fp32's"
+    sentences = [text]
+    if best is low:
+        sentences.append(f"It takes {(best.peak_bytes or 0) / (base.peak_bytes or 1):.2f}x the memory")
+    elif best is not base:
+        sentences.append(f"The fastest is {best.name}, at {gain:.2f}x")
+    if low and low.latency and base.latency:
+        sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
+    if waiting > 0.4:
+        sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
+    return ". ".join(sentences) + ".", best.call or "", gain
+
+# %% ../../nbs/ask/compare.ipynb #bfdb07de
+def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
+    "Train each of `runs` on the same batches, and validate it on up to 2,048 samples"
+    valid, names = loan.learn.dls.valid, ["valid_loss", *loan.learn.metrics[:1].attrgot("name")]
+    for name, arguments in with_progress(({"before": PLAIN} | runs | {OTHER_SEED: PLAIN}).items(), loan.learn):
+        batches = Batches(loan.loader, _endless(loan.loader, int(name == OTHER_SEED)), steps, loan.device)
+        try:
+            outcome = loan.run(arguments, None if name == "before" else batches, valid=_some(loan, valid, 2048), lr=lr)
+        except NonFiniteError:
+            result.scores[name] = {"valid_loss": math.nan}
+            continue
+        result.scores[name] = {key: float(score) for key, score in zip(names, outcome.scores, strict=True)}
+        if outcome.losses:
+            result.losses[name] = outcome.losses
 
 
-def _add_inference(stage: Rehearsal, plans: dict[str, Plan], setups: list[Setup], loader: Any, rounds: int) -> None:
-    batches = math.ceil(512 / batch_size(stage.xb))
-    stage.use(*stage.batch, 1)
-    latencies = _times(stage, plans, rounds)
-    classes = {name: predicted_classes(stage, plan, loader, batches) for name, plan in plans.items()}
-    for setup in (setup for setup in setups if setup.name in plans):
-        setup.latency, own, exact = median(latencies[setup.name]), classes[setup.name], classes.get("fp32")
-        setup.differing = None if own is None or exact is None else float((own != exact).float().mean())
+def _learning_verdict(result: Comparison, steps: int, lr: Any) -> str:
+    "Whether each 16-bit run ends as well as an fp32 run does"
+    loss = {name: scores["valid_loss"] for name, scores in result.scores.items()}
+    for name in ("fp32", OTHER_SEED):
+        curve = result.losses[name]
+        if not (loss[name] < loss["before"] and curve[-1] <= fmean(curve[: max(1, steps // 10)])):
+            return (
+                f"No verdict: fp32 itself did not learn in {steps} steps at lr={lr}. Its validation loss went from "
+                f"{loss['before']:.4g} to {loss[name]:.4g}, and its training loss from {curve[0]:.4g} to "
+                f"{curve[-1]:.4g}. Pass the lr= that you train with, or more steps."
+            )
+    low = [name for name in loss if name in ("fp16", "bf16")]
+    if not low:
+        return "Not measured: no 16-bit type ran here, so only fp32 was trained."
+    seeds = loss["fp32"], loss[OTHER_SEED]
+    worse = [name for name in low if not loss[name] <= max(seeds) + 0.02 * abs(max(seeds))]
+    shown = worse or low
+    text = f"{' and '.join(worse)} did not learn as fp32 does" if worse else "16 bits learn as well"
+    for key in result.scores["fp32"]:
+        found = " and ".join(f"{result.scores[name].get(key, math.nan):.4g} in {name}" for name in shown)
+        exact, other = result.scores["fp32"][key], result.scores[OTHER_SEED][key]
+        text += ": validation loss" if key == "valid_loss" else f"; {key}"
+        text += f" {found}, against {exact:.4g} in fp32 ({other:.4g} with another seed)"
+    return text + "."
 
-# %% ../../nbs/ask/compare.ipynb #ea08c66d
+# %% ../../nbs/ask/compare.ipynb #fc1a5c00
 @analysis
 def mpt_compare(
     self: Learner,
-    rounds: int = 5,  # Interleaved timings of each set-up
+    rounds: int = 5,  # Timed steps in each of a set-up's two turns
     emulated: bool = False,  # Also run the types that the device only emulates
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
-    steps: int = 0,  # Also train each set-up this long, and compare what they learn
+    steps: int = 0,  # Also train each type this long, and compare what they learn
     inference: bool = False,  # Compare predictions instead of training steps
+    lr: float | slice | None = None,  # The learning rate for `steps`; by default `learn.lr`
 ) -> Comparison:
-    "What fp16 and bf16 would gain over fp32, with and without master weights, and what they would change"
+    "Time fp16, bf16 and both layouts against fp32, say what they would change, and give the call for the fastest"
     check_number("rounds", rounds, whole=True)
     check_number("steps", steps, above=-1, whole=True)
     for name, value in {"emulated": emulated, "inference": inference}.items():
         check_choice(name, value, (True, False))
     if steps and inference:
         raise ValueError(f"steps={steps} trains, and inference=True does not. Drop one of them.")
-    names = ["fp32", "fp16", "bf16"] if inference else ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
-    has_validation = inference and data is None and bool(getattr(self.dls.valid, "n", None))
-    result = Comparison(hardware_of(self).name, [Setup(name) for name in names], inference=inference)
-    loader = self.dls.valid if has_validation else loader_of(self, data)
-    with rehearse(self, data=loader, training=not inference) as stage, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "to_mpt: ")  # the table shows the disagreement
-        plans, size = _plans(stage, result.setups, emulated), batch_size(stage.xb)
-        times, loading = _times(stage, plans, rounds), time_loading(self, loader)
-        if inference:
-            _add_inference(stage, plans, result.setups, loader, rounds)
-        elif steps and "fp32" in plans:
-            runs = {name: (plan, 0) for name, plan in plans.items() if "masters" not in name}
-            for name, (plan, seed) in with_progress((runs | {OTHER_SEED: (plans["fp32"], 1)}).items(), self):
-                result.losses[name] = losses(stage, plan, loader, steps, seed)
-    for setup in (setup for setup in result.setups if setup.name in plans):
-        setup.samples_per_second = size / median(own := times[setup.name])
-        if "fp32" in times:
-            ratios = [base / seconds for base, seconds in zip(times["fp32"], own, strict=True)]
-            setup.speedup, setup.spread = median(ratios), (min(ratios), max(ratios))
-    result.verdict, result.call, result.fit_speedup = speed_verdict(result.setups, size, loading, inference)
-    notes = [stage.loss_note, "These are training steps. For predictions, pass inference=True." * is_export(self)]
-    result.note = None if inference else " ".join(filter(None, notes)) or None
+    if lr is not None and not steps:
+        raise ValueError(f"lr={lr!r} is the rate at which steps= trains. Add steps=200, or drop it.")
+    if lr is not None and not isinstance(lr, slice):
+        check_number("lr", lr)
+    has_validation = len(self.dls.loaders) > 1 and getattr(self.dls.valid, "n", None) != 0
+    if inference and data is None and has_validation:
+        data = self.dls.valid
+    with Loan(self, data, inference) as loan:
+        batch, loading = loan.first_batch(), time_loading(loan)
+        if steps and not (loan.training and has_validation):
+            raise ValueError(f"steps={steps} needs targets to train on and a validation set. Drop it, or add them.")
+        rows = _candidates(loan, batch, emulated)
+        _measure(loan, rows, batch, rounds)
+        result = Comparison(loan.hardware.name, [setup for setup, _ in rows], inference=not loan.training)
+        if steps and not result.setups[0].skipped:
+            lr = self.lr if lr is None else lr
+            _train(
+                loan, {setup.name: arguments for setup, arguments in rows[:3] if not setup.skipped}, steps, lr, result
+            )
+            result.learning = _learning_verdict(result, steps, lr)
+        elif steps:
+            result.learning = "Learning was not compared, since fp32 did not run."
+    verdict = _speed_verdict(result.setups, batch_size(batch), loading, result.inference)
+    result.verdict, result.call, result.fit_speedup = verdict
+    if result.inference and not inference:
+        result.note = "The data has no targets, so these are predictions, as with inference=True."
     if result.losses:
-        result.learning = learning_verdict(result.losses)
         result.plot_losses()
     return result

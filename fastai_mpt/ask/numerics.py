@@ -7,7 +7,6 @@ __all__ = ['check_numerics']
 
 # %% ../../nbs/ask/numerics.ipynb #a46b0aa9
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,26 +14,24 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner
+from fastcore.basics import patch
 from torch import Tensor, nn
 
-from fastai_mpt.callback.loss_scaling import HEADROOM, largest_gradient
+from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis, call_for, resized
+from fastai_mpt.ask.measure import NoDropout
+from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
+from fastai_mpt.callback.tensor_core_check import asked_precision
 from fastai_mpt.core.arguments import check_choice, check_number
+from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
-from fastai_mpt.core.layers import python_layers, wrapped
-from fastai_mpt.core.messages import warn
-from fastai_mpt.core.tensors import all_finite, floats_in
-from fastai_mpt.plan.options import DTYPES, Options, parse_precision
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import analysis, plan_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.core.layers import layer_label, python_layers, weights_of
+from fastai_mpt.core.messages import NonFiniteError
+from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
+from fastai_mpt.options import DTYPES, parse_precision
 
-# %% ../../nbs/ask/numerics.ipynb #b4e3c17a
-_SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive numbers
-_OFFSET = 150  # makes every fp32 exponent an index
-
-# %% ../../nbs/ask/numerics.ipynb #6eec6a91
+# %% ../../nbs/ask/numerics.ipynb #15a04d09
 @dataclass
 class LayerNumerics:
     "How one layer fares"
@@ -45,20 +42,29 @@ class LayerNumerics:
     error: float | None  # of its output against fp32, the layers before it included
 
 
+def _format_headroom(factor: float) -> str:
+    if factor >= 1e6:
+        return "ample"
+    if factor >= 100:
+        return f"{factor:,.0f}x"
+    return f"{factor:.2f}x" if factor >= 0.01 else "none"
+
+# %% ../../nbs/ask/numerics.ipynb #6eec6a91
 @dataclass(repr=False)
 class NumericsReport(Result):
     "The answer of `check_numerics`"
 
     precision: str
     loss_scale: float
-    layers: list[LayerNumerics]
-    exponents: dict[int, int]  # how many unscaled gradients lie between 2**exponent and twice that
-    keep_fp32: list[str]
-    notes: list[str]
+    layers: list[LayerNumerics] = field(default_factory=list)
+    exponents: dict[int, int] = field(default_factory=dict)  # how many gradients lie from 2**exponent to twice that
+    keep_fp32: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     already_kept: list[str] = field(default_factory=list)  # by the Learner's plan
     verdict: str = ""
     safe_scale: float | None = None  # that a real backward pass in fp16 has survived, with room to spare
     reasons: dict[str, str] = field(default_factory=dict)  # for each of `keep_fp32`
+    call: str = ""  # that follows the verdict, if the Learner has to change
 
     def blocks(self) -> list[Any]:
         concerns: list[Callable] = [lambda r: r.headroom, lambda r: -(r.underflow or 0), lambda r: -(r.error or 0)]
@@ -76,111 +82,83 @@ class NumericsReport(Result):
         title = (
             f"The worst {len(shown)} of {len(self.layers)} layers" if len(shown) < len(self.layers) else "Each layer"
         )
-        is_new = bool(set(self.keep_fp32) - set(self.already_kept))
-        call = f"learn.to_mpt({self.precision!r}, keep_fp32={self.keep_fp32!r})" * is_new
         kept = [Text(f"Layer {name!r} needs fp32: {why}.") for name, why in self.reasons.items()]
         key = (
             f"Headroom is the factor by which a layer's largest value could grow before it passes {self.precision}'s "
             "limit; below 1 it overflows. Gradients are lost where they round to zero. The error is against fp32."
         )
         table = Table("", ["layer", "headroom", "gradients lost", "error"], "lrrr", rows)
-        return [Text(self.verdict, call), *map(Text, self.notes), *kept, Details(title, [table, Text(key)])]
+        blocks = [Text(self.verdict, self.call), *map(Text, self.notes), *kept]
+        return [*blocks, Details(title, [table, Text(key)])] if rows else blocks
 
-    def plot(self, ax: Any = None) -> Any:
-        "Plot the gradients' exponents against the ranges of fp16 and bf16"
-        ax = ax or plt.subplots(figsize=(7, 3))[1]
-        total, shift = sum(self.exponents.values()), math.log2(self.loss_scale)
-        shares = [100 * count / total for count in self.exponents.values()]
-        left = min([*self.exponents, -24]) - 4
-        right = max([*(exponent + shift for exponent in self.exponents), 16]) + 4
-        ax.axvspan(max(left, _SMALLEST["bf16"]), right, color="C2", alpha=0.1, label="bf16's range (-133 to 128)")
-        ax.axvspan(_SMALLEST["fp16"], 16, color="C1", alpha=0.2, label="fp16's range (-24 to 16)")
-        ax.bar(list(self.exponents), shares, width=1, align="edge", color="grey", label="gradients")
-        if shift:
-            scaled = [exponent + shift for exponent in self.exponents]
-            ax.bar(scaled, shares, width=1, align="edge", alpha=0.7, label=f"times {self.loss_scale:g}")
-        ax.set(xlim=(left, right), xlabel="exponent (base 2)", ylabel="% of gradients")
-        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-        return ax
+# %% ../../nbs/ask/numerics.ipynb #f60a72be
+_SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive numbers
 
 
-def _format_headroom(factor: float) -> str:
-    if factor >= 1e6:
-        return "ample"
-    if factor >= 100:
-        return f"{factor:,.0f}x"
-    return f"{factor:.2f}x" if factor >= 0.01 else "none"
+@patch
+def plot(self: NumericsReport, ax: Any = None) -> Any:
+    "Plot the gradients' exponents against the ranges of fp16 and bf16"
+    ax = ax or plt.subplots(figsize=(7, 3))[1]
+    total, shift = sum(self.exponents.values()), math.log2(self.loss_scale)
+    shares = [100 * count / total for count in self.exponents.values()]
+    left = min([*self.exponents, -24]) - 4
+    right = max([*(exponent + shift for exponent in self.exponents), 16]) + 4
+    ax.axvspan(max(left, _SMALLEST["bf16"]), right, color="C2", alpha=0.1, label="bf16's range (-133 to 128)")
+    ax.axvspan(_SMALLEST["fp16"], 16, color="C1", alpha=0.2, label="fp16's range (-24 to 16)")
+    ax.bar(list(self.exponents), shares, width=1, align="edge", color="grey", label="gradients")
+    if shift:
+        scaled = [exponent + shift for exponent in self.exponents]
+        ax.bar(scaled, shares, width=1, align="edge", alpha=0.7, label=f"times {self.loss_scale:g}")
+    ax.set(xlim=(left, right), xlabel="exponent (base 2)", ylabel="% of gradients")
+    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    return ax
 
-# %% ../../nbs/ask/numerics.ipynb #5075d9e1
-class _Watch:
-    "What passes through the layers that have weights, in one step"
+# %% ../../nbs/ask/numerics.ipynb #40421a72
+_OFFSET = 150  # makes every fp32 exponent an index
 
-    def __init__(self, stage: Rehearsal, plan: Plan, backward: bool) -> None:
+
+class _Watch(Callback):
+    "What passes through the layers that have weights"
+
+    order = 15
+
+    def before_fit(self) -> None:
         self.largest: dict[str, float] = {}
         self.samples: dict[str, Tensor] = {}
         self.exponents: dict[str, Tensor] = {}
-        layers = {n: m for n, m in python_layers(stage.model).items() if list(m.parameters(recurse=False))}
-        with stage.following(plan, dropout=False) as execution, torch.set_grad_enabled(backward):
-            with wrapped((module, partial(self._layer, name)) for name, module in layers.items()):
-                loss = stage.loss(stage.forward())
-            stage.backward(execution, loss)
+        self.not_finite: list[str] = []
+        for name, module in python_layers(self.learn.model).items():
+            if list(module.parameters(recurse=False)):
+                module.register_forward_hook(partial(self._layer, name))  # the loan takes it off
 
-    def _layer(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        if outputs := floats_in(output):
-            tensors = [t.detach() for t in (*floats_in(args)[:1], *module.parameters(recurse=False), outputs[0])]
+    def _layer(self, name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            outputs = floats_in(output)
+            if not outputs:
+                return
+            tensors = [t.detach() for t in (*floats_in(inputs)[:1], *module.parameters(recurse=False), outputs[0])]
             sizes = [float(t.abs().nan_to_num(math.inf, math.inf).max()) for t in tensors if t.numel()]
-            self.largest[name] = max(self.largest.get(name, 0.0), *sizes)
+            self.largest[name] = max([self.largest.get(name, 0.0), *sizes])
             flat = outputs[0].detach().flatten()
-            self.samples[name] = flat[:: len(flat) // 2**16 | 1].to("cpu", torch.float32, copy=True)
-            if outputs[0].requires_grad:
+            self.samples.setdefault(name, flat[:: len(flat) // 2**16 | 1].to("cpu", torch.float32, copy=True))
+            if outputs[0].requires_grad and not hasattr(self.learn, "mpt"):
                 outputs[0].register_hook(partial(self._gradient, name))
-        return output
 
     def _gradient(self, name: str, gradient: Tensor) -> None:
+        gradient = plain(gradient)
         sizes = gradient[(gradient != 0) & gradient.isfinite()].abs().float()
-        counts = torch.bincount((sizes.log2().floor() + _OFFSET).long(), minlength=2 * _OFFSET).cpu()
+        counts = torch.bincount((sizes.log2().floor() + _OFFSET).long().cpu(), minlength=2 * _OFFSET)
         self.exponents[name] = self.exponents.get(name, 0) + counts
 
+    def after_loss(self) -> None:
+        found = {"outputs are": self.learn.pred, "loss is": self.learn.loss if self.learn.yb else ()}
+        self.not_finite += [what for what, value in found.items() if not all_finite(value)]
 
-def _in_16_bits(stage: Rehearsal, bare: Plan, mended: Plan) -> _Watch:
-    "The `bare` plan shows what goes wrong without a remedy, unless a layer cannot run in 16 bits at all"
-    try:
-        return _Watch(stage, bare, False)
-    except RuntimeError:
-        return _Watch(stage, mended, False)
+    def before_step(self) -> None:
+        if not all_finite([p.grad for p in weights_of(self.learn.model)]):
+            self.not_finite.append("gradients are")
 
-
-def _highest_scale(stage: Rehearsal, plan: Plan) -> float:
-    "The largest power of two at which a real backward pass under `plan` stays finite; 0 if there is none"
-    with stage.following(plan) as execution:
-        loss, (low, high) = stage.loss(stage.forward()), (-1, 64)
-        while loss.requires_grad and high - low > 1:
-            middle = (low + high) // 2
-            is_finite = execution.backward(partial(largest_gradient, loss, 2.0**middle)) < math.inf
-            low, high = (middle, high) if is_finite else (low, middle)
-    return 2.0**low if low >= 0 else 0.0
-
-
-def _judge_scale(exponents: dict[int, int], scale: float, highest: float, safe: float) -> tuple[str, str | None]:
-    "A verdict, and a note with the advice"
-    if not highest:
-        return (
-            "overflows at any loss scale",
-            "The gradients overflow even unscaled. Normalise the targets, or use bf16.",
-        )
-    if scale > highest:
-        note = (
-            f"The gradients overflow at this scale. A dynamic one comes down without losing a batch; {safe:g} is safe."
-        )
-        return f"needs a loss scale below {scale:g}", note
-    lost = sum(count for exponent, count in exponents.items() if exponent + math.log2(scale) < -25)
-    if lost > 0.01 * sum(exponents.values()) and safe > scale:
-        note = f"Gradients are being lost, and the scale has room to grow: to_mpt('fp16', init_scale={safe:g})"
-        return f"needs a loss scale above {scale:g}", note
-    return f"is safe at a loss scale of {scale:g}", None
-
-
+# %% ../../nbs/ask/numerics.ipynb #46a4d0cb
 def _layer_numerics(name: str, exact: _Watch, low: _Watch, precision: str, scale: float) -> LayerNumerics:
     counts, reference, sample = exact.exponents.get(name), exact.samples[name], low.samples.get(name)
     lost_below = max(0, round(_SMALLEST[precision] - 1 - math.log2(scale)) + _OFFSET)
@@ -194,7 +172,107 @@ def _layer_numerics(name: str, exact: _Watch, low: _Watch, precision: str, scale
         math.inf if error is not None and math.isnan(error) else error,
     )
 
-# %% ../../nbs/ask/numerics.ipynb #94474f4b
+# %% ../../nbs/ask/numerics.ipynb #38d823cd
+def _run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
+    "A run that may lose all of its batches"
+    try:
+        return loan.run(setup, loan.ready(batch, count), [NoDropout(), *cbs], accumulate=False)
+    except NonFiniteError as error:
+        return error.outcome  # type: ignore[attr-defined]
+
+
+def _own_fault(loan: Loan, batch: tuple, exact: _Watch) -> str | None:
+    "What is not finite even in fp32, and where that starts"
+    for name, module in loan.model.named_modules():
+        if not all_finite(list(module.parameters(recurse=False))):
+            return f"The weights of {layer_label(loan.model, name)} are not finite. Load a checkpoint from before."
+    if not exact.not_finite:
+        return None
+    if not all_finite(batch):
+        return "The batch itself holds NaN or infinity, so no type is safe on it. Clean the data."
+    fault = _run(loan, {"precision": "fp32"}, batch, 1, []).fault
+    if fault:
+        return f"Not finite even in fp32: {fault.what}. {fault.fix}"
+    broken = [name for name, size in exact.largest.items() if size == math.inf]
+    place = f" The first layer with weights to meet that is {layer_label(loan.model, broken[0])}." if broken else ""
+    return f"The {exact.not_finite[0]} not finite even in fp32, so no type is safe.{place}"
+
+# %% ../../nbs/ask/numerics.ipynb #31e547ce
+class _Search(Callback):
+    "Find the highest scale that the last batch survives; 0 if there is none"
+
+    order, highest = 100, None
+
+    def __init__(self, start: float) -> None:
+        self.start = start
+
+    def before_backward(self) -> None:
+        loss = self.learn.loss_grad
+        if self.learn.iter == self.learn.n_iter - 1 and loss.requires_grad:
+            found = highest_scale(loss, self.start)
+            self.highest = found[0] if found else 0.0
+            while found and self.highest < self.start:  # the search takes long strides
+                found = highest_scale(loss, 2 * self.highest, floor=2 * self.highest)
+                self.highest = found[0] if found else self.highest
+
+
+def _judge_scale(report: NumericsReport, highest: float) -> str:
+    "Words about the scale, for the verdict. The advice goes into the notes"
+    scale, safe = report.loss_scale, max(1.0, highest / HEADROOM)
+    if not highest:
+        report.notes.append("The gradients overflow even unscaled. Normalise the targets, or use bf16.")
+        return "overflows at any loss scale"
+    report.safe_scale = safe
+    if scale > highest:
+        report.notes.append(
+            f"The gradients overflow at this scale of {scale:.0f}. A dynamic one comes down without losing a batch; "
+            f"{safe:.0f} is safe."
+        )
+        return f"needs a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
+    lost = sum(count for exponent, count in report.exponents.items() if exponent + math.log2(scale) < -25)
+    share = lost / (sum(report.exponents.values()) or 1)
+    if share > 0.01 and safe > scale:
+        advice = f"to_mpt('fp16', init_scale={safe:.0f})"
+        report.notes.append(f"Gradients are being lost, and the scale has room to grow: {advice}")
+        return f"needs a loss scale of {safe:.0f} ({share:.0%} of the gradients vanish at {scale:g})"
+    if safe < scale:
+        return f"is safe at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
+    return f"is safe at a loss scale of {scale:g}"
+
+# %% ../../nbs/ask/numerics.ipynb #c6813b07
+def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
+    plan, precision = outcome.plan, report.precision
+    if plan.precision != precision:
+        return f"This model cannot run in {precision}: {plan.reasons.get('precision')}."
+    if outcome.fault and highest != 0:
+        return f"{precision} is not safe: {outcome.fault.what}. {outcome.fault.fix}"
+    report.keep_fp32, report.reasons = list(plan.keep_fp32), dict(plan.fp32_layers)
+    if highest is not None:
+        fate = _judge_scale(report, highest)
+    else:
+        fate = "is safe" if loan.training else "is safe for predictions; without targets, no gradient was measured"
+    if plan.error is None or not plan.error <= 0.1:
+        distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
+        fate = f"gives outputs {distance} fp32's, and " + fate.replace("is safe", "stays finite")
+    new = [name for name in plan.keep_fp32 if name not in report.already_kept]
+    if not new:
+        return f"{precision} {fate}. No {'further ' if report.already_kept else ''}layer needs fp32."
+    report.call = "learn." + call_for(loan.asking(precision, keep_fp32=plan.keep_fp32))
+    return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
+
+
+def _in_fp32(loan: Loan, batch: tuple) -> tuple[_Watch, tuple]:
+    "The step in fp32, and as much of `batch` as fits there"
+    while True:
+        try:
+            _run(loan, PLAIN, batch, 1, [watch := _Watch()])
+            return watch, batch
+        except Exception as error:
+            if not is_out_of_memory(error) or batch_size(batch) <= 2:
+                raise
+        batch = resized(batch, max(2, batch_size(batch) // 2))
+
+# %% ../../nbs/ask/numerics.ipynb #324c5b03
 @analysis
 def check_numerics(
     self: Learner,
@@ -203,40 +281,30 @@ def check_numerics(
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> NumericsReport:
     "How close each layer comes to the limits of a 16-bit type, on one training batch"
-    plan = plan_of(self)
-    precision = parse_precision(precision or (plan.precision if plan.precision != "fp32" else "fp16"))
+    mpt, present = getattr(self, "mpt", None), asked_precision(self)
+    precision = parse_precision(precision or (present if present in ("fp16", "bf16") else "fp16"))
     check_choice("precision", precision, ("fp16", "bf16"))
+    is_in_use = mpt is not None and present == precision
     if loss_scale is None:
-        in_use = hasattr(self, "mpt") and self.mpt.precision == precision
-        loss_scale = self.mpt.loss_scale if in_use else 2.0**16 if precision == "fp16" else 1.0
+        loss_scale = self.mpt.loss_scale if is_in_use else 2.0**16 if precision == "fp16" else 1.0
     check_number("loss_scale", loss_scale)
-    with rehearse(self, data=data) as stage, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "to_mpt: ")  # the table shows the disagreement
-        if not all_finite((stage.xb, stage.yb)):
-            warn("The batch itself holds NaN or infinity, which shows as an overflow in every layer. Clean the data.")
-        own = plan_for_analysis(stage)
-        kept = own.fp32_layers if hasattr(self, "mpt") and own.precision == precision else {}
-        plan = plan_for_analysis(stage, Options(precision, {"channels_last": False}, keep_fp32=tuple(kept)))
-        # A batch that was sized for 16 bits may not fit in fp32.
-        passes = [
-            partial(stage.on_enough_rows, partial(_Watch, stage, Plan(), True)),
-            partial(_in_16_bits, stage, Plan.of(precision).keeping(kept), plan),
-            partial(_highest_scale, stage, plan) if plan.precision == "fp16" else lambda: None,
-        ]
-        exact, low, highest = (run() for run in with_progress(passes, self))
-        layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
-    counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
-    exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
-    safe = max(1.0, highest / HEADROOM) if highest else None
-    fate, note = "is safe", None
-    if highest is not None:
-        fate, note = _judge_scale(exponents, loss_scale, highest, safe or 1)
-    new = [name for name in plan.keep_fp32 if name not in kept]
-    verdict = f"{precision} {fate}" + (f", with {len(new)} more layer{'s' * (len(new) > 1)} in fp32:" if new else ".")
-    verdict += "" if new else f" No {'further ' * bool(kept)}layer needs fp32."
-    if plan.precision != precision:
-        verdict = f"This model needs fp32 throughout: {plan.reasons['precision']}."
-    notes, reasons = [text for text in (stage.loss_note, note) if text], plan.fp32_layers | kept
-    return NumericsReport(
-        precision, float(loss_scale), layers, exponents, list(plan.keep_fp32), notes, list(kept), verdict, safe, reasons
-    )
+    report = NumericsReport(precision, float(loss_scale))
+    with Loan(self, data) as loan:
+        kept = self.mpt.plan.keep_fp32 if is_in_use and self.mpt.plan else loan.options.keep_fp32
+        report.already_kept = list(kept)
+        exact, batch = _in_fp32(loan, loan.first_batch(finite=False))
+        counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
+        report.exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
+        report.verdict = _own_fault(loan, batch, exact) or ""
+        if report.verdict:
+            return report
+        # No scale can be so high that the largest gradient of a layer's output passes fp16's limit by much.
+        start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
+        low, search = _Watch(), _Search(start)
+        setup = {"precision": precision, "keep_fp32": kept, "memory": loan.options.memory}
+        outcome = _run(loan, setup, batch, 3, [low, search] if precision == "fp16" else [low])
+        report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
+        report.verdict = _judge(loan, report, outcome, search.highest)
+    if mpt and mpt.last_fault:
+        report.verdict = f"The fit skipped a batch: {mpt.last_fault.what}. On the batch checked here: {report.verdict}"
+    return report

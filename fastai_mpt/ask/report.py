@@ -9,44 +9,46 @@ __all__ = ['mpt_report']
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from statistics import median
 from typing import Any
 
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore import imports
+from fastcore.basics import patch
 
-from fastai_mpt.advice.picture import Bars, Picture
 from fastai_mpt.ask.advice import Change, Measured, changes, precision_ceiling, verdict
-from fastai_mpt.ask.peaks import matrix_peak
-from fastai_mpt.ask.shapes import shape_findings
-from fastai_mpt.callback.memory_meter import MemoryMeter
+from fastai_mpt.ask.borrow import PLAIN, Loan, analysis
+from fastai_mpt.ask.measure import (
+    HELD,
+    Loading,
+    bandwidth,
+    held_bytes,
+    matrix_peak,
+    operations,
+    step_seconds,
+    time_loading,
+)
+from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
+from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.sensors import Reading
-from fastai_mpt.callback.throughput_meter import ThroughputMeter
+from fastai_mpt.callback.tensor_core_check import find_faults
 from fastai_mpt.core.device import is_out_of_memory
-from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_rate
+from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.memory_use import free_bytes
-from fastai_mpt.core.messages import format_bytes
+from fastai_mpt.core.messages import NonFiniteError, format_bytes
 from fastai_mpt.core.scopes import find_callback
 from fastai_mpt.core.tensors import batch_size
-from fastai_mpt.levers.lever import offers
-from fastai_mpt.measure.loading import Loading, time_loading
-from fastai_mpt.measure.memory import held_for_backward
-from fastai_mpt.measure.step import dissect, step_parts
-from fastai_mpt.plan.options import DTYPES, new_levers
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import analysis, hardware_of, loader_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal
+from fastai_mpt.options import DTYPES, dtype_name
+from fastai_mpt.plan import Plan
+from fastai_mpt.speed.cache import CACHE
 from fastai_mpt.speed.fused_step import can_fuse
 
-# %% ../../nbs/ask/report.ipynb #9279c189
-_HELD = ("weights", "gradients", "optimizer state", "activations")
-
-
+# %% ../../nbs/ask/report.ipynb #34a80ce8
 @dataclass(repr=False)
 class Report(Result):
     "The answer of `mpt_report`"
@@ -69,51 +71,12 @@ class Report(Result):
     utilisation: float | None = None
     joules: float | None = None  # in the last epoch
     throttled_by: list[str] | None = None
-    notes: dict[str, str] = field(default_factory=dict)  # by lever, what it did
+    notes: dict[str, str] = field(default_factory=dict)  # what compiling, the graph and the loader's cache did
     fp32_seconds: dict[str, float] | None = None  # the same step in plain fp32, where that differs and fits
     fp32_memory: dict[str, int] | None = None
-
-    def _picture(self) -> Picture:
-        name = "to_mpt" if self.plan.on and self.plan.precision == "fp32" else self.plan.precision
-        held = {part: size or 0 for part, size in self.memory.items() if part in _HELD}
-        times: Any = {name: self.seconds} | ({"fp32": self.fp32_seconds} if self.fp32_seconds else {})
-        sizes: Any = {name: held} | ({"fp32": self.fp32_memory} if self.fp32_memory else {})
-        return Picture(
-            [
-                Bars(
-                    "Time of a step" + " (estimated)" * self.time_is_estimated, times, lambda s: f"{1000 * s:,.1f} ms"
-                ),
-                Bars("Memory", sizes, format_bytes),
-            ]
-        )
-
-    def blocks(self) -> list[Any]:
-        if self.limit is None:
-            return [Text(self.verdict, "learn.fit(1)\nlearn.mpt_report()")]
-        gains = [f" Estimated speed: {c.gain:.2f}x." * (c.gain != 1) for c in self.changes]
-        advice = [Text(f"{i + 1}. {c.why}{gains[i]}", c.code) for i, c in enumerate(self.changes)]
-        total = sum(self.seconds.values())
-        times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
-        source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
-        types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
-        memory = [[part, cell(size, format_bytes)] for part, size in self.memory.items() if size is not None]
-        decisions = self.plan.decisions() or [("precision", self.plan.precision, "to_mpt() is not in use")]
-        details = [
-            Table("Plan", ["decision", "value", "reason"], "lll", decisions),
-            Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
-            Table("Run", ["figure", "value"], "ll", self._figures() + [row for row in memory if row[0] not in _HELD]),
-        ]
-        bars = [
-            Table(f"Time of a step ({source})", ["part", "ms", "share"], "lrr", times),
-            Table("Memory", ["part", "size"], "lr", [row for row in memory if row[0] in _HELD]),
-        ]
-        return [
-            Text(self.verdict),
-            self._picture(),
-            *(advice or [Text("No change is likely to gain a tenth or more.")]),
-            Text(self.precision_note),
-            Details("The plan, the layers' types and other figures", details, in_text_only=bars),
-        ]
+    steady_seconds: dict[str, float] | None = None  # the Learner's own step, timed beside that one
+    speedup: float | None = None  # of the one over the other
+    lost: str = ""  # a sentence about the skipped batches, if there were any
 
     def _figures(self) -> list[list[str]]:
         share = (self.achieved_flops or 0) / (self.peak_flops or 1)
@@ -127,44 +90,142 @@ class Report(Result):
             ["GPU energy, last epoch", cell(self.joules, "{:.0f} J")],
             ["GPU throttled by", cell(self.throttled_by, lambda causes: ", ".join(causes) or "nothing")],
         ]
+        rows += [[part, cell(size, format_bytes)] for part, size in self.memory.items() if part not in HELD]
         return [row for row in rows if row[1]]
 
-# %% ../../nbs/ask/report.ipynb #457d5d83
-def _best_parts(stage: Rehearsal, plan: Plan) -> dict[str, float]:
-    opt = stage.spare_optimizer()
-    return min((step_parts(stage, plan, opt) for _ in range(3)), key=lambda times: sum(times.values()))
+# %% ../../nbs/ask/report.ipynb #3a369a7e
+@patch
+def _against_fp32(self: Report) -> tuple[str, str]:
+    "A sentence about the speed, and one about the memory"
+    name = "to_mpt in fp32" if self.plan.precision == "fp32" else self.plan.precision
+    if self.speedup is None or self.fp32_memory is None:
+        return ("" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."), ""
+    speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
+    own, stock = {part: self.memory[part] or 0 for part in HELD}, self.fp32_memory
+    staying = own["weights"] + own["gradients"] + own["optimizer state"]
+    memory = (
+        f"A step holds {format_bytes(sum(own.values()))}, against {format_bytes(sum(stock.values()))} in plain fp32. "
+        f"Activations take {format_bytes(own['activations'])} instead of {format_bytes(stock['activations'])}. "
+        f"The weights, their gradients and the optimizer's state do not shrink ({format_bytes(staying)})"
+    )
+    if own["16-bit weights"]:
+        memory += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
+    return speed, memory + "."
 
 
-def _in_fp32(
-    stage: Rehearsal, plan: Plan, seconds: dict[str, float], memory: dict[str, int], loading: Loading
-) -> dict[str, Any]:
-    "The step and its memory in stock fastai, whose loader has no cache"
-    if not plan.on or 3 * memory["activations"] > free_bytes(stage.device):
-        return {}
+@patch
+def _picture(self: Report) -> Bars:
+    name = "to_mpt" if self.fp32_seconds and self.plan.precision == "fp32" else self.plan.precision
+    times = {} if self.time_is_estimated else {"last epoch": self.seconds}
+    sizes = {name: {part: self.memory[part] or 0 for part in HELD}}
+    if self.steady_seconds and self.fp32_seconds and self.fp32_memory:
+        times |= {name: self.steady_seconds, "fp32": self.fp32_seconds}
+        sizes["fp32"] = self.fp32_memory
+    times = {
+        bar: {part: 1000 * s for part, s in parts.items()} for bar, parts in (times or {name: self.seconds}).items()
+    }
+    megabytes = {bar: {part: size / 1e6 for part, size in parts.items()} for bar, parts in sizes.items()}
+    return Bars({"Time of a step (ms)": times, "Memory (MB)": megabytes})
+
+# %% ../../nbs/ask/report.ipynb #8bcc7301
+@patch
+def blocks(self: Report) -> list[Any]:
+    lost = [Text(self.lost)] if self.lost else []
+    if self.limit is None:
+        return [*lost, Text(self.verdict, "learn.check_numerics()" if lost else "learn.fit(1)\nlearn.mpt_report()")]
+    speed, memory = self._against_fp32()
+    opening = [self.verdict, speed] if self.plan.precision == "fp32" else [speed, self.verdict]
+    advice = []
+    for number, change in enumerate(self.changes, 1):
+        gain = "" if change.gain == 1 else f" Estimated speed: {change.gain:.2f}x."
+        advice.append(Text(f"{number}. {change.why}{gain}", change.code))
+    total = sum(self.seconds.values())
+    times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
+    source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
+    types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
+    decisions = (
+        self.plan.decisions()
+        if self.skipped is not None
+        else [("precision", self.plan.precision, "to_mpt() is not in use")]
+    )
+    details = [
+        Table("Plan", ["decision", "value", "reason"], "lll", decisions),
+        Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
+        Table("Run", ["figure", "value"], "ll", self._figures()),
+    ]
+    bars = [
+        Table(f"Time of a step ({source})", ["part", "ms", "share"], "lrr", times),
+        Table("Memory", ["part", "size"], "lr", [[part, cell(self.memory[part], format_bytes)] for part in HELD]),
+    ]
+    return [
+        *lost,
+        Text(" ".join([*filter(None, opening), self.precision_note])),
+        *map(Text, filter(None, [memory])),
+        self._picture(),
+        *(advice or [Text("No change is likely to gain a tenth or more.")]),
+        Details("The plan, the layers' types and other figures", details, in_text_only=bars),
+    ]
+
+# %% ../../nbs/ask/report.ipynb #31ca515d
+_PASSES = ("forward", "backward", "optimizer")
+
+
+def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
+    transforms = min(loading.transforms, parts.get("data", 0.0))
+    data = {"loader": parts.get("data", 0.0) - transforms, "batch transforms": transforms}
+    return data | {part: parts.get(part, 0.0) for part in (*_PASSES, "other")}
+
+
+def _steady_step(loan: Loan, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
+    "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
+    total, shares = median(step_seconds(loan, setup, batch, 5)), {"forward": 1.0}
+    if loan.training:
+        loan.run(setup, loan.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
+        shares = {part: seconds for part, seconds in meter.seconds.items() if part != "data"}
+    parts = {part: total * share / sum(shares.values()) for part, share in shares.items()}
+    return _by_part(parts | {"data": loading.step(total) - total}, loading)
+
+
+def _compare_with_fp32(report: Report, loan: Loan, batch: tuple, loading: Loading, steady: dict[str, float]) -> None:
+    if 3 * (report.memory["activations"] or 0) > free_bytes(loan.device):
+        return
     try:
-        activations, parts = held_for_backward(stage, Plan()), _best_parts(stage, Plan())
-        parts |= {"loader": loading.wait(sum(parts.values()))} if plan.loader else {}
-        return {
-            "fp32_seconds": seconds | parts,
-            "fp32_memory": memory | {"activations": activations},
-        }
+        stock, memory = _steady_step(loan, PLAIN, batch, loading), held_bytes(loan, PLAIN, batch)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        return {}
+        return
+    if report.plan.loader:  # only the real epoch had the cache
+        steady = steady | {"loader": report.seconds["loader"]}
+    report.fp32_seconds, report.fp32_memory, report.steady_seconds = stock, memory, steady
+    report.speedup = sum(stock.values()) / sum(steady.values())
+
+# %% ../../nbs/ask/report.ipynb #c21a9ab3
+def _arithmetic_and_traffic(loan: Loan, ops: list[Op], slowdown: float) -> tuple[float, float]:
+    "The seconds of each, in a step that took `slowdown` times as long as it does now"
+    arithmetic = traffic = 0.0
+    launch = 20e-6 if loan.device.type == "cpu" else 5e-6
+    for op in ops:
+        computing = op.flops / matrix_peak(loan.device, op.dtype, op.kind == "conv") if op.flops and op.dtype else 0.0
+        moving = op.bytes / bandwidth(loan.device)
+        if computing >= max(moving, launch):
+            arithmetic += op.seconds
+        elif moving >= launch:
+            traffic += op.seconds
+    return slowdown * arithmetic, slowdown * traffic
 
 
-def _step_seconds(stage: Rehearsal, loading: Loading, plan: Plan, meter: ThroughputMeter | None) -> dict[str, float]:
-    parts = {part: seconds / meter.batches for part, seconds in meter.seconds.items()} if meter else {}
-    if meter is None or stage.device.type == "mps":  # there the meter cannot tell when each part's work was done
-        passes, total = _best_parts(stage, plan), sum(parts.values())
-        parts = passes | {"data": parts.get("data", loading.wait(sum(passes.values())) + loading.transforms)}
-        parts["other"] = max(0.0, total - sum(parts.values()))
-    transforms = min(loading.transforms, parts["data"])
-    data = {"loader": parts["data"] - transforms, "batch transforms": transforms}
-    return data | {part: parts.get(part, 0.0) for part in ("forward", "backward", "optimizer", "other")}
+def _layer_types(loan: Loan, ops: list[Op]) -> list[dict[str, Any]]:
+    "For each class of layer, the type of its weights and the type that it computed in"
+    weighted = [op for op in ops if op.weights is not None]
+    last = {str(op.layer): op for op in (*weighted, *(op for op in weighted if op.flops))}
+    kinds = Counter(
+        (type(loan.model.get_submodule(name)).__name__, dtype_name(op.weights), dtype_name(op.dtype))
+        for name, op in last.items()
+    )
+    return [{"layer": k, "count": n, "weights": w, "computes": c} for (k, w, c), n in kinds.most_common()]
 
-
+# %% ../../nbs/ask/report.ipynb #457d5d83
 def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
     "Which changes this loader and this system allow"
     is_fastais = isinstance(loader, DataLoader)
@@ -202,7 +263,46 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
     return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the card, by the driver": used}
 
-# %% ../../nbs/ask/report.ipynb #82e9972b
+# %% ../../nbs/ask/report.ipynb #ab719774
+def _lost_batches(mpt: Any) -> str:
+    if not (mpt and mpt.n_skipped):
+        return ""
+    text = f"{mpt.n_skipped} of {len(mpt.history)} training batches were skipped since to_mpt()."
+    return f"{text} In the last of them, {mpt.last_fault.what}. {mpt.last_fault.fix}" if mpt.last_fault else text
+
+
+def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: int, slowdown: float) -> None:
+    "Add the verdict and the changes to `report`"
+    plan, hardware, mpt = report.plan, loan.hardware, loan.mpt
+    flops, activations = sum(op.flops for op in ops), report.memory["activations"] or 0
+    convolves = sum(op.flops for op in ops if op.kind == "conv") > flops / 2
+    best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
+    peak, best_peak = (matrix_peak(loan.device, DTYPES[str(name)], convolves) for name in (plan.precision, best))
+    run = Measured(
+        plan,
+        hardware,
+        report.seconds,
+        *_arithmetic_and_traffic(loan, ops, slowdown),
+        peak_ratio=best_peak / peak,
+        batch_size=size,
+        options=mpt and mpt.options,
+        can_fuse=loan.learn.opt is None or can_fuse(loan.learn.opt),
+        workers=loading.workers,
+        could_search=convolves and loading.has_fixed_shapes,
+        cached_bytes=CACHE.nbytes,
+        turned_away=mpt.speedups.loader.turned_away if mpt else 0,
+        activations=activations,
+        free_bytes=free_bytes(loan.device) - activations,
+        **_system_facts(loan.loader, hardware),
+    )
+    if plan.precision != "fp32" and (findings := find_faults(ops, hardware, plan.precision, size, loan.model)):
+        worst = findings[0]
+        run.padding = f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share
+    (report.limit, report.verdict), report.limits, report.changes = verdict(run), run.limits(), changes(run)
+    report.precision_ceiling, report.precision_note = precision_ceiling(run)
+    report.achieved_flops, report.peak_flops = flops / run.total, peak
+
+# %% ../../nbs/ask/report.ipynb #acb86f0d
 @analysis
 def mpt_report(
     self: Learner,
@@ -215,62 +315,27 @@ def mpt_report(
     has_fit = "smooth_loss" in vars(self) if mpt is None else bool(mpt.history)
     if meter is None and not has_fit and data is None:
         return Report("There is no fit to report on yet. Run one first:")
-    hardware, loader, levers = hardware_of(self), loader_of(self, data), mpt.levers if mpt else {}
-    best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
-    with rehearse(self, data=loader) as stage:
-        plan, loading = plan_for_analysis(stage), time_loading(self, loader)
-        measurements: list[Callable] = [
-            lambda: dissect(stage, plan),
-            lambda: _step_seconds(stage, loading, plan, meter),
-            lambda: shape_findings(stage, hardware, plan.precision) if plan.precision != "fp32" else [],
-            lambda: {name: text for name, note in offers(levers, "note").items() if (text := note(stage, plan))},
-        ]
-        anatomy, seconds, findings, notes = (measure() for measure in with_progress(measurements, self))
-        fp32 = _in_fp32(stage, plan, seconds, anatomy.memory, loading)
-        size, fusable = batch_size(stage.xb), can_fuse(stage.spare_optimizer())
-    peak, best_peak = (
-        matrix_peak(stage.device, DTYPES[str(p)], anatomy.mostly_convolutions) for p in (plan.precision, best)
-    )
-    worst = findings[0] if findings else None
-    arithmetic, traffic = anatomy.within(seconds)
-    run = Measured(
-        plan,
-        hardware,
-        seconds,
-        arithmetic,
-        traffic,
-        peak_ratio=best_peak / peak,
-        batch_size=size,
-        options=mpt and mpt.options,
-        can_fuse=fusable,
-        workers=loading.workers,
-        could_search=anatomy.mostly_convolutions and loading.has_fixed_shapes,
-        levers=levers or new_levers(),
-        activations=anatomy.memory["activations"],
-        free_bytes=free_bytes(stage.device) - anatomy.memory["activations"],
-        **_system_facts(loader, hardware),
-        padding=worst
-        and (f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share),
-    )
-    (limit, sentence), readings = verdict(run), meter.readings if meter else []
-    ceiling, ceiling_note = precision_ceiling(run)
-    return Report(
-        sentence,
-        limit,
-        run.limits(),
-        changes(run),
-        ceiling,
-        ceiling_note,
-        plan=plan,
-        dtypes=anatomy.dtypes,
-        seconds=seconds,
-        time_is_estimated=meter is None or hardware.kind == "mps",
-        samples_per_second=(meter and meter.samples_per_second) or size / run.total,
-        achieved_flops=anatomy.flops / run.total,
-        peak_flops=peak,
-        memory=anatomy.memory | _system_memory(self, hardware.kind, readings),
-        skipped=mpt and mpt.n_skipped,
-        notes=notes,
-        **fp32,
-        **_sensor_figures(readings),
-    )
+    readings = meter.readings if meter else []
+    report = Report("", skipped=mpt and mpt.n_skipped, lost=_lost_batches(mpt), **_sensor_figures(readings))
+    report.notes = mpt.notes() if mpt else {}
+    with Loan(self, data) as loan:
+        batch, loading = loan.first_batch(), time_loading(loan)
+        try:
+            ops, outcome = operations(loan, loan.own(compile=False), batch, timed=True)
+        except NonFiniteError as error:
+            report.verdict = f"Nothing was measured, since a step fails now. {error}"
+            return report
+        report.plan = mpt.plan if mpt and mpt.plan else outcome.plan
+        report.dtypes = _layer_types(loan, ops)
+        report.memory |= held_bytes(loan, loan.own(compile=False), batch)
+        report.memory |= _system_memory(self, loan.hardware.kind, readings)
+        report.seconds = steady = _steady_step(loan, loan.own(), batch, loading)
+        report.time_is_estimated = meter is None
+        if meter:
+            report.seconds = _by_part({part: s / meter.batches for part, s in meter.seconds.items()}, loading)
+        report.samples_per_second = (meter and meter.samples_per_second) or batch_size(batch) / sum(steady.values())
+        if mpt or report.plan.precision != "fp32":
+            _compare_with_fp32(report, loan, batch, loading, steady)
+        then, now = (sum(seconds[part] for part in _PASSES) for seconds in (report.seconds, steady))
+        _advise(report, loan, ops, loading, batch_size(batch), max(1.0, then / now))
+    return report

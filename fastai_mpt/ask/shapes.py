@@ -5,98 +5,171 @@
 # %% auto #0
 __all__ = ['check_shapes']
 
-# %% ../../nbs/ask/shapes.ipynb #e2b9366a
+# %% ../../nbs/ask/shapes.ipynb #cd8d1554
+import math
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from fastai.callback.fp16 import AMPMode, MixedPrecision
+import torch.nn.functional as F
 from fastai.learner import Learner
+from torch.profiler import ProfilerActivity, profile
 
-from fastai_mpt.callback.operations import Op, recording
-from fastai_mpt.callback.shape_rules import Finding, find_faults, tensor_core_verdict
-from fastai_mpt.callback.tensor_core_check import rules_for
+from fastai_mpt.ask.borrow import Loan, analysis, with_progress
+from fastai_mpt.ask.measure import best_seconds, operations
+from fastai_mpt.callback.operations import Op
+from fastai_mpt.callback.tensor_core_check import Finding, asked_precision, find_faults, rules_for, slowed_share
+from fastai_mpt.choose import choose
 from fastai_mpt.core.arguments import check_choice
 from fastai_mpt.core.display import Result, Table, Text, cell
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.core.scopes import attributes_kept, find_callback
-from fastai_mpt.core.tensors import batch_size
-from fastai_mpt.measure.tensor_cores import profile_tensor_cores, shape_seconds
-from fastai_mpt.plan.options import DTYPES
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.planner.first_guess import plan_for_analysis
-from fastai_mpt.rehearsal.outside import analysis, hardware_of, rehearse, with_progress
-from fastai_mpt.rehearsal.stage import Rehearsal, few_rows
+from fastai_mpt.core.layers import within
+from fastai_mpt.core.scopes import Run, Scoped
+from fastai_mpt.core.tensors import HALF_TYPES, batch_size, noise
+from fastai_mpt.options import DTYPES
 
-# %% ../../nbs/ask/shapes.ipynb #f09cd93a
+# %% ../../nbs/ask/shapes.ipynb #60322c09
 @dataclass(repr=False)
 class ShapeReport(Result):
     "The answer of `check_shapes`"
 
     rules: str
     findings: list[Finding]
-    tensor_core_share: float | None = None  # of the kernel time, on a GPU
+    tensor_core_share: float | None = None  # of the card's working time, where that was measured
     timed_on: str | None = None
     verdict: str = ""
     arithmetic_share: float = 0.0  # that tensor cores run, by rule
 
     def blocks(self) -> list[Table | Text]:
-        source = "That is by rule, not measured."
-        if self.tensor_core_share is not None:
-            source = f"Measured on the card, they ran for {self.tensor_core_share:.0%} of its working time in a step."
-        blocks: list[Table | Text] = [Text(f"{self.verdict} {source}")]
         if not self.findings:
-            return [
-                *blocks,
-                Text(self.rules if "no tensor cores" in self.rules else f"No shape needs changing. {self.rules}"),
-            ]
-        blocks.append(Text(f"Other sizes would run faster. {self.rules}"))
-        columns = ["layer", "dimension", "size", "use", "work", "problem", "gain"][: 7 if self.timed_on else 6]
+            rules = self.rules if "no tensor cores" in self.rules else f"No shape needs changing. {self.rules}"
+            return [Text(self.verdict), Text(rules)]
+        shown = self.findings[:15]
+        columns = ["layer", "dimension", "size", "use", "work", "problem"]
         rows = [
             [f.layer or "(model)", f.dimension, str(f.size), str(f.suggested), f"{f.share:.0%}", f.problem]
-            + [cell(f.speedup, "{:.2f}x")] * bool(self.timed_on)
-            for f in self.findings[:15]
+            for f in shown
         ]
-        blocks.append(Table("", columns, "llrrrlr"[: len(columns)], rows))
-        if len(self.findings) > len(rows):
-            blocks.append(Text(f"{len(self.findings) - len(rows)} smaller findings are in `.findings`."))
+        table, notes = Table("", columns, "llrrrl", rows), [self.rules]
         if self.timed_on:
-            blocks.append(Text(f"The gain is that of the operation alone, timed {self.timed_on}."))
-        return blocks
+            rows = [[*row, cell(f.speedup, "{:.2f}x")] for row, f in zip(rows, shown, strict=True)]
+            table = Table("", [*columns, "gain"], "llrrrlr", rows)
+            notes.append(f"The gain is that of the operation alone, timed {self.timed_on}.")
+        if len(self.findings) > len(shown):
+            notes.append(f"{len(self.findings) - len(shown)} smaller findings are in `.findings`.")
+        return [Text(self.verdict), table, Text(" ".join(notes))]
+
+# %% ../../nbs/ask/shapes.ipynb #46c6fafb
+def _shares(ops: list[Op], card: Hardware, is_half: Callable[[Op], bool]) -> tuple[float, float]:
+    "Of the arithmetic of the forward operations `ops`, what tensor cores run in 16 bits, and what as TF32"
+    dense = [op for op in ops if op.flops and op.layer is not None]
+    half = tf32 = 0
+    for op in dense:
+        if op.kind == "conv" and op.sizes["groups"] == op.sizes["inputs"] > 1:
+            continue
+        if is_half(op):
+            half += op.flops
+        elif card.has_tf32 and (op.kind in ("conv", "rnn") or torch.get_float32_matmul_precision() != "highest"):
+            tf32 += op.flops
+    total = sum(op.flops for op in dense) or 1
+    return half / total, tf32 / total
 
 
-def _operations(stage: Rehearsal) -> list[Op]:
-    "Of a forward pass on the whole batch, worked out from one on a few rows"
-    batch = batch_size(stage.batch[0])
+def _on_the_card(card: Hardware, precision: str, half: float, tf32: float, verb: str) -> str:
+    "What the tensor cores of `card` do"
+    if not card.tensor_cores:
+        return f"{card.name} has no tensor cores."
+    if precision != "fp16" and not card.has_tf32:
+        return f"the tensor cores of {card.name} serve fp16 alone, and not {precision}. Use to_mpt('fp16')."
+    text = f"the tensor cores of {card.name} {verb} {half:.0%} of the arithmetic in 16 bits"
+    if tf32:
+        text += f", and {tf32:.0%} as TF32, at half that speed"
+    if half < 0.5 and precision == "fp32":
+        return text + ". This Learner computes in fp32; to_mpt() chooses a type."
+    return text + (". The rest is in depthwise layers, or stays in fp32." if half < 0.5 else ".")
 
-    def record() -> list[Op]:  # kernels and 16-bit types change how a layer is computed, but not its sizes
-        with stage.following(Plan()), torch.no_grad(), recording(stage.model) as ops:
-            stage.forward()
-        return ops
+# %% ../../nbs/ask/shapes.ipynb #954b8db5
+def _verdict(report: ShapeReport, on_the_card: str, no_card: Hardware | None, half: float) -> str:
+    "The answer, how it is known, and the worst size"
+    sizes, worst = "", ""
+    if report.findings:
+        first = report.findings[0]
+        sizes = f", but {slowed_share(report.findings):.0%} of the work has slow sizes"
+        worst = f" The worst size is in {first.layer or 'the model'!r}: {first.dimension} {first.size}, better {first.suggested}."
+    if no_card:
+        return f"No: {no_card.name} has no tensor cores. By rule, {on_the_card}{worst}"
+    measured = report.tensor_core_share
+    answer = "No" if not report.arithmetic_share or measured == 0 else "Yes" if half >= 0.5 else "Partly"
+    source = "by rule" if measured is None else f"for {measured:.0%} of the card's working time"
+    return f"{answer}, {source}{'' if answer == 'No' else sizes}: {on_the_card}{worst}"
 
-    with attributes_kept(stage, "xb", "yb"):
-        stage.use(*stage.batch, few_rows(stage.batch[0]))
-        ops, rows = stage.on_enough_rows(record), batch_size(stage.xb)
-    for op in ops:
-        key = "count" if "count" in op.sizes else "rows"
-        if op.flops and op.sizes[key] % rows == 0:
-            op.sizes[key], op.flops = op.sizes[key] // rows * batch, op.flops // rows * batch
-    return ops
+# %% ../../nbs/ask/shapes.ipynb #9d9b653d
+_TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)
+_PLAIN_CORES = re.compile(r"ffma|simt|sgemm|_sm[56]\d", re.I)
 
 
-def shape_findings(stage: Rehearsal, card: Hardware, precision: str) -> list[Finding]:
-    "The findings for the batch of `stage`, by the rules of `card`"
-    ops = _operations(stage) if card.tensor_cores else []
-    return find_faults(ops, card, precision, batch_size(stage.batch[0]), stage.model)
+def tensor_core_share(kernels: Iterable[tuple[str, float]], has_tf32: bool = True) -> float | None:
+    "The share of the time of `kernels`, given as names and durations, that was spent on tensor cores"
+    on_tensor_cores = total = 0.0
+    for name, duration in kernels:
+        total += duration
+        is_plain = _PLAIN_CORES.search(name) or (not has_tf32 and re.search(r"fmha.*_f32_", name))
+        if _TENSOR_CORES.search(name) and not is_plain:
+            on_tensor_cores += duration
+    return on_tensor_cores / total if total else None
 
 
-def _precision_on(learn: Learner, card: Hardware, plan: Plan) -> str:
-    "The type that `learn` would compute in on `card`"
-    if not hasattr(learn, "mpt"):
-        return AMPMode(stock.amp_mode).value if (stock := find_callback(learn, MixedPrecision)) else "fp32"
-    is_elsewhere = learn.mpt.options.precision == "auto" and card.name != hardware_of(learn).name
-    return card.candidate or "fp32" if is_elsewhere else plan.precision
+class _Profile(Scoped):
+    "Keep the kernels of the last batch; cuDNN may try many in the first"
+
+    def during_batch(self, run: Run) -> None:
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            run()
+            torch.cuda.synchronize()
+        events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
+        self.kernels = [(event.key, event.self_device_time_total) for event in events]
+
+# %% ../../nbs/ask/shapes.ipynb #14eb8723
+def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype: torch.dtype) -> float:
+    "The time of the forward and backward pass of an operation with these `sizes`"
+    rows, inputs, count = sizes["rows"], sizes.get("inputs", 0), sizes.get("count", 1)
+    function: Callable = F.linear
+    shapes: list[tuple[int, ...]]
+    if kind == "attention":
+        function = F.scaled_dot_product_attention
+        shapes = [(1, count, length, sizes["head"]) for length in (rows, sizes["keys"], sizes["keys"])]
+    elif kind == "conv":
+        side, width, groups = math.isqrt(rows), math.isqrt(sizes["taps"]), sizes["groups"]
+        function = partial(F.conv2d, padding=width // 2, groups=groups)
+        shapes = [(1, inputs, side, side), (sizes["outputs"], inputs // groups, width, width)]
+    elif kind == "bmm":
+        function, shapes = torch.bmm, [(count, rows, inputs), (count, inputs, sizes["outputs"])]
+    elif kind == "rnn":  # as the matrix product that its gates amount to
+        shapes = [(rows, inputs + sizes["hidden"]), (4 * sizes["hidden"], inputs + sizes["hidden"])]
+    else:
+        shapes = [(rows, inputs), (sizes["outputs"], inputs)]
+    operands = [noise(*shape, device=device, dtype=dtype) for shape in shapes]
+    if kind == "conv":
+        operands = [operand.contiguous(memory_format=torch.channels_last) for operand in operands]
+
+    def work() -> None:
+        output = function(*(operand.requires_grad_() for operand in operands))
+        torch.autograd.grad(output, operands, output.detach())
+
+    with torch.enable_grad():
+        return best_seconds(work, device)
+
+# %% ../../nbs/ask/shapes.ipynb #de17caf9
+def _plan_on(loan: Loan, card: Hardware, batch: tuple) -> tuple[str, Collection[str]]:
+    "The type that the Learner would compute in on `card`, and the layers that its rules would keep in fp32"
+    if loan.mpt is None:
+        return asked_precision(loan.learn), ()
+    inputs = getattr(loan.learn.dls, "n_inp", max(1, len(batch) - 1))
+    plan = choose(card, loan.model, (batch[:inputs], batch[inputs:]), loan.options)
+    return plan.precision, plan.keep_fp32
 
 # %% ../../nbs/ask/shapes.ipynb #5332b8ba
 @analysis
@@ -110,18 +183,30 @@ def check_shapes(
     "Whether tensor cores run, and the sizes that slow them down, ranked by their share of the work"
     check_choice("measure", measure, (True, False))
     is_named, (card, precision, rules) = precision is not None, rules_for(self, gpu, precision)
-    present = hardware_of(self)
-    with rehearse(self, data=data) as stage:
-        plan, ops = plan_for_analysis(stage), _operations(stage)
-        report = ShapeReport(rules, find_faults(ops, card, precision, batch_size(stage.batch[0]), stage.model))
-        if present.tensor_cores and gpu is None and (plan.precision == precision or not is_named):
-            report.tensor_core_share = profile_tensor_cores(stage, plan)
-    computed_in = precision if is_named else _precision_on(self, card, plan)
-    report.arithmetic_share, report.verdict = tensor_core_verdict(ops, card, computed_in, plan.fp32_layers)
+    with Loan(self, data) as loan:
+        batch, here = loan.first_batch(), loan.hardware
+        setup = loan.own(compile=False)
+        ops, outcome = operations(loan, setup, batch)
+        report = ShapeReport(rules, find_faults(ops, card, precision, batch_size(batch), loan.model))
+        used = outcome.plan.precision
+        is_real = gpu is None and here.kind == "cuda" and (used == precision or not is_named)
+        if is_real:
+            half, tf32 = _shares(ops, card, lambda op: op.dtype in HALF_TYPES)
+        else:
+            planned, kept = (precision, loan.options.keep_fp32) if is_named else _plan_on(loan, card, batch)
+            used, kept = planned, (outcome.plan.keep_fp32 if planned == used else kept)
+            half, tf32 = _shares(ops, card, lambda op: used != "fp32" and not within(str(op.layer), kept))
+        if is_real and card.tensor_cores and loan.device.type == "cuda":
+            loan.run(setup, loan.ready(batch, 2), [profiled := _Profile()])
+            report.tensor_core_share = tensor_core_share(profiled.kernels, card.has_tf32)
+    if card.tensor_cores and (used == "fp16" or card.has_tf32):
+        report.arithmetic_share = half + tf32
+    text = _on_the_card(card, used, half, tf32, "run" if is_real else "would run")
+    report.verdict = _verdict(report, text, here if gpu is None and here.kind != "cuda" else None, half)
     if measure and report.findings:
-        timed_in = precision if precision in present.native else "fp32"
-        report.timed_on = f"in {timed_in} on {present.name}"
-        seconds = cache(lambda kind, sizes: shape_seconds(kind, dict(sizes), stage.device, DTYPES[timed_in]))
+        timed_in = precision if precision in here.native else "fp32"
+        report.timed_on = f"in {timed_in} on {here.name}"
+        seconds = cache(lambda kind, sizes: shape_seconds(kind, dict(sizes), loan.device, DTYPES[timed_in]))
         for f in with_progress(report.findings, self):
             f.speedup = seconds(f.kind, tuple(f.sizes.items())) / seconds(f.kind, tuple(f.padded.items()))
     return report

@@ -6,13 +6,14 @@
 __all__ = ['Column', 'SkippedBatches']
 
 # %% ../../nbs/callback/column.ipynb #5feef533
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastai.learner import Recorder
+from fastai.learner import Learner, Recorder
 
 from ..core.scopes import Run, Scoped, assigned, attributes_kept
 
@@ -21,6 +22,16 @@ def _is_logger(callback: Callback) -> bool:
     "Whether its `before_fit` takes over `learn.logger`, as those of the progress bar and of `CSVLogger` do"
     codes = (getattr(vars(kind).get("before_fit"), "__code__", None) for kind in type(callback).__mro__)
     return callback.order > Recorder.order and any("logger" in code.co_names for code in codes if code)
+
+# %% ../../nbs/callback/column.ipynb #b9c06994
+def _tell_dashboards(learn: Learner, figures: dict[str, float]) -> None:
+    board, wandb = sys.modules.get("fastai.callback.tensorboard"), sys.modules.get("fastai.callback.wandb")
+    for callback in learn.cbs:
+        if board and isinstance(callback, board.TensorBoardCallback) and callback.run:
+            for title, value in figures.items():
+                callback.writer.add_scalar(title, value, learn.train_iter)
+        elif wandb and isinstance(callback, wandb.WandbCallback) and callback.run:
+            wandb.wandb.log(figures, commit=False)  # with the step that the callback is about to log
 
 # %% ../../nbs/callback/column.ipynb #bc8cedb1
 class Column(Scoped):
@@ -67,6 +78,7 @@ class Column(Scoped):
         at = len(row) - recorder.add_time
         with self._titles_shown():
             logger(row[:at] + [column.cell() for column in self._columns()] + row[at:])
+        _tell_dashboards(self.learn, {c.title: c.value for c in self._columns() if c.value is not None})
 
     def around_epoch(self, run: Run) -> None:
         self.value = None
@@ -75,9 +87,11 @@ class Column(Scoped):
                 learn.logger = partial(self._write_row, learn.logger)
             run()
 
-    def cell(self) -> float | str:
+    def cell(self) -> int | str:
         "The value as it is logged; fastai would print a float with six decimals"
-        return "" if self.value is None else round(self.value, 2 if self.value < 10 else None)
+        if self.value is None:
+            return ""
+        return round(self.value) if isinstance(self.value, int) or self.value >= 10 else f"{self.value:.2f}"
 
 # %% ../../nbs/callback/column.ipynb #e8ca1bf9
 class SkippedBatches(Column):

@@ -7,10 +7,10 @@ __all__ = []
 
 # %% ../../nbs/callback/operations.ipynb #531caf56
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.device import now
-from fastai_mpt.core.layers import python_layers, wrapped
 from fastai_mpt.core.scopes import is_aside
 from fastai_mpt.core.tensors import stored_values, tensors_in
 
-# %% ../../nbs/callback/operations.ipynb #f7dbbb0f
+# %% ../../nbs/callback/operations.ipynb #9841b74f
 @dataclass
 class Op:
     "One operation that ran"
@@ -34,8 +33,9 @@ class Op:
     flops: int = 0
     sizes: dict[str, int] = field(default_factory=dict)
     seconds: float = 0.0
+    weights: torch.dtype | None = None  # the type of the layer's own weights at that moment
 
-
+# %% ../../nbs/callback/operations.ipynb #f7dbbb0f
 def _matmul(a: Tensor, b: Tensor) -> tuple[str, int, dict[str, int]]:
     sizes = {"rows": a.shape[-2], "inputs": a.shape[-1], "outputs": b.shape[-1]}
     if a.ndim == 3:
@@ -60,7 +60,7 @@ def _rnn(x: Tensor, weights: list[Tensor]) -> tuple[str, int, dict[str, int]]:
     sizes = {"rows": rows, "inputs": x.shape[-1], "hidden": matrices[1].shape[1]}
     return "rnn", 2 * rows * sum(matrix.numel() for matrix in matrices), sizes
 
-
+# %% ../../nbs/callback/operations.ipynb #26d06096
 def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str, int]]:
     backward = name.endswith("backward")
     if name in ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation"):
@@ -86,11 +86,10 @@ def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str
 
 # %% ../../nbs/callback/operations.ipynb #7a8b3142
 class _Recorder(TorchDispatchMode):
-    def __init__(self, timed_on: torch.device | None) -> None:
+    def __init__(self, model: nn.Module, timed_on: torch.device | None) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self.layers: list[str | None] = [None]
-        self.timed_on = timed_on
+        self.names, self.timed_on = {id(module): name for name, module in model.named_modules()}, timed_on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if is_aside():
@@ -100,25 +99,25 @@ class _Recorder(TorchDispatchMode):
         seconds = now(self.timed_on) - start if self.timed_on else 0.0
         name = func.overloadpacket.__name__ if hasattr(func, "overloadpacket") else ""
         if name and not func.is_view and not name.startswith(("empty", "_unsafe_view", "_record")):
-            outputs = tensors_in(result)
+            outputs, (layer, weights) = tensors_in(result), self._layer()
             moved = sum(stored_values(t).nbytes for t in (*tensors_in(args), *outputs))
             kind, flops, sizes = _arithmetic(name, args, result)
             self.ops.append(
-                Op(self.layers[-1], kind, outputs[0].dtype if outputs else None, moved, flops, sizes, seconds)
+                Op(layer, kind, outputs[0].dtype if outputs else None, moved, flops, sizes, seconds, weights)
             )
         return result
 
-    def in_layer(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        self.layers.append(name)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            self.layers.pop()
+    def _layer(self) -> tuple[str | None, torch.dtype | None]:
+        frame: Any = sys._getframe()
+        while frame is not None:
+            if frame.f_code is nn.Module.__call__.__code__ and id(module := frame.f_locals["self"]) in self.names:
+                return self.names[id(module)], next((p.dtype for p in module.parameters(recurse=False)), None)
+            frame = frame.f_back
+        return None, None
 
 
 @contextmanager
 def recording(model: nn.Module, timed_on: torch.device | None = None) -> Iterator[list[Op]]:
     "Collect the operations that run inside the block; with a device, time each of them"
-    recorder = _Recorder(timed_on)
-    with wrapped((m, partial(recorder.in_layer, name)) for name, m in python_layers(model).items()), recorder:
+    with _Recorder(model, timed_on) as recorder:
         yield recorder.ops

@@ -6,8 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/core/display.ipynb #5674ec5c
+import base64
 import dataclasses
 import html
+import io
 import math
 import textwrap
 from collections.abc import Callable, Sequence
@@ -15,10 +17,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-# %% ../../nbs/core/display.ipynb #d80c2872
+import pandas as pd
+from matplotlib.figure import Figure
+
+# %% ../../nbs/core/display.ipynb #36d1caf9
 WIDTH = 80
 
-# %% ../../nbs/core/display.ipynb #a4db654a
+
 @dataclass
 class Table:
     "Rows of text under a title; `align` has an 'l' or an 'r' for each column"
@@ -42,21 +47,14 @@ class Table:
         return "\n".join(lines)
 
     def html(self) -> str:
-        def line(tag: str, row: Sequence[str]) -> str:
-            sides = ["right" if side == "r" else "left" for side in self.align]
-            cells = zip(row, sides, strict=True)
-            return f"<tr>{''.join(f'<{tag} style={_STYLE.format(s)}>{html.escape(c)}</{tag}>' for c, s in cells)}</tr>"
-
-        title = f"<p><b>{html.escape(self.title)}</b></p>" if self.title else ""
-        body = "".join(line("td", row) for row in self.rows)
-        return (
-            f'{title}<table style="width:auto"><thead>{line("th", self.columns)}</thead><tbody>{body}</tbody></table>'
+        side = "left" if self.align.endswith("l") else "right"  # sentences or figures
+        table = pd.DataFrame(self.rows, columns=self.columns).to_html(index=False, border=0)
+        table = table.replace("<td>", f'<td style="text-align:{side}">').replace(
+            "<th>", f'<th style="text-align:{side}">'
         )
+        return f"<p><b>{html.escape(self.title)}</b></p>{table}" if self.title else table
 
-
-_STYLE = '"text-align:{};padding:2px 10px"'
-
-
+# %% ../../nbs/core/display.ipynb #7d349f72
 @dataclass
 class Text:
     "A paragraph, and maybe code to paste"
@@ -93,6 +91,29 @@ class Details:
             f"<details><summary>{html.escape(self.title)}</summary>{''.join(b.html() for b in self.blocks)}</details>"
         )
 
+# %% ../../nbs/core/display.ipynb #1116d3c7
+@dataclass
+class Bars:
+    "Charts of stacked bars, which only a notebook shows: by title, the parts of each bar"
+
+    charts: dict[str, dict[str, dict[str, float]]]
+
+    def text(self) -> str:
+        return ""
+
+    def html(self) -> str:
+        figure = Figure(figsize=(7, 1.5 * len(self.charts)), layout="constrained")
+        for ax, (title, bars) in zip(
+            figure.subplots(len(self.charts), squeeze=False).flat, self.charts.items(), strict=True
+        ):
+            pd.DataFrame(bars).T.plot.barh(stacked=True, ax=ax, width=0.8)
+            ax.set_title(title, loc="left", fontsize="medium")
+            ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="x-small", frameon=False)
+            ax.invert_yaxis()
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
+        words, data = html.escape("; ".join(self.charts)), base64.b64encode(picture.getvalue()).decode()
+        return f'<img alt="{words}" style="max-width:100%" src="data:image/png;base64,{data}">'
+
 # %% ../../nbs/core/display.ipynb #302afe57
 def json_ready(value: Any) -> Any:
     "`value` as plain values that `json.dumps` accepts; NaN and infinity become None"
@@ -124,7 +145,7 @@ class Result:
     def _repr_html_(self) -> str:
         return f"<div>{''.join(block.html() for block in self.blocks())}</div>"
 
-
+# %% ../../nbs/core/display.ipynb #e691ebdf
 def cell(value: Any, form: str | Callable[[Any], str] = "{}") -> str:
     "`value` through a format string or function; blank if it is not known"
     return "" if value is None else form.format(value) if isinstance(form, str) else form(value)
