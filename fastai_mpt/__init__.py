@@ -14,7 +14,7 @@ from fastai_mpt import (
     levers,
     seam,
 )
-from fastai_mpt.ask import batch_size, compare, numerics, report  # noqa: F401  (they add the methods)
+from fastai_mpt.ask import batch_size, compare, numerics, report, shapes  # noqa: F401  (they add the methods)
 from fastai_mpt.ask.doctor import doctor
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights

@@ -189,13 +189,13 @@ def _own_fault(loan: Loan, batch: tuple, exact: _Watch) -> str | None:
     if not exact.not_finite:
         return None
     if not all_finite(batch):
-        return "The batch itself holds NaN or infinity, so no type is safe on it. Clean the data."
+        return "The batch itself holds NaN or infinity. Clean the data."
     fault = _run(loan, {"precision": "fp32"}, batch, 1, []).fault
     if fault:
         return f"Not finite even in fp32: {fault.what}. {fault.fix}"
     broken = [name for name, size in exact.largest.items() if size == math.inf]
     place = f" The first layer with weights to meet that is {layer_label(loan.model, broken[0])}." if broken else ""
-    return f"The {exact.not_finite[0]} not finite even in fp32, so no type is safe.{place}"
+    return f"The {exact.not_finite[0]} not finite even in fp32.{place}"
 
 # %% ../../nbs/ask/numerics.ipynb #31e547ce
 class _Search(Callback):

@@ -12,7 +12,6 @@ from torch import nn
 
 from fastai_mpt.ask import advice as verdict
 from fastai_mpt.ask.batch_size import SizeTrial, _fastest
-from fastai_mpt.core.messages import waiting
 from support import fit_in_16_bits, mlp, overflowing, rows, silent, toy
 
 
@@ -77,13 +76,14 @@ def test_memory_is_offered_where_it_is_the_limit_and_small_gains_are_not(monkeyp
     assert "learn.to_mpt(memory='least')" in codes and not any("bs=" in code for code in codes)
 
 
-def test_the_report_opens_with_its_verdict_and_a_picture_beside_fp32_and_the_plan_is_a_table():
-    learn = fit_in_16_bits(toy(data=rows(512), bs=256).to_mpt("bf16"), 1)
+def test_the_report_opens_with_its_gain_and_a_picture_beside_fp32_and_the_plan_is_a_table():
+    learn = fit_in_16_bits(toy(model=lambda: mlp(nn.Linear(16, 16)), data=rows(512), bs=256).to_mpt("bf16"), 1)
     report = learn.mpt_report()
+    opening = report._repr_html_().partition("<img")[0]
     assert (
-        report._repr_html_().startswith(f"<div><p>{report.verdict}</p><svg")
-        and report._repr_html_().partition("</svg>")[0].count(">fp32<") == 2
+        f"{report.speedup:.2f}x as fast as in plain fp32" in str(report).splitlines()[0] and report.verdict in opening
     )
+    assert "do not shrink" in opening and "16-bit copies" in opening
     assert (
         report.memory["activations"] < report.fp32_memory["activations"] * 1.5 and report.fp32_seconds["backward"] > 0
     )
@@ -112,6 +112,7 @@ def test_check_numerics_does_not_advise_what_is_done():
 def test_check_shapes_tells_a_batch_from_its_tokens_and_knows_to_fp16():
     def found(bs):
         learn = toy(model=lambda: nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64)), data=rows(30, (6, 8)), bs=bs)
+        learn.loss_func = lambda output, target: output.mean()
         return [(f.dimension, f.size, f.suggested) for f in learn.check_shapes("V100").findings]
 
     assert found(10) == [("batch × tokens", 60, 72)] and found(12) == []
@@ -135,11 +136,6 @@ def test_an_exported_learner_takes_items_or_a_loader(tmp_path, as_loader):
         learn.check_shapes()
 
 
-def test_a_long_wait_shows_what_it_is_for_and_a_short_one_nothing(capsys, monkeypatch):
-    monkeypatch.setattr("fastprogress.fastprogress.printing", lambda: True)
-    with waiting("thinking", patience=60):
-        pass
+def test_no_bar_is_drawn_where_there_is_no_screen(capsys):
+    toy(bars=True).mpt_compare(1)
     assert capsys.readouterr().out == ""
-    with waiting("thinking", patience=0.01):
-        vision.time.sleep(0.5)
-    assert "to_mpt: thinking" in capsys.readouterr().out

@@ -8,16 +8,17 @@ import torch
 from fastai.callback.core import Callback
 from fastai.layers import ConvLayer
 from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import mae
 from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 
 from fastai_mpt import NonFiniteError
 from fastai_mpt.ask.advice import Measured, changes
+from fastai_mpt.ask.compare import OTHER_SEED
+from fastai_mpt.ask.measure import NewTensors
 from fastai_mpt.core.hardware import gpu_named
 from fastai_mpt.core.tensors import storage_bytes
-from fastai_mpt.measure.comparison import OTHER_SEED, learning_verdict
-from fastai_mpt.measure.memory import NewTensors
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.plan import Plan
 from support import assert_same, convnet, fit_in_16_bits, images, mlp, rows, snapshot, toy
 
 
@@ -63,25 +64,28 @@ def test_a_real_fits_peak_is_within_a_tenth_of_bs_finds(seed):
     )
 
 
-def test_bs_find_gives_fp32s_largest_too_and_a_larger_batch_for_inference():
+def test_bs_find_gives_a_larger_batch_in_16_bits_and_for_inference():
     def deep():
         return nn.Sequential(nn.Conv2d(3, 3, 1), *(ConvLayer(3, 3) for _ in range(24)), random_model(0))
 
     learn = toy("cpu", deep, images()).to_mpt("bf16")
     training, inference = (learn.bs_find("3MB", max_bs=9999, inference=flag) for flag in (False, True))
-    assert 0 < training.largest_in_fp32 < training.largest < inference.largest
-    assert f"in plain fp32 it is {training.largest_in_fp32}" in str(training).replace("\n", " ")
+    assert 0 < learn.to_fp32().bs_find("3MB", max_bs=9999).largest < training.largest < inference.largest
 
 
 @pytest.mark.parametrize(
     "gpu, precision, opening",
     [
-        ("V100", "fp16", "Yes: the tensor cores of V100 run"),
-        ("V100", "bf16", "No: the tensor cores of V100 serve fp16 alone"),
-        ("V100", "auto", "Yes"),
-        ("RTX Titan", "fp32", "No: the tensor cores of RTX Titan serve fp16 alone"),
-        ("GTX 1080", "fp16", "No: GTX 1080 has no tensor cores"),
-        ("A100", "fp32", "Yes: the tensor cores of A100 run 100% of the arithmetic, as TF32"),
+        ("V100", "fp16", "Yes, by rule: the tensor cores of V100 would run 100% of the arithmetic in 16 bits"),
+        ("V100", "bf16", "No, by rule: the tensor cores of V100 serve fp16 alone"),
+        ("V100", "auto", "No, by rule"),  # too little arithmetic to leave fp32
+        ("RTX Titan", "fp32", "No, by rule: the tensor cores of RTX Titan serve fp16 alone"),
+        ("GTX 1080", "fp16", "No, by rule: GTX 1080 has no tensor cores"),
+        (
+            "A100",
+            "fp32",
+            "Partly, by rule: the tensor cores of A100 would run 0% of the arithmetic in 16 bits, and 100% as",
+        ),
     ],
 )
 def test_the_shape_check_opens_with_yes_or_no(gpu, precision, opening):
@@ -104,7 +108,9 @@ def slow(value):
 
 def test_the_comparison_opens_with_the_fits_gain_and_names_loading_only_if_it_is_the_limit(monkeypatch):
     seconds = {"fp32": 0.02, "bf16": 0.01, "fp16": 0.1}
-    monkeypatch.setattr("fastai_mpt.ask.compare.step_parts", lambda stage, plan, opt: {"all": seconds[plan.precision]})
+    monkeypatch.setattr(
+        "fastai_mpt.ask.compare.step_seconds", lambda loan, setup, *_: [seconds[setup.get("precision", "fp32")]]
+    )
     starved, fed = toy(), toy()
     starved.dls.train.after_item = slow
     starved, fed = starved.mpt_compare(1, emulated=True), fed.mpt_compare(1, emulated=True)
@@ -113,7 +119,7 @@ def test_the_comparison_opens_with_the_fits_gain_and_names_loading_only_if_it_is
 
 
 def test_steps_train_each_type_on_the_same_batches_and_leave_no_trace():
-    learn = toy(model=lambda: mlp(nn.Dropout(0.1)), data=rows(128), shuffle=True)
+    learn = toy(model=lambda: mlp(nn.Dropout(0.1)), data=rows(128), shuffle=True, metrics=mae)
     before, comparison = snapshot(learn), learn.mpt_compare(1, emulated=True, steps=60)
     assert_same(snapshot(learn), before)
     curves = {name: torch.tensor(curve) for name, curve in comparison.losses.items()}
@@ -123,14 +129,30 @@ def test_steps_train_each_type_on_the_same_batches_and_leave_no_trace():
     )
     assert 0 < (curves["bf16"] - curves["fp32"]).norm() < 0.1 * (curves[OTHER_SEED] - curves["fp32"]).norm()
     assert str(comparison).startswith("16 bits learn as well") and len(comparison.plot_losses().lines) == 4
-    assert learning_verdict(comparison.losses | {"bf16": [9.0] * 60}).startswith("bf16 did not learn as fp32 does")
+    assert f"mae {comparison.scores['fp16']['mae']:.4g} in fp16" in comparison.learning
+
+
+def test_a_type_that_learns_less_is_named():
+    class Saboteur(Callback):
+        def before_step(self):
+            if hasattr(self.learn, "mpt") and self.learn.mpt.precision == "bf16":
+                self.opt.set_hyper("lr", 0)
+
+    learning = toy(data=rows(128), cbs=Saboteur()).mpt_compare(1, emulated=True, steps=40).learning
+    assert learning.startswith("bf16 did not learn as fp32 does: validation loss")
+
+
+@pytest.mark.parametrize("lr", [30.0, 1e30])
+def test_there_is_no_verdict_on_learning_where_fp32_diverges(lr):
+    learning = toy().mpt_compare(1, emulated=True, steps=12, lr=lr).learning
+    assert learning.startswith(f"No verdict: fp32 itself did not learn in 12 steps at lr={lr}")
 
 
 def test_inference_counts_the_predictions_that_differ():
     x = rows(512)[0]
     learn = toy("cpu", lambda: nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 500)), *[(x, torch.arange(512) % 500)] * 2)
     learn.loss_func = CrossEntropyLossFlat()
-    fp32, fp16, bf16 = learn.mpt_compare(1, emulated=True, inference=True).setups
+    fp32, fp16, bf16, _ = learn.mpt_compare(1, emulated=True, inference=True).setups
     with torch.autocast("cpu", torch.bfloat16):
         rounded = learn.model(x).argmax(1)
     assert (
@@ -139,9 +161,11 @@ def test_inference_counts_the_predictions_that_differ():
         < bf16.differing
         == pytest.approx(float((rounded != learn.model(x).argmax(1)).float().mean()), abs=0.01)
     )
-    assert fp16.latency > 0 and bf16.peak_bytes < learn.mpt_compare(1, emulated=True).setups[3].peak_bytes
+    assert fp16.latency > 0 and bf16.peak_bytes < learn.mpt_compare(1, emulated=True).setups[2].peak_bytes
     with pytest.raises(ValueError, match="steps=5 trains, and inference=True does not"):
         learn.mpt_compare(steps=5, inference=True)
+    with pytest.raises(ValueError, match="lr=0.1 is the rate at which steps= trains"):
+        learn.mpt_compare(lr=0.1)
 
 
 @pytest.mark.parametrize(
@@ -152,5 +176,5 @@ def test_cudnns_search_is_advised_for_fixed_shapes_unless_determinism_was_asked_
 ):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
     seconds = dict.fromkeys(["loader", "batch transforms", "forward", "backward", "optimizer", "other"], 0.01)
-    run = Measured(Plan.of("fp16"), gpu_named("V100"), seconds, 0.02, 0, 1, 64, could_search=fixed)
+    run = Measured(Plan(precision="fp16"), gpu_named("V100"), seconds, 0.02, 0, 1, 64, could_search=fixed)
     assert any("cudnn.benchmark" in change.code for change in changes(run)) == advised

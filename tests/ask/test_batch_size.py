@@ -1,10 +1,11 @@
 import pytest
 import torch
+from fastai.callback.training import GradientAccumulation
+from fastai.data.load import DataLoader
 from torch import nn
 
-from fastai_mpt.measure.memory import step_peak
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.outside import rehearse
+from fastai_mpt.ask.borrow import PLAIN, Loan, resized
+from fastai_mpt.ask.measure import step_peak
 from support import assert_at_rest, mlp, rows, toy
 
 
@@ -27,10 +28,9 @@ def wide():
 def test_the_largest_batch_is_the_last_aligned_one_within_the_budget():
     learn = wide()
     found = learn.bs_find(budget="4MB", margin=0.25)
-    with rehearse(learn, found.largest) as fitting:
-        assert step_peak(fitting, Plan()) <= 3e6
-    with rehearse(learn, found.largest + 8) as too_large:
-        assert step_peak(too_large, Plan()) > 3e6
+    with Loan(learn) as loan:
+        peaks = [step_peak(loan, PLAIN, resized(loan.first_batch(), found.largest + more))[0] for more in (0, 8)]
+    assert peaks[0] <= 3e6 < peaks[1]
     assert found.largest % 8 == 0 and found.fastest <= found.largest and found.limited_by == "memory"
     assert len(found.plot()) == 2
 
@@ -77,3 +77,23 @@ def test_sequence_first_batches_are_refused():
     learn.dls.train.after_batch = lambda batch: (batch[0].expand(5, -1, -1), batch[1])
     with pytest.raises(ValueError, match="batch of 8 has an input of length 5"):
         learn.bs_find()
+
+
+@pytest.mark.parametrize("place", [3, 399])
+def test_it_sizes_for_the_longest_sample_and_names_its_length(place):
+    def found(lengths):
+        def pad(samples):
+            return nn.utils.rnn.pad_sequence(samples, batch_first=True), torch.zeros(len(samples), 1)
+
+        learn = toy(model=lambda: nn.Sequential(nn.Embedding(2, 64), nn.GELU(), nn.Flatten(), nn.AdaptiveAvgPool1d(1)))
+        learn.dls.loaders[0] = DataLoader([torch.ones(n, dtype=torch.long) for n in lengths], 8, create_batch=pad)
+        return learn.bs_find("2MB")
+
+    mixed = found([100 if index == place else 10 for index in range(400)])
+    assert mixed.largest == found([100] * 400).largest < found([10] * 400).largest
+    assert "length 100" in " ".join(str(mixed).split())
+
+
+def test_the_optimizers_state_counts_although_gradients_accumulate():
+    plain, accumulating = (wide().add_cbs(cbs).bs_find(max_bs=2) for cbs in ([], [GradientAccumulation(64)]))
+    assert accumulating.trials[0].peak_bytes == plain.trials[0].peak_bytes

@@ -1,11 +1,9 @@
-import itertools
-
 import pytest
 import torch
 from torch import nn
 
 from fastai_mpt.core.hardware import gpu_named
-from support import mlp, overflowing, rows, toy
+from support import convnet, images, mlp, overflowing, rows, toy
 
 
 def test_every_setup_really_runs(device):
@@ -14,9 +12,9 @@ def test_every_setup_really_runs(device):
             *(layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.GELU()))
         )
 
-    comparison = toy(device, deep, rows(512), bs=512).mpt_compare(2, emulated=True)
+    comparison = toy(device, deep, rows(512), bs=512).to_mpt(master_weights=True).mpt_compare(1, emulated=True)
     setups = {setup.name: setup for setup in comparison.setups}
-    assert list(setups) == ["fp32", "fp16", "fp16 + masters", "bf16", "bf16 + masters"]
+    assert list(setups) == ["fp32", "fp16", "bf16", "fp32 + to_mpt", "fp16 + masters", "bf16 + masters"]
     for suffix in ("", " + masters"):
         fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
         assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
@@ -25,16 +23,16 @@ def test_every_setup_really_runs(device):
             bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.02)
             and bf16.peak_bytes < 0.95 * setups["fp32"].peak_bytes
         )
-    assert len(comparison.plot()[0].patches) == 5
+    assert len(comparison.plot()[0].patches) == 6
 
 
 def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monkeypatch):
-    seconds = {"fp32": itertools.repeat(4.0), "fp16": itertools.repeat(8.0), "bf16": iter([9, 9, 1, 4, 2, 4, 4, 4])}
+    seconds = {"fp32": [4.0] * 3, "fp16": [8.0] * 3, "bf16": [1.0, 4.0, 2.0]}
     monkeypatch.setattr(
-        "fastai_mpt.ask.compare.step_parts", lambda stage, plan, opt: {"all": next(seconds[plan.precision])}
+        "fastai_mpt.ask.compare.step_seconds", lambda loan, setup, *_: seconds[setup.get("precision", "fp32")]
     )
     comparison = toy().mpt_compare(3, emulated=True)
-    bf16 = comparison.setups[3]
+    bf16 = comparison.setups[2]
     assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
     assert str(comparison).startswith("Expect a fit to run 2.00x as fast in bf16") and comparison.call.startswith(
         "to_mpt('bf16'"
@@ -46,23 +44,35 @@ def test_before_a_fit_it_shows_what_to_mpt_would_run():
         def forward(self, x):
             return ((x + 3000) @ torch.eye(8)).sin()
 
-    bf16 = toy(model=lambda: nn.Sequential(Waves(), *mlp())).mpt_compare(1, emulated=True).setups[3]
+    bf16 = toy(model=lambda: nn.Sequential(Waves(), *mlp())).mpt_compare(1, emulated=True).setups[2]
     assert bf16.output_error < 0.02 and "'0'" in bf16.call
 
 
-def test_emulated_types_are_skipped_with_the_reason():
-    learn = toy().to_mpt()
-    learn.mpt.assumed_hardware = gpu_named("V100")
-    comparison = learn.mpt_compare(rounds=1)
-    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, True, False, False]
+def test_emulated_types_are_skipped_with_the_reason(monkeypatch):
+    monkeypatch.setattr("fastai_mpt.ask.borrow.hardware_of", lambda learn: gpu_named("V100"))
+    comparison = toy().mpt_compare(rounds=1)
+    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, False, True]
     assert "bf16 is emulated on V100" in str(comparison)
 
 
 def test_a_layer_that_overflows_is_kept_in_fp32_as_in_a_fit(device):
     comparison = toy(device, overflowing).mpt_compare(1, emulated=True)
-    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True] * 5
-    assert ["'1'" in setup.call for setup in comparison.setups] == [False, True, True, False, False]
+    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True] * 4
+    assert ["'1'" in setup.call for setup in comparison.setups] == [False, True, False, False]
 
 
-def test_a_stand_in_for_the_loss_is_mentioned():
-    assert "mean square" in toy(loss_func=lambda output, target: output.missing).mpt_compare(1).note
+def test_a_loss_that_fails_is_not_replaced_by_another():
+    with pytest.raises(AttributeError, match="missing"):
+        toy(loss_func=lambda output, target: output.missing).mpt_compare(1)
+
+
+@pytest.mark.parametrize("faster", [True, False])
+def test_both_layouts_are_timed_and_the_call_gives_the_faster(monkeypatch, faster):
+    def seconds(loan, setup, batch, steps):
+        plan = loan.run(setup, loan.ready(batch, 1)).plan
+        return [1.0 if plan.precision == "bf16" and plan.channels_last == faster else 2.0]
+
+    monkeypatch.setattr("fastai_mpt.ask.compare.step_seconds", seconds)
+    learn = toy("cpu", convnet, images())
+    eval("learn." + learn.mpt_compare(1, emulated=True).call).fit(1)
+    assert (learn.mpt.precision, learn.mpt.plan.channels_last) == ("bf16", faster)

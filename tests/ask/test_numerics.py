@@ -1,7 +1,9 @@
 import pytest
+import torch
+from fastai.layers import Lambda
 from torch import nn
 
-from support import fit_in_16_bits, overflowing, toy
+from support import fit_in_16_bits, mlp, overflowing, rows, toy
 
 
 def test_an_overflow_is_found_and_the_suggestion_cures_it(device):
@@ -45,3 +47,31 @@ def test_layers_inside_a_transformer_are_measured():
         model=lambda: nn.Sequential(nn.Unflatten(1, (1, 8)), layer, nn.Flatten(), nn.Linear(8, 1))
     ).check_numerics()
     assert all(row.error is not None for row in report.layers) and len(report.layers) > 4
+
+
+def with_nan_weights():
+    model = mlp()
+    model[2].weight.data[0, 0] = torch.nan
+    return model
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ({"model": lambda: mlp(Lambda(torch.log))}, "layer '1' (Lambda)"),
+        ({"model": lambda: mlp(Lambda(lambda x: (x * (x > 0)).sqrt()))}, "layer '1' (Lambda)"),
+        ({"model": with_nan_weights}, "weights of layer '2' (Linear)"),
+        ({"data": (rows()[0] * torch.nan, rows()[1])}, "batch itself"),
+        ({"loss_func": lambda output, target: output.mean() + torch.nan}, "loss is not finite"),
+    ],
+)
+def test_what_is_not_finite_in_fp32_is_named_and_never_called_safe(precision, arguments, words):
+    report = toy(**arguments).check_numerics(precision)
+    assert words in report.verdict and f"{precision} is safe" not in report.verdict and report.safe_scale is None
+
+
+@pytest.mark.parametrize("factor", [1, 30, 1e3])
+def test_the_first_line_gives_the_safe_scale(factor):
+    report = toy(loss_func=lambda p, t: factor * nn.functional.mse_loss(p, t)).check_numerics()
+    assert f"loss scale of {report.safe_scale:.0f} " in str(report).splitlines()[0]

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from fastai.callback import schedule  # noqa: F401  (it adds fine_tune)
 from fastai.optimizer import SGD, OptimWrapper, ranger
 from torch import nn
 
@@ -102,7 +103,7 @@ def test_sensor_readings_reach_the_report():
     assert (report.utilisation, report.joules, report.throttled_by) == (0.6, 60, ["heat"])
 
 
-@pytest.mark.parametrize("opt_func, copies", [(SGD, 0), (ranger, 2), (partial(OptimWrapper, opt=torch.optim.Adam), 2)])
+@pytest.mark.parametrize("opt_func, copies", [(SGD, 0), (ranger, 3), (partial(OptimWrapper, opt=torch.optim.Adam), 2)])
 def test_the_optimizer_in_use_is_the_one_that_is_measured(opt_func, copies):
     learn = toy()
     learn.opt = opt_func(list(learn.model.parameters()), lr=0.1)
@@ -112,3 +113,12 @@ def test_the_optimizer_in_use_is_the_one_that_is_measured(opt_func, copies):
     assert memory["optimizer state"] == pytest.approx(copies * memory["weights"], abs=16)
     torch.testing.assert_close(learn.opt.state_dict()["state"], before)
     assert learn.opt.hypers[0]["lr"] == 0.01
+
+
+def test_batches_lost_in_both_halves_of_fine_tune_open_the_report():
+    x, y = rows()
+    x[0] = torch.nan
+    learn = toy(data=(x, y)).to_mpt("bf16")
+    learn.fine_tune(2)
+    report = learn.mpt_report()
+    assert str(report).startswith("3 of 12 training batches were skipped") and report.limit

@@ -3,11 +3,12 @@ import warnings
 import pytest
 import torch
 import transformers
+from fastai.callback.core import Callback
 from torch import nn
 
 from fastai_mpt import TensorCoreCheck
 from fastai_mpt.core.hardware import gpu_named
-from support import convnet, images, toy
+from support import convnet, images, on, rows, toy
 
 
 def dense(width, classes=1):
@@ -62,6 +63,7 @@ def test_a_hugging_face_model(attention):
     config = transformers.GPT2Config(vocab_size=1001, n_embd=36, n_layer=1, n_head=3, attn_implementation=attention)
     tokens = torch.zeros(8, 64, dtype=torch.long)
     learn = toy("cpu", lambda: transformers.GPT2LMHeadModel(config), (tokens, tokens), (tokens, tokens))
+    learn.loss_func = lambda output, target: output.logits.mean()
     found = faults(learn)
     assert {("lm_head", "vocabulary", 1001, 1008), ("transformer.h.0.attn", "head size", 12, 16)} <= found
     assert ("transformer.h.0.mlp.c_fc", "input features", 36, 40) in found
@@ -92,6 +94,36 @@ def test_the_callback_warns_once_and_only_about_what_matters():
 
 @pytest.mark.parametrize("gpu, count", [(None, 0), ("A100", 1), ("GTX 1080 Ti", 0)])
 def test_to_mpt_warns_only_where_there_are_tensor_cores(gpu, count):
-    learn = toy(model=dense(250)).to_mpt("bf16")
-    learn.mpt.assumed_hardware = gpu and gpu_named(gpu)
+    learn = on(gpu and gpu_named(gpu), toy(model=dense(250)), "bf16")
     assert len(shape_warnings(learn)) == count
+
+
+def test_slow_sizes_stand_in_the_first_line():
+    assert str(toy(model=dense(250)).to_mpt("fp16").check_shapes("V100")).startswith(
+        "Yes, by rule, but 100% of the work"
+    )
+
+
+@pytest.mark.parametrize("convert", ["to_fp16", "to_bf16", "to_mpt"])
+def test_without_a_card_the_answer_is_no(convert):
+    assert getattr(toy(model=dense(256)), convert)().check_shapes().verdict.startswith("No: ")
+
+
+@pytest.mark.parametrize("gpu, opening", [("V100", "Partly"), ("A100", "Partly")])
+def test_an_lstm_that_stays_in_fp32_is_not_counted_as_16_bits(gpu, opening):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.mix, self.head = nn.LSTM(8, 32, batch_first=True), nn.Linear(32, 8), nn.Linear(8, 1)
+
+        def forward(self, x):
+            return self.head(self.mix(self.rnn(x)[0][:, -1]))
+
+    verdict = toy(model=Recurrent, data=rows(8, (16, 8))).to_mpt("fp16", keep_fp32=["rnn"]).check_shapes(gpu).verdict
+    assert verdict.startswith(opening) and "would run 0% of the arithmetic in 16 bits" in verdict
+
+
+def test_callbacks_see_no_wrapper_while_the_check_records():
+    seen = []
+    looks = Callback(after_pred=lambda cb: seen.extend("forward" in vars(module) for module in cb.model.modules()))
+    assert shape_warnings(toy(model=dense(250), cbs=[TensorCoreCheck("V100"), looks])) and not any(seen)

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from fastai_mpt.ask.shapes import tensor_core_share
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.measure.tensor_cores import tensor_core_share
 from support import rows, toy
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from fastai_mpt.ask.advice import Measured, changes, precision_ceiling, verdict
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
-from fastai_mpt.plan.options import Options
-from fastai_mpt.plan.plan import Plan
+from fastai_mpt.options import Options
+from fastai_mpt.plan import Plan
 
 TIMES = {"loader": 0, "batch transforms": 0, "forward": 0.3, "backward": 0.5, "optimizer": 0.1, "other": 0.1}
 STOCK = Measured(Plan(), gpu_named("V100"), TIMES, 0.6, 0.2, 6, 64, samples=1000, workers=2, most_workers=8)
@@ -24,7 +24,7 @@ def test_the_ceiling_follows_amdahls_law():
         (replace(STOCK, seconds=TIMES | {"loader": 9}), "num_workers=4"),
         (replace(STOCK, seconds=TIMES | {"batch transforms": 9}, has_warps=True), "AffineCoordTfm"),
         (replace(STOCK, arithmetic=0.01, traffic=0.01), "bs=256"),
-        (replace(STOCK, plan=Plan.of("bf16", fused=True), options=Options()), "learn.to_mpt()"),
+        (replace(STOCK, plan=Plan(precision="bf16", fused=True), options=Options()), "learn.to_mpt()"),
     ],
 )
 def test_the_best_change_comes_first_and_is_code(run, code):
@@ -35,14 +35,13 @@ def test_the_best_change_comes_first_and_is_code(run, code):
         compile(change.code, "advice", "exec")
 
 
-@pytest.mark.parametrize(
-    "plan, advised",
-    [
-        (Plan(), True),
-        (Plan.of("fp32", cuda_graph=True), False),
-        (Plan().choose("measured", "", cuda_graph=False), False),
-    ],
-)
-def test_a_graph_is_advised_unless_it_has_been_tried(plan, advised):
-    run = replace(STOCK, plan=plan, arithmetic=0.01, traffic=0.01)
-    assert any("cuda_graph" in change.code for change in changes(run)) == advised
+@pytest.mark.parametrize("options, advised", [(None, True), (Options(), False)])
+def test_a_graph_is_advised_unless_to_mpt_has_had_its_chance_to_record_one(options, advised):
+    run = replace(STOCK, options=options, arithmetic=0.01, traffic=0.01)
+    assert any("CUDA graph" in change.why for change in changes(run)) == advised
+
+
+def test_a_larger_cache_is_advised_only_for_files_that_did_not_fit():
+    run = replace(STOCK, options=Options(), seconds=TIMES | {"loader": 9}, loads_files=True, cached_bytes=10**6)
+    assert not any("loader=" in change.code for change in changes(run))
+    assert any("loader='2.1 MB'" in change.code for change in changes(replace(run, turned_away=10**6)))

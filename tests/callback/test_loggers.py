@@ -6,6 +6,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger
 from fastcore import basics
 
+from fastai_mpt.callback.column import Column
 from support import convnet, fit_in_16_bits, images, rows, toy
 
 
@@ -19,6 +20,8 @@ def test_tensorboard_traces_the_model_and_logs_the_losses(tmp_path):
     assert [event.value for event in log.Scalars("valid_loss")] == pytest.approx(
         [row[1] for row in learn.recorder.values]
     )
+    assert [len(log.Scalars(title)) for title in ("samples/s", "peak_MB", "skipped")] == [2, 2, 2]
+    assert log.Scalars("samples/s")[-1].value == pytest.approx(learn.throughput_meter.samples_per_second)
     assert log.Tags()["graph"] and learn.mpt.precision == "bf16"
 
 
@@ -35,6 +38,8 @@ def test_wandb_gets_the_configuration_and_the_losses(monkeypatch, tmp_path):
     with wandb.init() as run:
         learn = fit_in_16_bits(toy().to_mpt("fp16"), 2, cbs=logger.WandbCallback(log="gradients", log_preds=False))
         assert run.summary["valid_loss"] == pytest.approx(learn.recorder.values[-1][1])
+        assert run.summary["samples/s"] == learn.throughput_meter.samples_per_second
+        assert run.summary["skipped"] == 0 < run.summary["peak_MB"]
     wandb.teardown()
 
 
@@ -69,3 +74,16 @@ def test_the_recorders_names_match_its_values_and_a_logger_of_the_users_gets_the
     toy(cbs=Looks()).to_mpt().fit(1, cbs=logger)
     assert {tuple(each) for each in names} == {("epoch", "train_loss", "valid_loss", "time")}
     assert dict(zip(logger.header, logger.rows[0], strict=True))["skipped"] == 0
+
+
+@pytest.mark.parametrize("value, shown", [(5.95, "5.95"), (0.5, "0.50"), (1234.56, "1235"), (0, "0")])
+def test_a_cell_is_not_printed_with_six_decimals(capsys, value, shown):
+    class Fixed(Column):
+        title = "fixed"
+
+        def after_train(self):
+            self.value = value
+
+    learn = toy(cbs=[Fixed(), CSVLogger()], bars=True)
+    learn.fit(1)
+    assert capsys.readouterr().out.splitlines()[-1].split()[-2] == shown

@@ -3,22 +3,23 @@ from pathlib import Path
 import pytest
 from torch import nn
 
+from fastai_mpt.ask.borrow import PLAIN, Loan
+from fastai_mpt.ask.measure import held_bytes, step_peak
 from fastai_mpt.core.memory_use import free_host_bytes
-from fastai_mpt.measure import memory
-from fastai_mpt.plan.plan import Plan
-from fastai_mpt.rehearsal.outside import rehearse
 from support import rows, toy
 
 
 def test_bytes_are_counted_exactly():
     learn = toy(model=lambda: nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 1)), data=rows(256), bs=256)
     activation = 256 * 512 * 4
-    with rehearse(learn) as stage:
-        assert memory.held_for_backward(stage, Plan()) == pytest.approx(2 * activation, rel=0.02)
-        assert memory.held_for_backward(stage, Plan.of("bf16")) == pytest.approx(activation, rel=0.03)
-        assert memory.step_peak(stage, Plan()) == pytest.approx(3 * activation, rel=0.1)
+    with Loan(learn) as loan:
+        batch = loan.first_batch()
+        assert held_bytes(loan, PLAIN, batch)["activations"] == pytest.approx(2 * activation, rel=0.02)
+        low = held_bytes(loan, {"precision": "bf16", "keep_fp32": ["2"]}, batch)
+        assert low["activations"] == pytest.approx(1.5 * activation, rel=0.03) and low["16-bit weights"] <= 2 * 9 * 512
+        assert step_peak(loan, PLAIN, batch)[0] == pytest.approx(3 * activation, rel=0.1)
         with pytest.raises(MemoryError):
-            memory.step_peak(stage, Plan(), limit=activation)
+            step_peak(loan, PLAIN, batch, limit=activation)
 
 
 def test_a_containers_limit_counts(monkeypatch):
