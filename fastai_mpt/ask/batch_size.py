@@ -17,7 +17,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 from fastai.learner import Learner
 
-from fastai_mpt.ask.borrow import Loan, analysis, resized, with_progress
+from fastai_mpt.ask.batches import resized
+from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
 from fastai_mpt.core.arguments import check_choice, check_number, parse_size
 from fastai_mpt.core.device import allocator, empty_cache, is_out_of_memory
@@ -121,8 +122,7 @@ def _speeds(loan: Loan, batch: tuple, size: int) -> list[float]:
 
 def _try(loan: Loan, batch: tuple, size: int, usable: float, spreads: list[float]) -> SizeTrial:
     "The trial of `size`. The noise of its timings goes into `spreads`"
-    own = loan.mpt and loan.mpt.plan
-    may_save = loan.options.memory != "auto" or loan.options.part_size or (own and (own.memory or own.part_size))
+    may_save = loan.options.memory != "auto" or loan.options.part_size
     try:
         with within_the_card(loan.device):
             peak, plan = step_peak(loan, loan.own(), resized(batch, size), usable)

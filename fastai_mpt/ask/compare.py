@@ -7,21 +7,18 @@ __all__ = ['mpt_compare']
 
 # %% ../../nbs/ask/compare.ipynb #31aaf7a0
 import math
-import random
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
 from statistics import fmean, median
 from typing import Any
 
 import matplotlib.pyplot as plt
-import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastai_mpt.ask.borrow import PLAIN, Batches, Loan, analysis, call_for, resized, with_progress
+from fastai_mpt.ask.batches import Batches, Endless, resized, some
+from fastai_mpt.ask.borrow import PLAIN, Loan, analysis, call_for, with_progress
 from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
 from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.device import is_out_of_memory
@@ -117,7 +114,7 @@ class Comparison(Result):
 # %% ../../nbs/ask/compare.ipynb #44c25780
 def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], bool]:
     "`arguments` with the layers that a fit would move to fp32, and whether it would use the channels-last layout"
-    batches = loan.ready(batch, 3) if loan.training else _some(loan, loan.loader, 8 * batch_size(batch))
+    batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * batch_size(batch), loan.device)
     plan = loan.run(arguments, batches).plan
     if plan.precision != arguments["precision"]:
         setup.skipped = plan.reasons["precision"]
@@ -145,22 +142,6 @@ def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, d
             layout = "channels first" if is_last else "channels last"
             variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not is_last}))
     return rows + variants
-
-
-def _some(loan: Loan, loader: Any, samples: int) -> Batches:
-    "About `samples` samples of `loader`, the same ones each time"
-    size = getattr(loader, "bs", None) or getattr(loader, "batch_size", None) or 1
-    return Batches(loader, _endless(loader, 0), min(len(loader), math.ceil(samples / size)), loan.device)
-
-
-def _endless(loader: Any, seed: int) -> Iterator[Any]:
-    for epoch in count():
-        # Each epoch starts its streams anew, so that a set-up which draws differently still gets the same order.
-        generator = getattr(loader, "generator", None) or torch
-        for start in (random.seed, np.random.seed, torch.manual_seed, generator.manual_seed):
-            start(1000 * seed + epoch)
-        getattr(loader, "rng", random).seed(1000 * seed + epoch)
-        yield from loader
 
 # %% ../../nbs/ask/compare.ipynb #f66cdc8b
 class _Keep(Callback):
@@ -214,7 +195,7 @@ def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple,
         try:
             if not seconds[setup.name]:
                 kept = _Keep()
-                batches = loan.ready(batch, 1) if loan.training else _some(loan, loan.loader, 512)
+                batches = loan.ready(batch, 1) if loan.training else some(loan.loader, 512, loan.device)
                 loan.run(arguments, batches, [NoDropout(), kept], accumulate=False)
                 exact = exact if arguments else kept
                 if exact is not None:
@@ -276,9 +257,11 @@ def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, res
     "Train each of `runs` on the same batches, and validate it on up to 2,048 samples"
     valid, names = loan.learn.dls.valid, ["valid_loss", *loan.learn.metrics[:1].attrgot("name")]
     for name, arguments in with_progress(({"before": PLAIN} | runs | {OTHER_SEED: PLAIN}).items(), loan.learn):
-        batches = Batches(loan.loader, _endless(loan.loader, int(name == OTHER_SEED)), steps, loan.device)
+        batches = Batches(loan.loader, Endless(loan.loader, int(name == OTHER_SEED)), steps, loan.device)
         try:
-            outcome = loan.run(arguments, None if name == "before" else batches, valid=_some(loan, valid, 2048), lr=lr)
+            outcome = loan.run(
+                arguments, None if name == "before" else batches, valid=some(valid, 2048, loan.device), lr=lr
+            )
         except NonFiniteError:
             result.scores[name] = {"valid_loss": math.nan}
             continue

@@ -36,7 +36,7 @@ from ..plan import Plan
 def step_seconds(loan: Loan, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
     "The seconds of each of `steps` steady steps on `batch`"
     warm_up = 12 if has_queue(loan.device) and setup and loan.training else 2
-    batches = loan.ready(batch, warm_up + steps)
+    batches = loan.ready(batch, warm_up + steps, length=64)  # long enough for a graph to be considered
     loan.run(setup, batches)
     return [end.since(start) for start, end in pairwise(batches.taken_at[warm_up:])]
 
@@ -154,7 +154,9 @@ class _Weigh(Scoped):
         with NewTensors(weights=self.weights) as self.counter:
             run()
         if self.learn.training:
-            self.sizes["optimizer state"] = storage_bytes(self.learn.opt.state_dict())
+            state = self.learn.opt.state_dict()
+            slow_weights = [list(group) for group in state.get("slow_weights") or ()]  # Lookahead's, in an `L`
+            self.sizes["optimizer state"] = storage_bytes((state["state"], slow_weights))
 
     def after_loss(self) -> None:
         self.sizes["activations"] = self.counter.live - self.counter.copies

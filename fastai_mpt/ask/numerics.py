@@ -19,7 +19,8 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor, nn
 
-from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis, call_for, resized
+from fastai_mpt.ask.batches import resized
+from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis, call_for
 from fastai_mpt.ask.measure import NoDropout
 from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
 from fastai_mpt.callback.tensor_core_check import asked_precision
@@ -28,8 +29,10 @@ from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import layer_label, python_layers, weights_of
 from fastai_mpt.core.messages import NonFiniteError
+from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
 from fastai_mpt.options import DTYPES, parse_precision
+from fastai_mpt.shadow.verdict import HEAD
 
 # %% ../../nbs/ask/numerics.ipynb #15a04d09
 @dataclass
@@ -51,7 +54,7 @@ def _format_headroom(factor: float) -> str:
 
 # %% ../../nbs/ask/numerics.ipynb #6eec6a91
 @dataclass(repr=False)
-class NumericsReport(Result):
+class NumericsReport(Result, Patched):
     "The answer of `check_numerics`"
 
     precision: str
@@ -82,7 +85,7 @@ class NumericsReport(Result):
         title = (
             f"The worst {len(shown)} of {len(self.layers)} layers" if len(shown) < len(self.layers) else "Each layer"
         )
-        kept = [Text(f"Layer {name!r} needs fp32: {why}.") for name, why in self.reasons.items()]
+        kept = [Text(f"Layer {name!r} stays in fp32: {why}.") for name, why in self.reasons.items()]
         key = (
             f"Headroom is the factor by which a layer's largest value could grow before it passes {self.precision}'s "
             "limit; below 1 it overflows. Gradients are lost where they round to zero. The error is against fp32."
@@ -192,12 +195,13 @@ def _own_fault(loan: Loan, batch: tuple, exact: _Watch) -> str | None:
         return "The batch itself holds NaN or infinity. Clean the data."
     fault = _run(loan, {"precision": "fp32"}, batch, 1, []).fault
     if fault:
-        return f"Not finite even in fp32: {fault.what}. {fault.fix}"
-    broken = [name for name, size in exact.largest.items() if size == math.inf]
-    place = f" The first layer with weights to meet that is {layer_label(loan.model, broken[0])}." if broken else ""
-    return f"The {exact.not_finite[0]} not finite even in fp32.{place}"
+        return f"Not finite in any type: {fault.what}. {fault.fix}"
+    return f"The {exact.not_finite[0]} not finite even in fp32."
 
 # %% ../../nbs/ask/numerics.ipynb #31e547ce
+_BATCHES = 3  # enough for a fit to have moved the layers that it will
+
+
 class _Search(Callback):
     "Find the highest scale that the last batch survives; 0 if there is none"
 
@@ -208,7 +212,7 @@ class _Search(Callback):
 
     def before_backward(self) -> None:
         loss = self.learn.loss_grad
-        if self.learn.iter == self.learn.n_iter - 1 and loss.requires_grad:
+        if self.learn.iter == _BATCHES - 1 and loss.requires_grad:
             found = highest_scale(loss, self.start)
             self.highest = found[0] if found else 0.0
             while found and self.highest < self.start:  # the search takes long strides
@@ -254,9 +258,9 @@ def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float 
     if plan.error is None or not plan.error <= 0.1:
         distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
         fate = f"gives outputs {distance} fp32's, and " + fate.replace("is safe", "stays finite")
-    new = [name for name in plan.keep_fp32 if name not in report.already_kept]
+    new = [name for name, why in plan.fp32_layers.items() if name not in report.already_kept and why != HEAD]
     if not new:
-        return f"{precision} {fate}. No {'further ' if report.already_kept else ''}layer needs fp32."
+        return f"{precision} {fate}. No {'further ' if plan.fp32_layers else ''}layer needs fp32."
     report.call = "learn." + call_for(loan.asking(precision, keep_fp32=plan.keep_fp32))
     return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
 
@@ -302,7 +306,7 @@ def check_numerics(
         start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
         low, search = _Watch(), _Search(start)
         setup = {"precision": precision, "keep_fp32": kept, "memory": loan.options.memory}
-        outcome = _run(loan, setup, batch, 3, [low, search] if precision == "fp16" else [low])
+        outcome = _run(loan, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
         report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
         report.verdict = _judge(loan, report, outcome, search.highest)
     if mpt and mpt.last_fault:

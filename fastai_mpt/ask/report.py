@@ -41,7 +41,7 @@ from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, fo
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.memory_use import free_bytes
 from fastai_mpt.core.messages import NonFiniteError, format_bytes
-from fastai_mpt.core.scopes import find_callback
+from fastai_mpt.core.scopes import Patched, find_callback
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.options import DTYPES, dtype_name
 from fastai_mpt.plan import Plan
@@ -50,7 +50,7 @@ from fastai_mpt.speed.fused_step import can_fuse
 
 # %% ../../nbs/ask/report.ipynb #34a80ce8
 @dataclass(repr=False)
-class Report(Result):
+class Report(Result, Patched):
     "The answer of `mpt_report`"
 
     verdict: str
@@ -267,7 +267,11 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
 def _lost_batches(mpt: Any) -> str:
     if not (mpt and mpt.n_skipped):
         return ""
-    text = f"{mpt.n_skipped} of {len(mpt.history)} training batches were skipped since to_mpt()."
+    causes = Counter(batch.skipped for batch in mpt.history if batch.skipped)
+    counts = ", ".join(f"{count} {cause}" for cause, count in causes.items())
+    text = (
+        f"{mpt.n_skipped} of {len(mpt.history)} training batches were skipped since to_mpt(), as not finite ({counts})."
+    )
     return f"{text} In the last of them, {mpt.last_fault.what}. {mpt.last_fault.fix}" if mpt.last_fault else text
 
 
@@ -290,7 +294,7 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
         workers=loading.workers,
         could_search=convolves and loading.has_fixed_shapes,
         cached_bytes=CACHE.nbytes,
-        turned_away=mpt.speedups.loader.turned_away if mpt else 0,
+        turned_away=sum(mpt.speedups.loader.turned_away.values()) if mpt else 0,
         activations=activations,
         free_bytes=free_bytes(loan.device) - activations,
         **_system_facts(loan.loader, hardware),

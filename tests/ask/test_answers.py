@@ -66,11 +66,11 @@ def test_a_real_fits_peak_is_within_a_tenth_of_bs_finds(seed):
 
 def test_bs_find_gives_a_larger_batch_in_16_bits_and_for_inference():
     def deep():
-        return nn.Sequential(nn.Conv2d(3, 3, 1), *(ConvLayer(3, 3) for _ in range(24)), random_model(0))
+        return nn.Sequential(nn.Conv2d(3, 3, 1), *(ConvLayer(3, 3) for _ in range(8)), random_model(0))
 
     learn = toy("cpu", deep, images()).to_mpt("bf16")
-    training, inference = (learn.bs_find("3MB", max_bs=9999, inference=flag) for flag in (False, True))
-    assert 0 < learn.to_fp32().bs_find("3MB", max_bs=9999).largest < training.largest < inference.largest
+    training, inference = (learn.bs_find("400kB", max_bs=9999, inference=flag) for flag in (False, True))
+    assert 0 < learn.to_fp32().bs_find("400kB", max_bs=9999).largest < training.largest < inference.largest
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_bs_find_gives_a_larger_batch_in_16_bits_and_for_inference():
         (
             "A100",
             "fp32",
-            "Partly, by rule: the tensor cores of A100 would run 0% of the arithmetic in 16 bits, and 100% as",
+            "Partly, by rule: the tensor cores of A100 would run 0% of the arithmetic in 16 bits, and 100%",
         ),
     ],
 )

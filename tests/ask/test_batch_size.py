@@ -4,7 +4,8 @@ from fastai.callback.training import GradientAccumulation
 from fastai.data.load import DataLoader
 from torch import nn
 
-from fastai_mpt.ask.borrow import PLAIN, Loan, resized
+from fastai_mpt.ask.batches import resized
+from fastai_mpt.ask.borrow import PLAIN, Loan
 from fastai_mpt.ask.measure import step_peak
 from support import assert_at_rest, mlp, rows, toy
 
@@ -68,7 +69,7 @@ def test_bad_arguments(arguments, error, words):
 def test_frozen_layers_are_mentioned():
     learn = toy()
     assert not learn.bs_find().frozen
-    learn.model.requires_grad_(False)
+    learn.model[0].requires_grad_(False)
     assert "unfreeze" in str(learn.bs_find())
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fastai_mpt.core.hardware import gpu_named
-from support import convnet, images, mlp, overflowing, rows, toy
+from support import convnet, described_as, images, mlp, overflowing, rows, toy
 
 
 def test_every_setup_really_runs(device):
@@ -48,8 +48,8 @@ def test_before_a_fit_it_shows_what_to_mpt_would_run():
     assert bf16.output_error < 0.02 and "'0'" in bf16.call
 
 
-def test_emulated_types_are_skipped_with_the_reason(monkeypatch):
-    monkeypatch.setattr("fastai_mpt.ask.borrow.hardware_of", lambda learn: gpu_named("V100"))
+def test_emulated_types_are_skipped_with_the_reason():
+    described_as(gpu_named("V100"))
     comparison = toy().mpt_compare(rounds=1)
     assert [setup.speedup is not None for setup in comparison.setups] == [True, True, False, True]
     assert "bf16 is emulated on V100" in str(comparison)

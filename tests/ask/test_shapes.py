@@ -8,7 +8,7 @@ from torch import nn
 
 from fastai_mpt import TensorCoreCheck
 from fastai_mpt.core.hardware import gpu_named
-from support import convnet, images, on, rows, toy
+from support import NATIVE, convnet, images, on, rows, toy
 
 
 def dense(width, classes=1):
@@ -94,13 +94,13 @@ def test_the_callback_warns_once_and_only_about_what_matters():
 
 @pytest.mark.parametrize("gpu, count", [(None, 0), ("A100", 1), ("GTX 1080 Ti", 0)])
 def test_to_mpt_warns_only_where_there_are_tensor_cores(gpu, count):
-    learn = on(gpu and gpu_named(gpu), toy(model=dense(250)), "bf16")
+    learn = on(gpu_named(gpu) if gpu else NATIVE, toy(model=dense(250)), "bf16")
     assert len(shape_warnings(learn)) == count
 
 
 def test_slow_sizes_stand_in_the_first_line():
     assert str(toy(model=dense(250)).to_mpt("fp16").check_shapes("V100")).startswith(
-        "Yes, by rule, but 100% of the work"
+        "Yes, by rule, but 98% of the work"
     )
 
 
@@ -109,8 +109,8 @@ def test_without_a_card_the_answer_is_no(convert):
     assert getattr(toy(model=dense(256)), convert)().check_shapes().verdict.startswith("No: ")
 
 
-@pytest.mark.parametrize("gpu, opening", [("V100", "Partly"), ("A100", "Partly")])
-def test_an_lstm_that_stays_in_fp32_is_not_counted_as_16_bits(gpu, opening):
+@pytest.mark.parametrize("gpu", ["V100", "A100"])
+def test_an_lstm_that_stays_in_fp32_is_not_counted_as_16_bits(gpu):
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
@@ -120,7 +120,7 @@ def test_an_lstm_that_stays_in_fp32_is_not_counted_as_16_bits(gpu, opening):
             return self.head(self.mix(self.rnn(x)[0][:, -1]))
 
     verdict = toy(model=Recurrent, data=rows(8, (16, 8))).to_mpt("fp16", keep_fp32=["rnn"]).check_shapes(gpu).verdict
-    assert verdict.startswith(opening) and "would run 0% of the arithmetic in 16 bits" in verdict
+    assert verdict.startswith("Partly") and "would run 0% of the arithmetic in 16 bits" in verdict
 
 
 def test_callbacks_see_no_wrapper_while_the_check_records():

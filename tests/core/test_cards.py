@@ -20,7 +20,7 @@ from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
 from fastai_mpt.core.memory_use import Peak, within_the_card
 from fastai_mpt.core.scopes import learner_device
 from fastai_mpt.core.snapshot import RandomState
-from fastai_mpt.measure.tensor_cores import tensor_core_share
+from fastai_mpt.ask.shapes import tensor_core_share
 from fastai_mpt.speed import graph_capture as recorder
 from support import mlp, replays, rows, toy, watch_dtypes
 
