@@ -32,6 +32,7 @@ class Measured:
     traffic: float
     peak_ratio: float  # of the native 16-bit type over the present one; 1 if there is none to move to
     batch_size: int
+    speedup: float | None = None  # over plain fp32, if that was measured
     options: Options | None = None  # of `to_mpt`, if the Learner uses it
     can_fuse: bool = True
     can_compile: bool = True
@@ -140,7 +141,10 @@ def _step_changes(run: Measured) -> Iterator[Change]:
     stock_step = 0.0 if plan.fused else 0.75 * run.seconds["optimizer"] / run.total
     if run.hardware.drawback(plan.precision) and plan.precision != run.hardware.candidate:
         why = f"{run.hardware.drawback(plan.precision)}. Let to_mpt choose."
-        yield Change(_gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio))), why, "learn.to_mpt()")
+        gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)))
+        if run.speedup and run.hardware.candidate is None:  # it would choose fp32, which has been timed
+            gain = max(1.0, 1 / run.speedup)
+        yield Change(gain, why, "learn.to_mpt()")
     elif run.options is None or run.options.precision == "fp32":
         ceiling = precision_ceiling(run)[0] if plan.precision == "fp32" else 1.0
         saved = 0.75 * (1 - 1 / ceiling) + (stock_step if run.can_fuse else 0)

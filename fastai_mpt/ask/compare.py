@@ -145,7 +145,7 @@ def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, d
 
 # %% ../../nbs/ask/compare.ipynb #f66cdc8b
 class _Keep(Callback):
-    "Keep the first batch's outputs and gradients, and the classes of all predictions"
+    "Keep a few thousand outputs of each sample, the gradients, and the predicted classes"
 
     order = 15  # after callbacks have picked the prediction
 
@@ -160,7 +160,9 @@ class _Keep(Callback):
 
     def after_batch(self) -> None:
         pred, loss = self.learn.pred, self.learn.loss_func
-        self.outputs = self.outputs or [plain(output).detach().float().cpu() for output in floats_in(pred)]
+        for output in floats_in(plain(pred)):
+            rows = output.detach().reshape(batch_size(output), -1)
+            self.outputs.append(rows[:, :: rows.shape[1] // 2**12 | 1].to("cpu", torch.float32, copy=True))
         if self.learn.training or not isinstance(pred, Tensor):
             return
         if hasattr(loss, "decodes"):
@@ -176,7 +178,7 @@ def _size(tensors: Any) -> float:
 
 
 def _add_errors(setup: Setup, got: _Keep, exact: _Keep) -> None:
-    spread = _size(t - t.mean(0) if t.ndim and len(t) > 1 else t for t in exact.outputs) or _size(exact.outputs)
+    spread = _size(t - t.mean(0) if len(t) > 1 else t for t in exact.outputs) or _size(exact.outputs)
     setup.output_error = _size(a - b for a, b in zip(got.outputs, exact.outputs, strict=True)) / (spread or 1)
     if exact.gradients and got.gradients:
         pairs, size = list(zip(got.gradients, exact.gradients, strict=True)), _size(exact.gradients)

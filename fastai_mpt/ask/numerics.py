@@ -195,7 +195,7 @@ def _own_fault(loan: Loan, batch: tuple, exact: _Watch) -> str | None:
         return "The batch itself holds NaN or infinity. Clean the data."
     fault = _run(loan, {"precision": "fp32"}, batch, 1, []).fault
     if fault:
-        return f"Not finite in any type: {fault.what}. {fault.fix}"
+        return f"Not safe in any type: {fault.what}. {fault.fix}"
     return f"The {exact.not_finite[0]} not finite even in fp32."
 
 # %% ../../nbs/ask/numerics.ipynb #31e547ce

@@ -12,7 +12,6 @@ import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from statistics import median
 from typing import Any
 
 from fastai.data.load import DataLoader
@@ -178,7 +177,8 @@ def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
 
 def _steady_step(loan: Loan, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
     "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
-    total, shares = median(step_seconds(loan, setup, batch, 5)), {"forward": 1.0}
+    # The best step, since other programs only ever add time.
+    total, shares = min(step_seconds(loan, setup, batch, 8)), {"forward": 1.0}
     if loan.training:
         loan.run(setup, loan.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
         shares = {part: seconds for part, seconds in meter.seconds.items() if part != "data"}
@@ -289,6 +289,7 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
         *_arithmetic_and_traffic(loan, ops, slowdown),
         peak_ratio=best_peak / peak,
         batch_size=size,
+        speedup=report.speedup,
         options=mpt and mpt.options,
         can_fuse=loan.learn.opt is None or can_fuse(loan.learn.opt),
         workers=loading.workers,

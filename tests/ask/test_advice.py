@@ -104,7 +104,7 @@ def test_max_bs_itself_can_be_the_answer(limit):
 
 def test_check_numerics_does_not_advise_what_is_done():
     assert "keep_fp32=" in str(toy(model=overflowing).check_numerics())
-    text = str(toy(model=overflowing).to_mpt("fp16", keep_fp32=["1", "2"]).check_numerics())
+    text = " ".join(str(toy(model=overflowing).to_mpt("fp16", keep_fp32=["1", "2"]).check_numerics()).split())
     assert "keep_fp32=" not in text and "No further layer" in text
     assert "e+" not in (text := str(toy().check_numerics("bf16"))) and "ample" in text
 

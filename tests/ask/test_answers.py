@@ -12,7 +12,6 @@ from fastai.metrics import mae
 from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 
-from fastai_mpt import NonFiniteError
 from fastai_mpt.ask.advice import Measured, changes
 from fastai_mpt.ask.compare import OTHER_SEED
 from fastai_mpt.ask.measure import NewTensors
@@ -37,10 +36,10 @@ def test_the_advised_scale_does_not_overflow_and_one_far_above_it_does(seed):
         return toy("cpu", lambda: random_model(seed), (x * (1 + seed), y * 10 ** (seed % 3)), (x, y))
 
     safe = make().check_numerics("fp16").safe_scale
-    assert fit_in_16_bits(make().to_mpt("fp16", loss_scale=safe, on_nonfinite="raise"), 1).mpt.n_skipped == 0
     assert "overflow" in make().check_numerics("fp16", loss_scale=64 * safe).notes[0]
-    with pytest.raises(NonFiniteError):
-        make().to_mpt("fp16", loss_scale=64 * safe, on_nonfinite="raise").fit(1)
+    # A batch that overflows runs again at a lower scale.
+    at_safe, above = (fit_in_16_bits(make().to_mpt("fp16", loss_scale=scale), 1).mpt for scale in (safe, 64 * safe))
+    assert at_safe.history[0].scale == safe and above.history[0].scale < 64 * safe
 
 
 class OwnLoss(Callback):
