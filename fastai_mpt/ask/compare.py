@@ -236,6 +236,8 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     low = max((s for s in sound if not s.name.startswith("fp32")), key=lambda s: s.speedup or 0, default=None)
     if not best.name.startswith("fp32"):
         low, text = best, f"Expect {what} to run {gain:.2f}x as fast in {best.name}"
+    elif low and best is not base:
+        text = f"Expect {what} to run {gain:.2f}x as fast in {best.name}; {low.name} only reaches {low.speedup:.2f}x"
     elif low:
         text = f"Expect {what} to gain nothing from 16 bits: {low.name} runs at {low.speedup:.2f}x"
     else:
@@ -246,8 +248,12 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     sentences = [text]
     if best is low:
         sentences.append(f"It takes {(best.peak_bytes or 0) / (base.peak_bytes or 1):.2f}x the memory")
-    elif best is not base:
+    elif best is not base and not low:
         sentences.append(f"The fastest is {best.name}, at {gain:.2f}x")
+    if best.spread and best.spread[0] < 1:
+        sentences.append(
+            "That is uncertain: its steps ran at {:.2f}x to {:.2f}x, so try more rounds".format(*best.spread)
+        )
     if low and low.latency and base.latency:
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
     if waiting > 0.4:
