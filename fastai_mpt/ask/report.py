@@ -96,7 +96,7 @@ class Report(Result, Patched):
 @patch
 def _against_fp32(self: Report) -> tuple[str, str]:
     "A sentence about the speed, and one about the memory"
-    name = "to_mpt in fp32" if self.plan.precision == "fp32" else self.plan.precision
+    name = self.plan.precision if self.skipped is None else f"to_mpt in {self.plan.precision}"
     if self.speedup is None or self.fp32_memory is None:
         return ("" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."), ""
     speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
