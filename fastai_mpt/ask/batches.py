@@ -108,6 +108,6 @@ class Endless:
 
 
 def some(loader: Any, samples: int, device: torch.device) -> Batches:
-    "About `samples` samples of `loader`, and no more than it has"
+    "About `samples` samples of `loader`, and no more than it has, but two batches at least"
     size = getattr(loader, "bs", None) or getattr(loader, "batch_size", None) or 1
-    return Batches(loader, Endless(loader), min(len(loader), math.ceil(samples / size)), device)
+    return Batches(loader, Endless(loader), max(2, min(len(loader), math.ceil(samples / size))), device)

@@ -26,6 +26,7 @@ from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_e
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
 from fastai_mpt.core.messages import NonFiniteError, first_line, format_bytes
 from fastai_mpt.core.tensors import batch_size, floats_in, plain, stored_values
+from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/compare.ipynb #6c8c4d73
 @dataclass
@@ -112,35 +113,36 @@ class Comparison(Result):
         return ax
 
 # %% ../../nbs/ask/compare.ipynb #44c25780
-def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], bool]:
-    "`arguments` with the layers that a fit would move to fp32, and whether it would use the channels-last layout"
+def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
+    "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
     batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * batch_size(batch), loan.device)
     plan = loan.run(arguments, batches).plan
     if plan.precision != arguments["precision"]:
         setup.skipped = plan.reasons["precision"]
     kept = {"keep_fp32": plan.keep_fp32} if plan.keep_fp32 else {}
-    return arguments | kept, bool(plan.channels_last)
+    return arguments | kept, plan
 
 
 def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
     "The rows, each with its arguments of `to_mpt`"
     hardware, rows, variants = loan.hardware, [(Setup("fp32"), PLAIN)], []
     for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
-        setup, arguments, is_last = Setup(name), loan.asking(precision), False
+        setup, arguments, plan = Setup(name), loan.asking(precision), Plan()
         has_masters = arguments.pop("master_weights", False)
         if emulated or precision in ("fp32", hardware.candidate, *hardware.native):
             try:
-                arguments, is_last = _settled(loan, setup, arguments, batch)
+                arguments, plan = _settled(loan, setup, arguments, batch)
             except Exception as error:
                 setup.skipped = f"it failed ({first_line(error)})"
         else:
             setup.skipped = hardware.drawback(precision) or f"nothing is known about it on {hardware.name}"
-        rows.append((setup, arguments))
+        if precision != "fp32" or loan.training or plan.departures or plan.compile:  # or it is the first row again
+            rows.append((setup, arguments))
         if has_masters and loan.training and not setup.skipped:
             variants.append((Setup(f"{name} + masters"), arguments | {"master_weights": True}))
         if not setup.skipped and any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules()):
-            layout = "channels first" if is_last else "channels last"
-            variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not is_last}))
+            layout = "channels first" if plan.channels_last else "channels last"
+            variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not plan.channels_last}))
     return rows + variants
 
 # %% ../../nbs/ask/compare.ipynb #f66cdc8b
@@ -160,7 +162,8 @@ class _Keep(Callback):
 
     def after_batch(self) -> None:
         pred, loss = self.learn.pred, self.learn.loss_func
-        for output in floats_in(plain(pred)):
+        # The first batch is the one that is checked, and gets fp32's outputs.
+        for output in floats_in(plain(pred)) if self.learn.iter else ():
             rows = output.detach().reshape(batch_size(output), -1)
             self.outputs.append(rows[:, :: rows.shape[1] // 2**12 | 1].to("cpu", torch.float32, copy=True))
         if self.learn.training or not isinstance(pred, Tensor):
@@ -197,7 +200,7 @@ def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple,
         try:
             if not seconds[setup.name]:
                 kept = _Keep()
-                batches = loan.ready(batch, 1) if loan.training else some(loan.loader, 512, loan.device)
+                batches = loan.ready(batch, 2) if loan.training else some(loan.loader, 512, loan.device)
                 loan.run(arguments, batches, [NoDropout(), kept], accumulate=False)
                 exact = exact if arguments else kept
                 if exact is not None:

@@ -98,7 +98,7 @@ def _verdict(report: ShapeReport, on_the_card: str, no_card: Hardware | None, ha
     if report.findings:
         first = report.findings[0]
         sizes = f", but {slowed_share(report.findings):.0%} of the work has slow sizes"
-        worst = f" The worst size is in {first.layer or 'the model'!r}: {first.dimension} {first.size}, better {first.suggested}."
+        worst = f" The worst is {first.dimension} {first.size} in {first.layer or '(model)'!r}; use {first.suggested}."
     if no_card:
         return f"No: {no_card.name} has no tensor cores. By rule, {on_the_card}{worst}"
     measured = report.tensor_core_share

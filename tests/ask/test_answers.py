@@ -151,7 +151,7 @@ def test_inference_counts_the_predictions_that_differ():
     x = rows(512)[0]
     learn = toy("cpu", lambda: nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 500)), *[(x, torch.arange(512) % 500)] * 2)
     learn.loss_func = CrossEntropyLossFlat()
-    fp32, fp16, bf16, _ = learn.mpt_compare(1, emulated=True, inference=True).setups
+    fp32, fp16, bf16 = learn.mpt_compare(1, emulated=True, inference=True).setups
     with torch.autocast("cpu", torch.bfloat16):
         rounded = learn.model(x).argmax(1)
     assert (

@@ -76,3 +76,14 @@ def test_both_layouts_are_timed_and_the_call_gives_the_faster(monkeypatch, faste
     learn = toy("cpu", convnet, images())
     eval("learn." + learn.mpt_compare(1, emulated=True).call).fit(1)
     assert (learn.mpt.precision, learn.mpt.plan.channels_last) == ("bf16", faster)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_output_error_is_not_that_of_a_batch_that_was_checked_and_mended(inference):
+    def offset():
+        model = mlp()
+        model[0].bias.data += 8  # it dwarfs what tells the samples apart
+        return nn.Sequential(model[0], nn.Linear(16, 16), nn.Linear(16, 1))
+
+    learn = toy(model=offset, valid=rows(8))
+    assert learn.mpt_compare(1, emulated=True, inference=inference).setups[2].output_error > 0.002
