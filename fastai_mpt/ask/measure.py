@@ -204,7 +204,7 @@ class NoDropout(Callback):
                 is_rate = name == "p" or name.endswith("_p")
                 is_dropout = "drop" in name or (is_rate and "Drop" in type(module).__name__)
                 if type(value) is float and is_dropout:
-                    vars(module)[name] = 0.0
+                    vars(module)[name] = 1e-30 if name == "weight_p" else 0.0  # fastai's `WeightDropout` fails at 0
 
 # %% ../../nbs/ask/measure.ipynb #a018b17a
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
