@@ -178,7 +178,7 @@ def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
 def _steady_step(loan: Loan, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
     "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
     # The best step, since other programs only ever add time.
-    total, shares = min(step_seconds(loan, setup, batch, 8)), {"forward": 1.0}
+    total, shares = min(step_seconds(loan, setup, batch, 5)), {"forward": 1.0}
     if loan.training:
         loan.run(setup, loan.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
         shares = {part: seconds for part, seconds in meter.seconds.items() if part != "data"}
