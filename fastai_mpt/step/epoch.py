@@ -28,7 +28,15 @@ from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.memory_use import free_bytes
 from fastai_mpt.core.messages import add_advice, clear_frames
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Again, Patched, find_callback, is_stock, learner_device, uninterrupted
+from fastai_mpt.core.scopes import (
+    Again,
+    Patched,
+    attributes_kept,
+    find_callback,
+    is_stock,
+    learner_device,
+    uninterrupted,
+)
 from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.core.tensors import all_finite
 from fastai_mpt.memory.ceiling import OverCeiling, fixed_bytes, weights_advice, with_less_memory
@@ -128,10 +136,11 @@ def begin_batch(self: Epoch) -> Attempt:
     self.show_recorder()
     learn.pred = None  # the last batch's may be the largest tensor there is
     changeable = self._bring_up_to_date()
+    if self.prefetcher and self.listeners.events <= {"before_batch"} and not self.listeners.has_hooks:
+        self.prefetcher.allow_second_stream(self.device)
     self.count += 1
     self.before = Rollback(learn, changeable, self.device, learn.training and self.count.bit_count() == 1)
     self.is_open, self.after_fetch = True, None
-    compare = any(self.ranks.gather(self._is_due()))
     self.may_be_quiet = (
         learn.training
         and self.plan.fused
@@ -139,8 +148,9 @@ def begin_batch(self: Epoch) -> Attempt:
         and self.ranks.count == 1
         and (self.device.type == "cpu" or has_queue(self.device))
         and self.before.gradients.began_blank
-        and not self.unread_reaches
     )
+    compare = any(self.ranks.gather(self._is_due()))
+    self.may_be_quiet = self.may_be_quiet and not self.unread_reaches
     return Attempt(self.plan, compare)
 
 # %% ../../nbs/step/epoch.ipynb #e3db8bc9
@@ -153,7 +163,14 @@ def _is_due(self: Epoch) -> bool:
         if reach is None or "before_batch" in self.listeners.events:
             reach = Reach(learn.xb)
         self.reach = reach
-        if reach.has_arrived or self.ranks.count > 1 or (self.listeners.is_anyone and not learn.training):
+        # Only a quiet step fetches early, so one wait here gets the steps after it going.
+        starts_quiet = self.may_be_quiet and self.prefetcher and "before_batch" not in self.listeners.events
+        if (
+            reach.has_arrived
+            or starts_quiet
+            or self.ranks.count > 1
+            or (self.listeners.is_anyone and not learn.training)
+        ):
             return self.schedule.is_due(learn.training, self.plan, reach)
         self.unread_reaches = [old for old in self.unread_reaches if not old.has_arrived or self._reaches_far(old)]
         self.unread_reaches.append(reach)
@@ -178,7 +195,10 @@ def fetch_next(self: Epoch) -> None:
     "Fetch the next batch, and start measuring its reach"
     if self.prefetcher is None or self.prefetcher.has_fetched:
         return
-    self.prefetcher.fetch_next()
+    with attributes_kept(self.learn, "train_iter", "pct_train"):
+        if "train_eval" in vars(self.learn):  # a loader that follows a schedule reads these, and fastai counts first
+            self.learn.train_eval("after_batch")
+        self.prefetcher.fetch_next()
     for batch in self.prefetcher.ahead if self.plan.precision != "fp32" else ():
         inputs = getattr(self.learn.dls, "n_inp", max(1, len(batch) - 1))  # as `Learner._split` has it
         self.next_reach = Reach(batch[:inputs])
@@ -194,7 +214,7 @@ def is_timing_the_card(self: Epoch) -> bool:
 def accept(self: Epoch, run: "BatchRun") -> None:
     "Let the batch count, and go on with what it has shown"
     learn, mpt, attempt, flags = self.learn, self.mpt, run.attempt, run.flags
-    self.unread, self.is_open = None, False
+    self.is_open, self.unread = False, None
     if self.after_fetch:
         self.after_fetch.restore()
     plan = self._plan_after(run)
