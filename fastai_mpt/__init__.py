@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../nbs/package.ipynb #6136d02a
 from fastai_mpt import learner, seam  # noqa: F401  (`learner` adds `to_mpt`)
+from fastai_mpt.ask import batch_size, compare, numerics, report, shapes  # noqa: F401  (they add the methods)
 from fastai_mpt.ask.doctor import doctor
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights
