@@ -31,7 +31,7 @@ SIGNATURES = {
 ADDED = dict.fromkeys(["mpt_report", "mpt_compare", "check_shapes", "check_numerics", "bs_find"], ", data=None")
 ADDED["mpt_compare"] += ", steps=0, inference=False, lr=None"
 ADDED["bs_find"] += ", inference=False"
-ADDED["to_mpt"] = ", memory='auto', loader='auto', plan=None, **others"
+ADDED["to_mpt"] = ", memory='auto', loader='auto', plan=None, part_size=None"
 RESULTS = {
     report.Report: "verdict limit limits changes precision_ceiling plan dtypes seconds time_is_estimated "
     "samples_per_second achieved_flops peak_flops memory skipped utilisation joules throttled_by",
@@ -62,13 +62,12 @@ def test_result_fields(result):
 
 
 def test_plan_fields():
-    names = "precision master_weights channels_last fused kernels fp32_layers reasons error speedup written workload"
-    names += " replay_from"
+    names = "precision master_weights channels_last fused kernels fp32_layers reasons error written workload"
     learn = toy().to_mpt("bf16", kernels=["lstm_matmul"])
     learn.fit(1)
     plan = learn.mpt.plan
     assert all(hasattr(plan, name) and name in plan.to_dict() for name in names.split())
-    assert (plan.kernels, plan.keep_fp32, plan.reasons["kernels"]) == (("lstm_matmul",), ("2",), "as asked")
+    assert (plan.kernels, plan.keep_fp32, plan.reasons["lstm_matmul"]) == (("lstm_matmul",), ("2",), "as asked")
 
 
 def test_importing_starts_neither_cuda_nor_nvml():

@@ -196,9 +196,6 @@ class Wrappers:
             if isinstance(attributes.get("forward"), WrappedForward):  # or the model has set another meanwhile
                 _set_forward(attributes, forward)
 
-
-wrapped = Wrappers
-
 # %% ../../nbs/core/layers.ipynb #95bd6c1b
 def own_forward(module: nn.Module) -> Callable | None:
     "The `forward` that the user has given this one instance, if any"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastai_mpt.core.layers import loss_networks, select_layers, wrapped
+from fastai_mpt.core.layers import Wrappers, loss_networks, select_layers
 
 MODEL = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.LayerNorm(2), nn.Linear(2, 2)))
 
@@ -35,7 +35,7 @@ def test_networks_are_found_in_closures_and_partials():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_made_while_wrapped_is_an_ordinary_model(clone):
     model, x = nn.Linear(2, 2), torch.ones(1, 2)
-    with wrapped([(model, lambda *call: "wrapped")]):
+    with Wrappers([(model, lambda *call: "wrapped")]):
         twin = clone(model)
         assert model(x) == "wrapped"
     twin.weight.data.zero_()

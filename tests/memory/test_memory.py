@@ -17,9 +17,9 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import mae
 from fastai.optimizer import SGD, Adam, OptimWrapper
 from fastai.vision.models.unet import DynamicUnet
-from tmpnew import NewTensors
 from torch import nn
 
+from fastai_mpt.ask.measure import NewTensors
 from support import At, assert_at_rest, assert_same, fit_in_16_bits, flat_weights, mlp, pinned, raising, rows, toy
 
 pytestmark = pytest.mark.filterwarnings("error:to_mpt. no block")

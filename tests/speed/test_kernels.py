@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastai_mpt.callback.operations import recording
-from fastai_mpt.core.layers import wrapped
+from fastai_mpt.core.layers import Wrappers
 from fastai_mpt.speed.kernels import kernel_wrappers
 from support import assert_at_rest, toy
 
@@ -14,7 +14,7 @@ def test_pointwise_matmul_takes_another_route_to_the_same_values_and_gradients(c
     x = torch.randn(2, 16, 3, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
     results, routes = [], []
     for kernels in ((), ("pointwise_matmul",)):
-        with wrapped(kernel_wrappers(conv.modules(), kernels)), recording(conv) as ops:
+        with Wrappers(kernel_wrappers(conv.modules(), kernels)), recording(conv) as ops:
             y = conv(x)
         routes.append([(op.kind, op.bytes) for op in ops])
         results.append((y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])))
@@ -26,7 +26,7 @@ def test_pointwise_matmul_takes_another_route_to_the_same_values_and_gradients(c
 def test_pointwise_matmul_makes_one_product_for_a_frozen_layer_too(stride):
     conv = nn.Conv2d(64, 64, 1, stride, bias=False).requires_grad_(False)
     x = torch.randn(2, 64, 5, 5).contiguous(memory_format=torch.channels_last)
-    with wrapped(kernel_wrappers(conv.modules(), ("pointwise_matmul",))), torch.profiler.profile() as profile:
+    with Wrappers(kernel_wrappers(conv.modules(), ("pointwise_matmul",))), torch.profiler.profile() as profile:
         y = conv(x)
     assert {event.key for event in profile.key_averages()} & {"aten::mm", "aten::bmm"} == {"aten::mm"}
     torch.testing.assert_close(y, conv(x))
@@ -62,11 +62,11 @@ CONVOLUTIONS = [
 def test_a_layer_may_be_called_by_keyword_and_may_have_its_own_forward(name, layer):
     conv, x = layer(), torch.randn(2, 16, 3, 4).contiguous(memory_format=torch.channels_last)
     expected = conv(x)
-    with wrapped(kernel_wrappers(conv.modules(), (name,))):
+    with Wrappers(kernel_wrappers(conv.modules(), (name,))):
         assert len(kernel_wrappers(conv.modules(), (name,))) == 1  # our own wrapper is not taken for the user's
         torch.testing.assert_close(conv(input=x), expected)
     conv.forward = lambda x: -nn.Conv2d.forward(conv, x)
-    with wrapped(kernel_wrappers(conv.modules(), (name,))):
+    with Wrappers(kernel_wrappers(conv.modules(), (name,))):
         torch.testing.assert_close(conv(x), -expected)
 
 
@@ -77,6 +77,6 @@ def test_a_layer_may_be_called_by_keyword_and_may_have_its_own_forward(name, lay
 def test_torchs_function_transforms_still_work(name, layer, transform):
     module, x = layer(), torch.randn((3, 2, 4) if name == "lstm_matmul" else (2, 16, 3, 4))
     gradient = transform(lambda x: module(x)[0].square().sum())
-    with wrapped(kernel_wrappers(module.modules(), (name,))):
+    with Wrappers(kernel_wrappers(module.modules(), (name,))):
         ours = gradient(x)
     torch.testing.assert_close(ours, gradient(x))

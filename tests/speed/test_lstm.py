@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 from fastai_mpt.callback.operations import recording
-from fastai_mpt.core.layers import wrapped
+from fastai_mpt.core.layers import Wrappers
 from fastai_mpt.core.tensors import floats_in, widen
 from fastai_mpt.speed.kernels import kernel_wrappers
 from support import assert_at_rest, assert_same, flat_weights, rows, toy
@@ -15,7 +15,7 @@ from support import assert_at_rest, assert_same, flat_weights, rows, toy
 def passes(model, *inputs, kernels=("lstm_matmul",), dtype=None):
     "The outputs and all gradients, and the operations that ran"
     torch.manual_seed(0)
-    with wrapped(kernel_wrappers(model.modules(), kernels)), recording(model) as ops:
+    with Wrappers(kernel_wrappers(model.modules(), kernels)), recording(model) as ops:
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             outputs = floats_in(model(*inputs))
         loss = sum((output * torch.randn(output.shape)).sum() for output in outputs)
@@ -82,7 +82,7 @@ def test_an_empty_sequence_gets_torchs_own_error():
 
 def test_a_gradient_penalty_can_differentiate_it_twice():
     lstm, x = nn.LSTM(2, 3).double(), torch.randn(3, 2, 2).double().requires_grad_()
-    with wrapped(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
+    with Wrappers(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
         assert torch.autograd.gradgradcheck(lambda x, *weights: tuple(floats_in(lstm(x))), (x, *lstm.parameters()))
 
 
@@ -119,7 +119,7 @@ def test_compiling_does_not_unroll_the_sequence():
 def test_the_state_may_be_overwritten_before_the_backward_pass():
     lstm, x, state = nn.LSTM(4, 6), torch.randn(5, 3, 4), tuple(torch.randn(1, 3, 6) for _ in range(2))
     expected = torch.autograd.grad(lstm(x, state)[0].sum(), lstm.weight_hh_l0)
-    with wrapped(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
+    with Wrappers(kernel_wrappers(lstm.modules(), ("lstm_matmul",))):
         outputs, _ = lstm(x, state)
     for part in state:
         part.zero_()

@@ -1,6 +1,5 @@
 "What a fit costs a card, counted on the stand-in"
 
-from support import PATCHES
 import gc
 import math
 from functools import partial
@@ -12,7 +11,7 @@ from fastai.vision import all as fv
 from torch import nn
 
 from fastai_mpt.core.memory_use import has_room_to_double
-from support import assert_same
+from support import PATCHES, assert_same
 
 SETUPS = {"fp32": {}, "bf16": {}, "fp16": {"init_scale": 256}}
 BATCHES = 12
