@@ -4,14 +4,14 @@ BIN := $(abspath $(VENV))/bin
 OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.1 'fastcore<1.9' 'plum-dispatch<2.10' fastprogress==1.0.3
 PYTEST := -m pytest -q -n 2
 
-PAGES ?= nbs/guides/*.ipynb nbs/api/*.ipynb nbs/contributing.ipynb
+PAGES ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
 PATIENCE ?= 1
 ifeq ($(shell command -v quarto),)
 QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
 endif
 
-.PHONY: demo test lint export outputs docs bench bench-fits bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
+.PHONY: demo test lint export outputs docs bench bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python -m fastai_mpt demo
@@ -43,7 +43,7 @@ outputs: export
 docs: export $(QUARTO)
 	rm -rf _proc _site docs
 	PATH="$(BIN):$$PATH" $(WITH_QUARTO) $(BIN)/nbdev-proc-nbs
-	perl -pi -e 's/__main__\.(?!py)//g' _proc/api/*.ipynb  # a result's class is defined in its own notebook
+	perl -pi -e 's/__main__\.(?!py)//g' _proc/*.ipynb _proc/*/*.ipynb  # a result's class is defined in its own notebook
 	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet && mv _site ..
 	sed -e 's/type: website/type: default/' -e 's/_site/_pages/' -e '/^format:/,$$d' nbs/_quarto.yml > _proc/_quarto.yml
 	perl -pi -e 's/"output-file: [^"]*"/""/' _proc/*.ipynb _proc/*/*.ipynb  # nbdev's names end in .html
@@ -56,9 +56,9 @@ docs: export $(QUARTO)
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) --patience $(PATIENCE)
 
-bench: bench-fits bench-memory bench-speed bench-overhead bench-reading
+bench: bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading
 
-bench-fits bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
+bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 $(VENV)/quarto:

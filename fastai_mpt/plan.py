@@ -76,6 +76,7 @@ class Plan(Result, Patched):
     reasons: dict[str, str] = field(default_factory=dict)  # by the name of a field above, or of a kernel
     sources: dict[str, Source] = field(default_factory=dict)  # likewise
     error: float | None = field(default=None, compare=False)  # of the outputs, when last compared with fp32
+    from_scratch: bool = field(default=False, compare=False)  # whether the model was untrained at the first comparison
     on_probation: tuple[str, ...] = field(default=(), compare=False)  # layers that moved to fp32 to lower that error
     did_not_help: tuple[str, ...] = field(default=(), compare=False)  # and those that were moved back
     written: tuple[str, ...] = ()  # the weights and large buffers that the forward pass itself changes

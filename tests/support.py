@@ -12,6 +12,7 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fastai_mpt import choose
 from fastai_mpt.computation import Computation, Speedups
@@ -187,7 +188,8 @@ def fit_in_16_bits(learn, *args, layer=0, **kwargs):
 def assert_at_rest(learn):
     "An ordinary, finite fp32 Learner, in a process with nothing switched on"
     assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled() and not is_aside()
-    assert not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+    assert not torch._C._len_torch_function_stack()
+    assert {type(mode).__module__ for mode in _get_current_dispatch_mode_stack()} <= {"stand_in"}
     assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
     assert torch.backends.cuda.flash_sdp_enabled()
     for p in learn.model.parameters():

@@ -126,6 +126,8 @@ def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) 
 def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
     "The rows, each with its arguments of `to_mpt`"
     hardware, rows, variants = loan.hardware, [(Setup("fp32"), PLAIN)], []
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules())
+    has_layouts = convolves and hardware.kind in ("cpu", "cuda")  # elsewhere channels-last is not known to be right
     for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
         setup, arguments, plan = Setup(name), loan.asking(precision), Plan()
         has_masters = arguments.pop("master_weights", False)
@@ -140,7 +142,7 @@ def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, d
             rows.append((setup, arguments))
         if has_masters and loan.training and not setup.skipped:
             variants.append((Setup(f"{name} + masters"), arguments | {"master_weights": True}))
-        if not setup.skipped and any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules()):
+        if has_layouts and not setup.skipped:
             layout = "channels first" if plan.channels_last else "channels last"
             variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not plan.channels_last}))
     return rows + variants

@@ -11,13 +11,13 @@ from functools import partialmethod
 
 from fastcore.basics import patch
 
-from .column import Column
-from .sensors import Reading, Sensors
-from ..core.device import Timeline, allocator
-from ..core.memory_use import Peak
-from ..core.ranks import Ranks
-from ..core.scopes import CANCELS, Run, attributes_kept, learner_device
-from ..core.tensors import batch_size
+from fastai_mpt.callback.column import Column
+from fastai_mpt.callback.sensors import Reading, Sensors
+from fastai_mpt.core.device import Timeline, allocator
+from fastai_mpt.core.memory_use import Peak
+from fastai_mpt.core.ranks import Ranks
+from fastai_mpt.core.scopes import CANCELS, Run, attributes_kept, learner_device
+from fastai_mpt.core.tensors import batch_size
 
 # %% ../../nbs/callback/meters.ipynb #5969d5a7
 class ThroughputMeter(Column):

@@ -75,7 +75,7 @@ def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str
         kind, flops, sizes = _conv(args[1], args[2], args[0], args[7], args[9])
         return kind, flops * sum(args[10][:2]), sizes
     if name.startswith("_scaled_dot_product"):
-        kind, flops, sizes = _attention(*args[backward : backward + 3])
+        kind, flops, sizes = _attention(*(args[1:4] if backward else args[:3]))
     elif name.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")) and "flatten" not in name:
         kind, flops, sizes = _rnn(args[0], list(args[1:3]) if "mkldnn" in name else args[1])
     elif name == "_lstm_mps":

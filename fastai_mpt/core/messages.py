@@ -6,17 +6,13 @@
 __all__ = ['NonFiniteError']
 
 # %% ../../nbs/core/messages.ipynb #aeaa0cec
-import contextvars
 import sys
 import textwrap
-import threading
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
-
-from fastprogress.fastprogress import progress_bar
 
 # %% ../../nbs/core/messages.ipynb #2aa7957d
 class NonFiniteError(RuntimeError):
@@ -32,31 +28,6 @@ def say(text: str) -> None:
     lines = [textwrap.fill(line, 100, break_on_hyphens=False, break_long_words=False) for line in text.split("\n")]
     erase_line = "\r\033[K" if sys.stdout.isatty() else ""
     print(erase_line + "\n".join(lines), flush=True)
-
-# %% ../../nbs/core/messages.ipynb #912dfa81
-@contextmanager
-def waiting(what: str, show: bool = True, patience: float = 2.0) -> Iterator[None]:
-    "If the block takes more than `patience` seconds, show a bar that says `what` it is doing"
-    done = threading.Event()
-
-    def watch() -> None:
-        if not done.wait(patience):
-            bar = progress_bar(range(1), leave=False)
-            bar.comment = f"to_mpt: {what}"
-            bar.update(0)
-            done.wait()
-            bar.on_iter_end()
-
-    # A notebook finds the cell that an output belongs to through context variables.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=[watch], daemon=True)
-    try:
-        if show:
-            thread.start()
-        yield
-    finally:
-        done.set()
-        if thread.is_alive():
-            thread.join()
 
 # %% ../../nbs/core/messages.ipynb #edbf0043
 def warn(text: str) -> None:

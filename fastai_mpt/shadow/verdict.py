@@ -9,7 +9,9 @@ __all__ = []
 import math
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import layer_label, within
@@ -27,6 +29,7 @@ LIMIT = 0.1  # above this, a cause that is too costly to mend asks for another t
 SEVERE = 0.15  # a leap that spoils a batch; also the most that predictions may be off with no layer to blame
 FAR_OFF = 0.3  # the same for training
 BUDGET = 0.07  # of the model's arithmetic may be kept in fp32 to lower the error; twice that in predictions
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def _source_of(job: Job, found: Findings, name: str) -> str:
     "A normalisation only magnifies the rounding of the layer before it"
     names = [known for known, _ in job.model.named_modules()]
     earlier = [known for known in names[: names.index(name)] if known in found.work]
-    is_norm = isinstance(job.model.get_submodule(name), (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm))
+    is_norm = isinstance(job.model.get_submodule(name), _NORMS)
     return earlier[-1] if is_norm and earlier else name
 
 
@@ -199,14 +202,24 @@ def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
         return _trying(plan, cheap, f"its rounding put the outputs {error:.1%} off those of fp32")
     if error > LIMIT and plan.precision == "bf16" and plan.source("precision") == "hardware" and job.may_take("fp16"):
         return Verdict(plan.having("precision", "fp16", "forced", why), is_spoilt=True)
-    is_too_far = error > (FAR_OFF if job.training else SEVERE)
-    wants_layers = is_auto and is_too_far if job.training else not (is_auto and error > 1)  # no few layers mend noise
+    if job.training:
+        is_too_far = error > FAR_OFF and not plan.from_scratch
+        wants_layers = is_auto and is_too_far
+    else:
+        is_too_far = error > SEVERE
+        wants_layers = not (is_auto and error > 1)  # no few layers mend noise
     if wants_layers and (first := _first_layers(found, plan)):
         return _trying(plan, first, f"later layers magnify its rounding, to an error of {error:.1%} against fp32")
     costly = tuple(leaping) if error > LIMIT else ()
     if is_auto and (costly or is_too_far):
         return Verdict(plan.giving_up(why, "precision"), needs_twins=True)
     return Verdict(plan, needs_twins=bool(costly) or not job.training, costly_layers=costly)
+
+# %% ../../nbs/shadow/verdict.ipynb #357a1a57
+def _is_untrained(model: nn.Module) -> bool:
+    scales = [layer.weight for layer in model.modules() if isinstance(layer, _NORMS) and layer.weight is not None]
+    scales = [scale for scale in scales if not is_lazy(scale)]
+    return bool(scales) and bool(torch.stack([(s == s.max()).all().to(scales[0].device) for s in scales]).all())
 
 # %% ../../nbs/shadow/verdict.ipynb #f909049b
 def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
@@ -226,6 +239,7 @@ def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
     if plan.error is None:  # until now, the head was a guess from the order of the layers
         others = {name: why for name, why in plan.fp32_layers.items() if why != HEAD}
         noted = replace(noted, fp32_layers=regression_head(job.yb, found) | others)
+        noted = replace(noted, from_scratch=plan.from_scratch or _is_untrained(job.model))
     if found.error is None or not math.isfinite(found.error):
         return Verdict(replace(noted, error=None))
     noted = _with_error(noted, found.error)

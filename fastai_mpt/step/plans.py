@@ -54,7 +54,9 @@ def _brought(learn: Learner, options: Options, now: Workload) -> Plan:
     layers = {name: why for name, why in plan.fp32_layers.items() if name in names}
     named = [name for name in options.arguments() if name != "precision" and name in plan.sources]
     plan = plan.without("memory", "part_size", "loader", *named, *(plan.kernels if options.kernels != "auto" else ()))
-    return replace(plan, fp32_layers=layers, written=(), error=None, on_probation=(), did_not_help=())
+    return replace(
+        plan, fp32_layers=layers, written=(), error=None, from_scratch=False, on_probation=(), did_not_help=()
+    )
 
 # %% ../../nbs/step/plans.ipynb #e3f7b99d
 class Plans(Patched):

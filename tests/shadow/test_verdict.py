@@ -96,8 +96,18 @@ def test_a_named_type_stays_and_without_fp16_auto_moves_the_first_layers():
     named = fit_in_16_bits(on(BOTH_TYPES, magnifying(24), "bf16"), 1, layer=3)
     assert named.mpt.plan.error > 0.3 and not named.mpt.plan.keep_fp32
     auto = on(NATIVE, magnifying(24))
+    nn.init.uniform_(auto.model[1].weight, 0.99, 1.01)  # as if it were pretrained
     auto.fit(1)
     assert auto.mpt.precision == "bf16" and auto.mpt.plan.keep_fp32[0] == "0" and auto.mpt.plan.error < 0.3
+
+
+def test_a_network_that_trains_from_scratch_stays_in_bf16_in_later_fits_and_after_loading():
+    learn, resumed = on(NATIVE, magnifying(24)), on(NATIVE, magnifying(24))
+    learn.fit(1)
+    learn.save("scratch")
+    for each in (learn, resumed.load("scratch")):
+        each.fit(1)
+        assert each.mpt.precision == "bf16" and each.mpt.plan.error > 0.3 and not each.mpt.plan.keep_fp32
 
 
 class Recurrent(nn.Module):
