@@ -5,6 +5,7 @@ OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.1 'fastcore<1.9' 'plum-di
 PYTEST := -m pytest -q -n 2
 
 PAGES ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
+KNOWN_WARNINGS := ignore::FutureWarning,ignore:IProgress,ignore:bf16 is emulated,ignore:fp16 is emulated
 PATIENCE ?= 1
 ifeq ($(shell command -v quarto),)
 QUARTO := $(VENV)/quarto
@@ -37,20 +38,11 @@ export: $(VENV)/installed-dev
 	$(BIN)/nbdev-export
 
 outputs: export
-	PATH="$(BIN):$$PATH" PYTHONWARNINGS=ignore::FutureWarning,ignore:IProgress jupyter-execute --inplace $(PAGES)
+	PATH="$(BIN):$$PATH" PYTHONWARNINGS='$(KNOWN_WARNINGS)' jupyter-execute --inplace $(PAGES)
 	$(BIN)/nbdev-clean
 
 docs: export $(QUARTO)
-	rm -rf _proc _site docs
-	PATH="$(BIN):$$PATH" $(WITH_QUARTO) $(BIN)/nbdev-proc-nbs
-	perl -pi -e 's/__main__\.(?!py)//g' _proc/*.ipynb _proc/*/*.ipynb  # a result's class is defined in its own notebook
-	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet && mv _site ..
-	sed -e 's/type: website/type: default/' -e 's/_site/_pages/' -e '/^format:/,$$d' nbs/_quarto.yml > _proc/_quarto.yml
-	perl -pi -e 's/"output-file: [^"]*"/""/' _proc/*.ipynb _proc/*/*.ipynb  # nbdev's names end in .html
-	cd _proc && $(WITH_QUARTO) quarto render --no-execute --quiet --to gfm -M wrap:none && mv _pages ../docs
-	find docs -name '*.md' -exec perl -0pi -e 's/\.ipynb\)/.md)/g; s/<(style|svg)\b.*?<\/\1>\s*//gs' {} +  # GitHub shows neither
-	find docs -name '*.md' -exec perl -0pi -e 's/``` html\n(<div.*?)```/$$1/gs' {} +  # epoch tables come as source
-	perl -pe 's/\]\((?!http)/](docs\//g' docs/index.md > README.md && rm docs/index.md
+	PATH="$(BIN):$$PATH" $(WITH_QUARTO) $(BIN)/python tools/docs.py
 	$(BIN)/python tests/test_generated.py > docs/.sources
 
 gpu-check: $(VENV)/installed-dev

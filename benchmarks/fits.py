@@ -76,7 +76,9 @@ def main() -> None:
     if unknown := [name for name in args.which if name not in {*GROUPS, *TASKS}]:
         parser.error(f"{unknown[0]!r} is not a fit. Use any of {[*GROUPS, *TASKS]}.")
     names, hardware = [name for chosen in args.which for name in GROUPS.get(chosen, [chosen])], describe(DEVICE)
-    usual = ["to_fp16", "to_mpt fp16"] * (DEVICE.type == "cuda") + ["plain bf16"] * ("bf16" in hardware.native)
+    usual = ["to_fp16", "to_mpt fp16"] if DEVICE.type == "cuda" else []
+    if "bf16" in hardware.native:
+        usual.append("plain bf16")
     contenders = ["fp32", "to_mpt", *(usual if args.rivals is None else args.rivals)]
     print(f"{hardware.name}, torch {torch.__version__}. Over stock fp32: medians of {args.rounds} rounds.\n")
     plans = []

@@ -25,7 +25,7 @@ PARTS = {  # each with its seconds and its arguments for Python; what one leaves
 }
 FURTHER_PARTS = {  # only if they are named
     "tests": (300, "-m pytest -q -n 4 -m cuda --tb=short"),
-    "memory": (120, "-m benchmarks.memory resnet50 --precision fp16"),
+    "memory": (120, "-m benchmarks.memory resnet50 --growth --precision fp16"),
     "full": (180, f"-m benchmarks.speed full {QUICK} --ways eager graphs"),
     "compiled": (300, f"-m benchmarks.speed resnet50 mlp {QUICK}"),
 }

@@ -114,7 +114,14 @@ def peak_of_fit(name: str, batch: int, contender: str, precision: str, more: dic
     return counter.peak + storage_bytes((list(learn.model.state_dict().values()), learn.dls.train.dataset))
 
 
-def row_of(name: str, sizes: list[int], precision: str) -> dict[str, str]:
+def peaks_of(name: str, size: int, precision: str) -> dict[str, str]:
+    peaks = {each: in_new_process(peak_of_fit, name, size, each, precision, {}) for each in CONTENDERS}
+    stock = peaks.pop("fp32")
+    return {"model": name, "fp32 MB": f"{stock / 1e6:.0f}"} | {each: f"{peaks[each] / stock:.2f}" for each in peaks}
+
+
+def growth_of(name: str, batch: int, precision: str) -> dict[str, str]:
+    sizes = batch // 2, batch
     peaks = {
         each: [in_new_process(peak_of_fit, name, size, each, precision, {}) for size in sizes] for each in CONTENDERS
     }
@@ -131,14 +138,16 @@ def row_of(name: str, sizes: list[int], precision: str) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("which", nargs="*", default=list(WORKLOADS), help=f"any of {list(WORKLOADS)}")
-    parser.add_argument("--batches", nargs=2, type=int, default=[16, 32], metavar=("SMALL", "LARGE"))
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--growth", action="store_true", help="also from half that batch, and under a ceiling")
     parser.add_argument("--precision", default=describe(DEVICE).candidate or "bf16", choices=["fp16", "bf16"])
     args = parser.parse_args()
     if unknown := [name for name in args.which if name not in WORKLOADS]:
         parser.error(f"{unknown[0]!r} is not a model. Use any of {list(WORKLOADS)}.")
-    print(f"{args.precision} over fp32: the growth from a batch of {args.batches[0]} / the peak at {args.batches[1]}\n")
+    figures = f"the growth from a batch of {args.batch // 2} / the peak" if args.growth else "the peak"
+    print(f"{args.precision} over fp32: {figures} at a batch of {args.batch}\n")
     for name in args.which:
-        print_row(row_of(name, args.batches, args.precision), name == args.which[0])
+        print_row((growth_of if args.growth else peaks_of)(name, args.batch, args.precision), name == args.which[0])
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ SMALL = [
 WITHOUT: dict[str, Callable] = {
     "dispatch": partial(patch.object, seam, "_dispatch", fastais_dispatch),
     "the flat loss": partial(patch.object, BaseLoss, "_contiguous", BaseLoss._contiguous.stock),
-    "releasing gradients": partial(patch.object, Gradients, "release", Gradients.zero),
+    "releasing gradients": partial(patch.object, Gradients, "release", vars(Gradients)["zero"]),
 }
 
 

@@ -33,8 +33,7 @@ def peers(workload: Workload, args: argparse.Namespace) -> dict[str, Callable[[i
 
 
 def contenders(workload: Workload, args: argparse.Namespace) -> dict[str, Fastai]:
-    # A named type is never timed, so it has to ask for the graph.
-    asked = {"precision": args.precision, "kernels": ["cuda_graph"] * (DEVICE.type == "cuda")} if args.precision else {}
+    asked = {"precision": args.precision} if args.precision else {}
     conversions: dict[str, Callable] = {"fp32": lambda learn: learn, "to_mpt": lambda learn: learn.to_mpt(**asked)}
     if args.compile:
         conversions["compile"] = lambda learn: learn.to_mpt(**asked, compile=True)

@@ -238,6 +238,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'fastai_mpt/ask/report.py'),
                                        'fastai_mpt.ask.report._layer_types': ('ask/report.html#_layer_types', 'fastai_mpt/ask/report.py'),
                                        'fastai_mpt.ask.report._lost_batches': ('ask/report.html#_lost_batches', 'fastai_mpt/ask/report.py'),
+                                       'fastai_mpt.ask.report._repayment': ('ask/report.html#_repayment', 'fastai_mpt/ask/report.py'),
                                        'fastai_mpt.ask.report._sensor_figures': ( 'ask/report.html#_sensor_figures',
                                                                                   'fastai_mpt/ask/report.py'),
                                        'fastai_mpt.ask.report._steady_step': ('ask/report.html#_steady_step', 'fastai_mpt/ask/report.py'),

@@ -1,7 +1,6 @@
 project:
   type: website
   output-dir: _site
-  render: [index.ipynb, guides/*.ipynb, api/*.ipynb, performance.ipynb, limits.ipynb, contributing.ipynb]
 
 format:
   html:
@@ -14,19 +13,52 @@ website:
   search: true
   sidebar:
     style: floating
+    collapse-level: 2
     contents:
       - index.ipynb
       - section: Guides
         contents: guides/*.ipynb
       - section: Reference
         contents:
-          - api/learner.ipynb
-          - api/report.ipynb
-          - api/compare.ipynb
-          - api/shapes.ipynb
-          - api/numerics.ipynb
-          - api/batch_size.ipynb
-          - api/doctor.ipynb
+          - learner.ipynb
+          - ask/report.ipynb
+          - ask/compare.ipynb
+          - ask/shapes.ipynb
+          - ask/numerics.ipynb
+          - ask/batch_size.ipynb
+          - ask/doctor.ipynb
       - performance.ipynb
       - limits.ipynb
       - contributing.ipynb
+      - section: The code
+        contents:
+          - section: The step
+            contents:
+              - step/batch.ipynb
+              - step/run.ipynb
+              - step/attempt.ipynb
+              - step/epoch.ipynb
+              - step/rollback.ipynb
+              - step/flags.ipynb
+              - step/faults.ipynb
+              - step/listeners.ipynb
+              - step/own_batch.ipynb
+              - step/plans.ipynb
+              - step/recovery.ipynb
+              - step/mixed_precision.ipynb
+          - section: The plan
+            contents: [options.ipynb, plan.ipynb, choose.ipynb, computation.ipynb]
+          - section: The comparison with fp32
+            contents: shadow/*.ipynb
+          - section: Callbacks
+            contents: callback/*.ipynb
+          - section: Speed
+            contents: speed/*.ipynb
+          - section: Memory
+            contents: memory/*.ipynb
+          - section: Analyses
+            contents: [ask/borrow.ipynb, ask/batches.ipynb, ask/measure.ipynb, ask/advice.ipynb, ask/probe.ipynb]
+          - section: Joining fastai
+            contents: [seam.ipynb, assembly.ipynb, checkpoint.ipynb, package.ipynb, command_line.ipynb, demo.ipynb]
+          - section: Core
+            contents: core/*.ipynb

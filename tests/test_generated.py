@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 def fingerprint():
     "Of the pages and of all that they are made from, so that checking them needs no Quarto"
     public = [path for path in (ROOT / "nbs").rglob("*.ipynb") if '"#| export\\n"' in path.read_text("utf-8")]
-    patterns = ("*.ipynb", "guides/*.ipynb", "api/*.ipynb", "images/*", "_quarto.yml")
+    patterns = ("*.ipynb", "guides/*.ipynb", "images/*", "_quarto.yml")
     sources = [path for pattern in patterns for path in (ROOT / "nbs").glob(pattern)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted({*public, *sources, *PAGES}))).hexdigest()
 

@@ -6,6 +6,7 @@
 __all__ = ['mpt_report']
 
 # %% ../../nbs/ask/report.ipynb #a2015ec8
+import math
 import os
 import shutil
 import sys
@@ -200,6 +201,13 @@ def _compare_with_fp32(report: Report, loan: Loan, batch: tuple, loading: Loadin
     report.fp32_seconds, report.fp32_memory, report.steady_seconds = stock, memory, steady
     report.speedup = sum(stock.values()) / sum(steady.values())
 
+# %% ../../nbs/ask/report.ipynb #6b0baafb
+def _repayment(loan: Loan, batch: tuple, spent: float) -> str:
+    eager, compiled = (min(step_seconds(loan, setup, batch, 5)) for setup in (loan.own(compile=False), loan.own()))
+    if compiled >= eager:
+        return "is no faster"
+    return f"pays for itself after about {math.ceil(spent / (eager - compiled))} steps"
+
 # %% ../../nbs/ask/report.ipynb #c21a9ab3
 def _arithmetic_and_traffic(loan: Loan, ops: list[Op], slowdown: float) -> tuple[float, float]:
     "The seconds of each, in a step that took `slowdown` times as long as it does now"
@@ -341,6 +349,8 @@ def mpt_report(
         report.samples_per_second = (meter and meter.samples_per_second) or batch_size(batch) / sum(steady.values())
         if mpt or report.plan.precision != "fp32":
             _compare_with_fp32(report, loan, batch, loading, steady)
+        if mpt and (compiler := mpt.speedups.compiler).seconds and not compiler.failure:
+            report.notes["compile"] += f", and {_repayment(loan, batch, compiler.seconds)}"
         then, now = (sum(seconds[part] for part in _PASSES) for seconds in (report.seconds, steady))
         _advise(report, loan, ops, loading, batch_size(batch), max(1.0, then / now))
     return report

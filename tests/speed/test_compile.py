@@ -59,7 +59,8 @@ def test_the_real_compiler_with_the_guard_and_an_export(device):
         learn.fit(2, 1e-3)
     assert learners[0].mpt.n_skipped == 2 and learners[0].mpt.speedups.compiler.function is not None
     assert_same(*(learn.get_preds()[0] for learn in learners), 0.03)
-    assert learners[0].mpt_report().notes["compile"].startswith("took")
+    note = learners[0].mpt_report().notes["compile"]
+    assert note.startswith("took") and note.endswith((" steps", "is no faster"))
     learners[0].dls.new_empty = lambda: None
     learners[0].export()
     assert_same(flat_weights(load_learner("export.pkl", cpu=False)), flat_weights(learners[0]))
