@@ -30,12 +30,14 @@ from fastai_mpt.core.memory_use import free_bytes
 from fastai_mpt.core.scopes import Run, Scoped
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
 from fastai_mpt.plan import Plan
+from fastai_mpt.speed.graph import MIN_BATCHES
 
 # %% ../../nbs/ask/measure.ipynb #01420da8
 def step_seconds(loan: Loan, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
     "The seconds of each of `steps` steady steps on `batch`"
-    warm_up = 12 if has_queue(loan.device) and setup and loan.training else 2
-    batches = loan.ready(batch, warm_up + steps, length=64)  # long enough for a graph to be considered
+    may_record = len(loan.loader) >= MIN_BATCHES  # a graph is timed only if the Learner's own epochs could have one
+    warm_up = 12 if may_record and has_queue(loan.device) and setup and loan.training else 2
+    batches = loan.ready(batch, warm_up + steps, length=64 if may_record else 8)
     loan.run(setup, batches)
     return [end.since(start) for start, end in pairwise(batches.taken_at[warm_up:])]
 

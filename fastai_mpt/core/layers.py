@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
@@ -176,6 +177,8 @@ class Wrappers:
     def add(self, module: nn.Module, around: Callable[..., Any]) -> None:
         "Put `around` outside the wrappers that `module` has so far"
         inner = module.forward if module not in self.forwards else self.forwards[module]
+        if isinstance(inner, MethodType):  # each look-up makes a new one, for which torch.compile would start again
+            inner = partial(inner.__func__, inner.__self__)
         self.forwards[module] = forward = WrappedForward(around, module, inner)
         # `inspect.signature` follows `__wrapped__`.
         vars(forward).update(module=module, replaced=vars(module).get("forward"), __wrapped__=inner)

@@ -188,7 +188,8 @@ def _trying(plan: Plan, layers: list[str], why: str) -> Verdict:
 
 
 def _with_error(plan: Plan, error: float) -> Plan:
-    has_helped = plan.error is None or error < 0.8 * plan.error or error <= TOLERANCE
+    # Above a half, the outputs are mostly noise, and so is the change from one batch to the next.
+    has_helped = plan.error is None or error < 0.8 * min(plan.error, 0.5) or error <= TOLERANCE
     useless = () if has_helped else plan.on_probation
     layers = {name: why for name, why in plan.fp32_layers.items() if name not in useless}
     return replace(plan, fp32_layers=layers, error=error, on_probation=(), did_not_help=plan.did_not_help + useless)
@@ -218,7 +219,7 @@ def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
 # %% ../../nbs/shadow/verdict.ipynb #357a1a57
 def _is_untrained(model: nn.Module) -> bool:
     scales = [layer.weight for layer in model.modules() if isinstance(layer, _NORMS) and layer.weight is not None]
-    scales = [scale for scale in scales if not is_lazy(scale)]
+    scales = [scale for scale in scales if not is_lazy(scale) and scale.numel()]
     return bool(scales) and bool(torch.stack([(s == s.max()).all().to(scales[0].device) for s in scales]).all())
 
 # %% ../../nbs/shadow/verdict.ipynb #f909049b

@@ -39,7 +39,6 @@ class Compiler(Patched):
         self.arguments: dict[str, Any] = {}  # of `torch.compile`
         self.made_for: tuple | None = None  # the plan's rounding and its workload
         self.serves: tuple[bool, int] | None = None  # whether gradients are on, and the batch size
-        self.forward: Callable | None = None  # torch 2.6 compiles again for an equal bound method
         self.failure: str | None = None
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
@@ -67,7 +66,7 @@ class Compiler(Patched):
         return f"took {self.seconds:.0f} s" if self.made_for else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None, "forward": None}
+        return vars(self) | {"function": None}
 
 # %% ../../nbs/speed/compile.ipynb #62ace6ab
 @patch_to(Compiler)
@@ -81,11 +80,9 @@ def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kw
         self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
     if self.is_new and self.verbose:
         say("to_mpt: compiling the model, which can take a minute or two.")
-    if self.forward != forward:
-        self.forward = forward
     start = time.perf_counter()
     try:
-        return self.function(self.forward, *args, **kwargs)
+        return self.function(forward, *args, **kwargs)
     except torch._dynamo.exc.TorchDynamoException as error:
         self.failure = first_line(getattr(error, "inner_exception", error))
         warn(f"torch.compile failed, so the model runs without it: {self.failure}\nTo stop trying: compile=False")

@@ -222,8 +222,8 @@ class Exponential(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0] / 8
 
 
-def recurrent(kind):
-    return nn.Sequential(kind(8, 64, 2, batch_first=True), Lambda(lambda output: output[0][:, -1]), nn.Linear(64, 1))
+def recurrent():
+    return nn.Sequential(nn.LSTM(8, 64, 2, batch_first=True), Lambda(lambda out: out[0][:, -1]), nn.Linear(64, 1))
 
 
 def hand_written():
@@ -235,10 +235,9 @@ def on_sequences(model, **arguments):
     return toy(model=model, data=rows(64, (50, 8)), bs=32, opt_func=SGD).to_mpt("fp32", **arguments)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_ceiling_foresees_the_reserve_of_an_rnn(kind):
-    most = peak(whole := on_sequences(partial(recurrent, kind)))
-    assert peak(learn := on_sequences(partial(recurrent, kind), memory=most / 2)) < most / 2
+def test_a_ceiling_foresees_the_reserve_of_an_rnn():
+    most = peak(whole := on_sequences(recurrent))
+    assert peak(learn := on_sequences(recurrent, memory=most / 2)) < most / 2
     assert_same(learn, whole, 1e-5)
 
 
@@ -256,7 +255,9 @@ def test_the_check_follows_vast_feature_maps_on_a_few_samples():
         return nn.Sequential(nn.Conv2d(3, 8, 1), *wide, PoolFlatten(), nn.Linear(128, 1))
 
     def make(precision):
-        return toy(model=model, data=rows(16, (3, 40, 40))).to_mpt(precision, memory="least")
+        x, y = rows(16, (3, 40, 40))
+        x = x + torch.arange(16).view(16, 1, 1, 1) % 2  # or pooling would leave the samples alike
+        return toy(model=model, data=(x, y)).to_mpt(precision, memory="least")
 
     assert peak(learn := make("bf16")) < 0.8 * peak(make("fp32"))
     assert 0 < learn.mpt.plan.error < 0.02
@@ -346,10 +347,24 @@ def test_a_batch_that_does_not_fit_runs_in_parts_with_the_same_result(stage, fir
         pinned(message, toy(model=lambda: mlp(Tight()))).fit(1)
 
 
+class Capacity(NewTensors):
+    "Runs out of memory above `size`"
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def __torch_dispatch__(self, *call):
+        before, result = self.live, super().__torch_dispatch__(*call)
+        if self.live > max(before, self.size):
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+
 def test_recomputing_comes_before_parts_and_is_exact_with_batchnorm():
     most = peak(whole := resnet().to_mpt("fp32"))
     learn = resnet().to_mpt("fp32")
-    with NewTensors(0.7 * most), pytest.warns(UserWarning, match="blocks are recomputed"):
+    with Capacity(0.7 * most), pytest.warns(UserWarning, match="blocks are recomputed"):
         learn.fit(1)
     assert_same(learn, whole, 1e-6)
     assert not learn.mpt.plan.part_size

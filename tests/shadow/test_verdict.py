@@ -166,6 +166,7 @@ def test_no_layer_stays_in_fp32_when_that_barely_moves_the_error(name):
     data = rows(24, (3, 32, 32))[0], torch.arange(24) % 4
     learn = toy("cpu", lambda: timm.create_model(name, num_classes=4), data, data, loss_func=nn.CrossEntropyLoss())
     fit_in_16_bits(learn.to_mpt("bf16"), 1, 1e-4, layer="conv_stem")
+    learn.validate()  # a layer that has moved is judged by the next batch
     assert not [layer for layer in learn.mpt.plan.keep_fp32 + learn.mpt.prediction_plan.keep_fp32 if "gate" in layer]
 
 
