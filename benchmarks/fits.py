@@ -16,9 +16,8 @@ from benchmarks.common import in_new_process, print_row, ratios, spread, turns
 from benchmarks.contenders import PlainAutocast
 from benchmarks.tasks import GROUPS, TASKS, write_pictures
 from benchmarks.workloads import DEVICE
-from fastai_mpt.core.device import now
+from fastai_mpt.core.device import Peak, now
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.core.memory_use import Peak
 from fastai_mpt.speed.cache import CACHE
 
 

@@ -24,8 +24,8 @@ from benchmarks.common import ProductsThroughFp32, in_new_process, print_row
 from benchmarks.contenders import PlainAutocast
 from benchmarks.workloads import DEVICE, Workload
 from fastai_mpt.ask.measure import NewTensors
+from fastai_mpt.core.device import Peak
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.core.memory_use import Peak
 from fastai_mpt.core.tensors import storage_bytes
 from fastai_mpt.options import DTYPES
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/choose.ipynb #c828a545
+# %% ../nbs/choose.ipynb #a18721d3
 from typing import Any
 
 from torch import nn
@@ -16,8 +16,8 @@ from fastai_mpt.core.layers import CONVOLUTIONS, has_matrix, weights_of
 from fastai_mpt.core.tensors import elements, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan, Savings
-from fastai_mpt.shadow.findings import Findings
 from fastai_mpt.shadow.verdict import regression_head, rnns_without_bf16
+from fastai_mpt.shadow.watch import Findings
 from fastai_mpt.speed.kernels import is_depthwise, is_plain_lstm, is_pointwise
 
 # %% ../nbs/choose.ipynb #b12dbd93

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/computation.ipynb #e8936b51
+# %% ../nbs/computation.ipynb #73ca0b55
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -22,9 +22,8 @@ from fastai_mpt.callback.master_weights import HalfWeights
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.layers import LOSS_NETWORKS, Wrappers, kept_layers, loss_networks, unwrap
 from fastai_mpt.core.scopes import Patched, learner_device
-from fastai_mpt.core.snapshot import map_state
+from fastai_mpt.core.snapshot import CopyOnWrite, map_state
 from fastai_mpt.core.tensors import HALF_TYPES, widen
-from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.memory.ceiling import Recomputing, Saving
 from fastai_mpt.memory.parts import Parts
 from fastai_mpt.plan import Plan

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/learner.ipynb #186ee7f2
+# %% ../nbs/learner.ipynb #dc45a6d5
 import inspect
 from collections.abc import Callable
 from functools import wraps
@@ -16,10 +16,9 @@ from fastai.learner import Learner
 from fastcore.basics import patch_to
 from torch import nn
 
-from fastai_mpt.callback.column import SkippedBatches
 from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights
-from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
+from fastai_mpt.callback.meters import MemoryMeter, SkippedBatches, ThroughputMeter
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
 from fastai_mpt.core.half_weights import widen_weights
 from fastai_mpt.core.hardware import hardware_of

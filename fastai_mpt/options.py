@@ -5,14 +5,51 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/options.ipynb #b475068f
+# %% ../nbs/options.ipynb #73c6adac
 import inspect
+import math
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, cast
 
 import torch
 
-from fastai_mpt.core.arguments import check_choice, check_number, parse_size
+# %% ../nbs/options.ipynb #ec55420f
+def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
+    "`value` if it is one of `allowed`; a text may have any case"
+    clean = value.strip().lower() if isinstance(value, str) else value
+    if not any(type(clean) is type(choice) and clean == choice for choice in allowed):
+        raise ValueError(f"{name}={value!r} is not allowed. Use one of {', '.join(map(repr, allowed))}.")
+    return clean
+
+# %% ../nbs/options.ipynb #cd91a48a
+def check_number(name: str, value: Any, above: float = 0, below: float = math.inf, whole: bool = False) -> None:
+    "Refuse a `value` that is not a number strictly between `above` and `below`"
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not above < number < below:
+        limits = f"above {above:g}"
+        if below < math.inf:
+            limits += f" and below {below:g}"
+        raise ValueError(f"{name}={value!r} is not allowed. Use a {'whole' if whole else 'finite'} number {limits}.")
+
+# %% ../nbs/options.ipynb #1429551e
+def parse_size(name: str, size: Any, words: Collection[Any] = ()) -> Any:
+    "`size` in bytes, unless it is one of the `words` that the argument `name` also takes"
+    with suppress(ValueError):
+        return check_choice(name, size, words)
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes)", str(size).strip().lower())
+    value: Any = size
+    if match and isinstance(size, str):
+        number, prefix, is_binary = match.groups()
+        base = 1024 if is_binary else 1000
+        value = float(number) * base ** {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[prefix]
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= cast(float, value) < 2**63:
+        others = "".join(f"{word!r}, " for word in words)
+        raise ValueError(f"{name}={size!r} is not a size. Use {others}a number of bytes, or text such as '8GB'.")
+    return int(cast(float, value))
 
 # %% ../nbs/options.ipynb #433b470d
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

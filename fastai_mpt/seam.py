@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/seam.ipynb #11c0d49a
+# %% ../nbs/seam.ipynb #84606add
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -31,8 +31,7 @@ from fastai_mpt.core.scopes import BATCH_EVENTS, Run, Scoped, attributes_kept, i
 from fastai_mpt.speed.cache import load_image, pad_unless_empty
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.listeners import Forgiving, hears
-from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
-from fastai_mpt.step.recovery import interlude
+from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision, interlude
 
 # %% ../nbs/seam.ipynb #0ff9ae12
 _order = attrgetter("order")

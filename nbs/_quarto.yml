@@ -44,7 +44,6 @@ website:
               - step/listeners.ipynb
               - step/own_batch.ipynb
               - step/plans.ipynb
-              - step/recovery.ipynb
               - step/mixed_precision.ipynb
           - section: The plan
             contents: [options.ipynb, plan.ipynb, choose.ipynb, computation.ipynb]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/advice.ipynb #3f9c36be
+# %% ../../nbs/ask/advice.ipynb #9f986054
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from fastai_mpt.ask.borrow import call_for
+from fastai_mpt.core.device import free_host_bytes
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.core.memory_use import free_host_bytes
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan

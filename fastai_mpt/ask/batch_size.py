@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['bs_find']
 
-# %% ../../nbs/ask/batch_size.ipynb #9a4967d0
+# %% ../../nbs/ask/batch_size.ipynb #91bb1af1
 import gc
 import math
 from collections.abc import Callable
@@ -20,13 +20,12 @@ from fastai.learner import Learner
 from fastai_mpt.ask.batches import resized
 from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
-from fastai_mpt.core.arguments import check_choice, check_number, parse_size
-from fastai_mpt.core.device import allocator, empty_cache, is_out_of_memory
+from fastai_mpt.core.device import allocator, empty_cache, free_bytes, is_out_of_memory, within_the_card
 from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.memory_use import free_bytes, within_the_card
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.tensors import batch_size, elements, tensors_in
+from fastai_mpt.options import check_choice, check_number, parse_size
 
 # %% ../../nbs/ask/batch_size.ipynb #871e3a9d
 @dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/borrow.ipynb #0401aa12
+# %% ../../nbs/ask/borrow.ipynb #0a44ee98
 import copy
 import sys
 import threading
@@ -44,9 +44,8 @@ from fastai_mpt.core.layers import HOOK_TABLES, modules_of, remove_wrappers, unw
 from fastai_mpt.core.messages import NonFiniteError, clear_frames
 from fastai_mpt.core.ranks import alone
 from fastai_mpt.core.scopes import Patched, Reversible, Scoped, closing_all, learner_device
-from fastai_mpt.core.snapshot import RandomState, Snapshot
+from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
 from fastai_mpt.core.tensors import all_finite, tensors_in
-from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 
@@ -81,7 +80,7 @@ class _Feed(Callback):
             raise CancelValidException
         self.learn.dl = self.valid_batches
 
-# %% ../../nbs/ask/borrow.ipynb #0a2dbdfb
+# %% ../../nbs/ask/borrow.ipynb #8b816413
 class _Saved:
     "The state of `learn`, of its model and loss, of `callbacks` and of the random streams"
 
@@ -107,7 +106,7 @@ class _Saved:
         for table, content in self.tables:
             refill(table, content)
         self.hooks.unmute()
-        self.values.restore()
+        self.values.put_back()
         self.state.restore()
         self.random.restore()
         for p, (gradient, trains) in self.weights.items():

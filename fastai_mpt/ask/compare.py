@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_compare']
 
-# %% ../../nbs/ask/compare.ipynb #31aaf7a0
+# %% ../../nbs/ask/compare.ipynb #f5f481a9
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median
@@ -20,12 +20,12 @@ from torch import Tensor, nn
 from fastai_mpt.ask.batches import Batches, Endless, resized, some
 from fastai_mpt.ask.borrow import PLAIN, Loan, analysis, call_for, with_progress
 from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
-from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
 from fastai_mpt.core.messages import NonFiniteError, first_line, format_bytes
 from fastai_mpt.core.tensors import batch_size, floats_in, plain, stored_values
+from fastai_mpt.options import check_choice, check_number
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/compare.ipynb #6c8c4d73
@@ -112,8 +112,8 @@ class Comparison(Result):
         ax.legend()
         return ax
 
-# %% ../../nbs/ask/compare.ipynb #44c25780
-def _settled(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
+# %% ../../nbs/ask/compare.ipynb #d68cbd31
+def _with_final_plan(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
     "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
     batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * batch_size(batch), loan.device)
     plan = loan.run(arguments, batches).plan
@@ -133,7 +133,7 @@ def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, d
         has_masters = arguments.pop("master_weights", False)
         if emulated or precision in ("fp32", hardware.candidate, *hardware.native):
             try:
-                arguments, plan = _settled(loan, setup, arguments, batch)
+                arguments, plan = _with_final_plan(loan, setup, arguments, batch)
             except Exception as error:
                 setup.skipped = f"it failed ({first_line(error)})"
         else:

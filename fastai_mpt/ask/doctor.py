@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doctor']
 
-# %% ../../nbs/ask/doctor.ipynb #b0d4f98c
+# %% ../../nbs/ask/doctor.ipynb #9974f2e5
 import os
 import platform
 import shutil
@@ -20,12 +20,18 @@ import torch
 from fastprogress.fastprogress import progress_bar
 
 from fastai_mpt.ask import probe
-from fastai_mpt.callback.sensors import card_count, driver_version, first_card_capability
-from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
-from fastai_mpt.core.hardware import Hardware, describe, describe_gpu, install_command
+from fastai_mpt.core.hardware import (
+    Hardware,
+    card_count,
+    describe,
+    describe_gpu,
+    driver_version,
+    first_card_capability,
+    install_command,
+)
 from fastai_mpt.core.messages import format_bytes
-from fastai_mpt.options import DTYPES
+from fastai_mpt.options import DTYPES, check_choice, check_number
 
 # %% ../../nbs/ask/doctor.ipynb #50e1bdb1
 @dataclass

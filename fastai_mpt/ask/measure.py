@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/measure.ipynb #5c5c317c
+# %% ../../nbs/ask/measure.ipynb #88d2566f
 import gc
 import math
 import time
@@ -23,10 +23,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.ask.borrow import Loan, Outcome
-from fastai_mpt.callback.operations import Op, recording
-from fastai_mpt.core.device import allocator, has_queue, now
+from fastai_mpt.callback.operations import Op, operations_of
+from fastai_mpt.core.device import allocator, free_bytes, has_queue, now
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.memory_use import free_bytes
 from fastai_mpt.core.scopes import Run, Scoped
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
 from fastai_mpt.plan import Plan
@@ -176,7 +175,7 @@ def held_bytes(loan: Loan, setup: dict[str, Any] | None, batch: tuple) -> dict[s
     loan.run(setup, loan.ready(batch, 2), [scales], accumulate=False)
     return {part: scales.sizes.get(part, 0) for part in HELD}
 
-# %% ../../nbs/ask/measure.ipynb #f4b6e2be
+# %% ../../nbs/ask/measure.ipynb #92e83c31
 class _Record(Scoped):
     order = 100
 
@@ -185,7 +184,7 @@ class _Record(Scoped):
         self.ops: list[Op] = []
 
     def during_batch(self, run: Run) -> None:
-        with recording(self.learn.model, self.timed_on) as self.ops:
+        with operations_of(self.learn.model, self.timed_on) as self.ops:
             run()
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_numerics']
 
-# %% ../../nbs/ask/numerics.ipynb #a46b0aa9
+# %% ../../nbs/ask/numerics.ipynb #e917234b
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,14 +24,13 @@ from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis, call_for
 from fastai_mpt.ask.measure import NoDropout
 from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
 from fastai_mpt.callback.tensor_core_check import asked_precision
-from fastai_mpt.core.arguments import check_choice, check_number
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import layer_label, python_layers, weights_of
 from fastai_mpt.core.messages import NonFiniteError
 from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
-from fastai_mpt.options import DTYPES, parse_precision
+from fastai_mpt.options import DTYPES, check_choice, check_number, parse_precision
 from fastai_mpt.shadow.verdict import HEAD
 
 # %% ../../nbs/ask/numerics.ipynb #15a04d09
@@ -116,11 +115,11 @@ def plot(self: NumericsReport, ax: Any = None) -> Any:
     ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
-# %% ../../nbs/ask/numerics.ipynb #40421a72
+# %% ../../nbs/ask/numerics.ipynb #215fd8b4
 _OFFSET = 150  # makes every fp32 exponent an index
 
 
-class _Watch(Callback):
+class _Ranges(Callback):
     "What passes through the layers that have weights"
 
     order = 15
@@ -161,8 +160,8 @@ class _Watch(Callback):
         if not all_finite([p.grad for p in weights_of(self.learn.model)]):
             self.not_finite.append("gradients are")
 
-# %% ../../nbs/ask/numerics.ipynb #46a4d0cb
-def _layer_numerics(name: str, exact: _Watch, low: _Watch, precision: str, scale: float) -> LayerNumerics:
+# %% ../../nbs/ask/numerics.ipynb #6ffebd1e
+def _layer_numerics(name: str, exact: _Ranges, low: _Ranges, precision: str, scale: float) -> LayerNumerics:
     counts, reference, sample = exact.exponents.get(name), exact.samples[name], low.samples.get(name)
     lost_below = max(0, round(_SMALLEST[precision] - 1 - math.log2(scale)) + _OFFSET)
     error = None
@@ -175,7 +174,7 @@ def _layer_numerics(name: str, exact: _Watch, low: _Watch, precision: str, scale
         math.inf if error is not None and math.isnan(error) else error,
     )
 
-# %% ../../nbs/ask/numerics.ipynb #38d823cd
+# %% ../../nbs/ask/numerics.ipynb #da13496a
 def _run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
     "A run that may lose all of its batches"
     try:
@@ -184,7 +183,7 @@ def _run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[
         return error.outcome  # type: ignore[attr-defined]
 
 
-def _own_fault(loan: Loan, batch: tuple, exact: _Watch) -> str | None:
+def _own_fault(loan: Loan, batch: tuple, exact: _Ranges) -> str | None:
     "What is not finite even in fp32, and where that starts"
     for name, module in loan.model.named_modules():
         if not all_finite(list(module.parameters(recurse=False))):
@@ -243,7 +242,7 @@ def _judge_scale(report: NumericsReport, highest: float) -> str:
         return f"is safe at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
     return f"is safe at a loss scale of {scale:g}"
 
-# %% ../../nbs/ask/numerics.ipynb #c6813b07
+# %% ../../nbs/ask/numerics.ipynb #58cece0a
 def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
     plan, precision = outcome.plan, report.precision
     if plan.precision != precision:
@@ -265,18 +264,18 @@ def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float 
     return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
 
 
-def _in_fp32(loan: Loan, batch: tuple) -> tuple[_Watch, tuple]:
+def _in_fp32(loan: Loan, batch: tuple) -> tuple[_Ranges, tuple]:
     "The step in fp32, and as much of `batch` as fits there"
     while True:
         try:
-            _run(loan, PLAIN, batch, 1, [watch := _Watch()])
+            _run(loan, PLAIN, batch, 1, [watch := _Ranges()])
             return watch, batch
         except Exception as error:
             if not is_out_of_memory(error) or batch_size(batch) <= 2:
                 raise
         batch = resized(batch, max(2, batch_size(batch) // 2))
 
-# %% ../../nbs/ask/numerics.ipynb #324c5b03
+# %% ../../nbs/ask/numerics.ipynb #2e7d01c3
 @analysis
 def check_numerics(
     self: Learner,
@@ -304,7 +303,7 @@ def check_numerics(
             return report
         # No scale can be so high that the largest gradient of a layer's output passes fp16's limit by much.
         start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
-        low, search = _Watch(), _Search(start)
+        low, search = _Ranges(), _Search(start)
         setup = {"precision": precision, "keep_fp32": kept, "memory": loan.options.memory}
         outcome = _run(loan, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
         report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]

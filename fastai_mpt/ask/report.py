@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_report']
 
-# %% ../../nbs/ask/report.ipynb #a2015ec8
+# %% ../../nbs/ask/report.ipynb #1f8ac9e1
 import math
 import os
 import shutil
@@ -34,12 +34,10 @@ from fastai_mpt.ask.measure import (
 )
 from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.operations import Op
-from fastai_mpt.callback.sensors import Reading
-from fastai_mpt.callback.tensor_core_check import find_faults
-from fastai_mpt.core.device import is_out_of_memory
+from fastai_mpt.callback.tensor_core_check import slow_sizes
+from fastai_mpt.core.device import free_bytes, is_out_of_memory
 from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, format_rate
-from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.core.memory_use import free_bytes
+from fastai_mpt.core.hardware import Hardware, Reading
 from fastai_mpt.core.messages import NonFiniteError, format_bytes
 from fastai_mpt.core.scopes import Patched, find_callback
 from fastai_mpt.core.tensors import batch_size
@@ -271,7 +269,7 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
     return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the card, by the driver": used}
 
-# %% ../../nbs/ask/report.ipynb #ab719774
+# %% ../../nbs/ask/report.ipynb #bed8b3ab
 def _lost_batches(mpt: Any) -> str:
     if not (mpt and mpt.n_skipped):
         return ""
@@ -308,7 +306,7 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
         free_bytes=free_bytes(loan.device) - activations,
         **_system_facts(loan.loader, hardware),
     )
-    if plan.precision != "fp32" and (findings := find_faults(ops, hardware, plan.precision, size, loan.model)):
+    if plan.precision != "fp32" and (findings := slow_sizes(ops, hardware, plan.precision, size, loan.model)):
         worst = findings[0]
         run.padding = f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share
     (report.limit, report.verdict), report.limits, report.changes = verdict(run), run.limits(), changes(run)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_shapes']
 
-# %% ../../nbs/ask/shapes.ipynb #cd8d1554
+# %% ../../nbs/ask/shapes.ipynb #24521ae5
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -21,23 +21,22 @@ from torch.profiler import ProfilerActivity, profile
 from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import best_seconds, operations
 from fastai_mpt.callback.operations import Op
-from fastai_mpt.callback.tensor_core_check import Finding, asked_precision, find_faults, rules_for, slowed_share
+from fastai_mpt.callback.tensor_core_check import SlowSize, asked_precision, rules_for, slow_sizes, slowed_share
 from fastai_mpt.choose import choose
-from fastai_mpt.core.arguments import check_choice
 from fastai_mpt.core.display import Result, Table, Text, cell
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import within
 from fastai_mpt.core.scopes import Run, Scoped
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size, noise
-from fastai_mpt.options import DTYPES
+from fastai_mpt.options import DTYPES, check_choice
 
-# %% ../../nbs/ask/shapes.ipynb #60322c09
+# %% ../../nbs/ask/shapes.ipynb #43bc1f39
 @dataclass(repr=False)
 class ShapeReport(Result):
     "The answer of `check_shapes`"
 
     rules: str
-    findings: list[Finding]
+    findings: list[SlowSize]
     tensor_core_share: float | None = None  # of the card's working time, where that was measured
     timed_on: str | None = None
     verdict: str = ""
@@ -171,7 +170,7 @@ def _plan_on(loan: Loan, card: Hardware, batch: tuple) -> tuple[str, Collection[
     plan = choose(card, loan.model, (batch[:inputs], batch[inputs:]), loan.options)
     return plan.precision, plan.keep_fp32
 
-# %% ../../nbs/ask/shapes.ipynb #5332b8ba
+# %% ../../nbs/ask/shapes.ipynb #f776222c
 @analysis
 def check_shapes(
     self: Learner,
@@ -187,7 +186,7 @@ def check_shapes(
         batch, here = loan.first_batch(), loan.hardware
         setup = loan.own(compile=False)
         ops, outcome = operations(loan, setup, batch)
-        report = ShapeReport(rules, find_faults(ops, card, precision, batch_size(batch), loan.model))
+        report = ShapeReport(rules, slow_sizes(ops, card, precision, batch_size(batch), loan.model))
         used = outcome.plan.precision
         is_real = gpu is None and here.kind == "cuda" and (used == precision or not is_named)
         if is_real:

@@ -5,25 +5,28 @@
 # %% auto #0
 __all__ = ['LossScaling']
 
-# %% ../../nbs/callback/loss_scaling.ipynb #ad5919ca
+# %% ../../nbs/callback/loss_scaling.ipynb #d3545ba2
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastai_mpt.callback.hidden_scale import HiddenScale
-from fastai_mpt.core.arguments import check_number
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.gradients import leaves_of
+from fastai_mpt.core.hooks import hook_places, replaced_hooks
+from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Scoped
-from fastai_mpt.core.tensors import stored_values
+from fastai_mpt.core.scopes import Mode, Patched, Scoped
+from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in
+from fastai_mpt.options import check_number
 
 # %% ../../nbs/callback/loss_scaling.ipynb #50e8dec6
 class BatchRecord(NamedTuple):
@@ -73,6 +76,86 @@ def highest_scale(
             return None
         scale = max(scale / 4, floor)
     return scale, largest
+
+# %% ../../nbs/callback/loss_scaling.ipynb #e6339f72
+class HiddenScale(Mode, Patched):
+    "While entered, sees to the hooks that are put on activations"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale: float | None = None  # during a scaled backward pass; 0 in one that only tries a scale out
+        self.can_fall = True  # otherwise a gradient that is not finite is the hook's to see
+        self.retained: list[Tensor] = []
+        self.was_needed = False
+        self.has_overflowed = False
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is Tensor.register_hook and len(args) == 2 and args[0].grad_fn is not None:
+            self.was_needed = True
+            args = args[0], partial(self._unscaled, args[1])
+        elif func is Tensor.retain_grad and args[0].grad_fn is not None and not args[0].retains_grad:
+            self.was_needed = True
+            self.retained = [*self.retained, args[0]]
+        return func(*args, **(kwargs or {}))
+
+# %% ../../nbs/callback/loss_scaling.ipynb #30bff336
+@patch
+def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
+    scale = self.scale
+    if scale is None:
+        return hook(*args)
+    self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
+    if not scale or self.has_overflowed:
+        return None
+    given = map_tensors(lambda gradient: gradient.float() / scale, args)
+    own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
+    result = hook(*given)
+    if result is None:
+        if not any(tensor._version for tensor in tensors_in(given[own])):
+            return None
+        result = given[own]  # the hook has changed it in place
+    types = (gradient.dtype for gradient in tensors_in(args[own]))
+    return map_tensors(lambda g: (g * scale).to(next(types, g.dtype)), result)
+
+# %% ../../nbs/callback/loss_scaling.ipynb #10473d4c
+@patch
+def _wrapping(self: HiddenScale, places: list[tuple[dict, int]]) -> Any:
+    return replaced_hooks(places, lambda table, key: partial(self._unscaled, table[key]))
+
+
+@patch
+@contextmanager
+def from_activations(self: HiddenScale, modules: list[nn.Module]) -> Iterator[None]:
+    "The context for a whole batch. A module looks its hooks up in the forward pass"
+    places = hook_places(modules, "_backward_hooks", "_backward_pre_hooks")
+    try:
+        with self._wrapping(places + [(table, key) for table in GLOBAL_HOOKS[2:] for key in table]), self:
+            yield
+    finally:
+        self.retained = []
+
+
+@patch
+@contextmanager
+def from_leaves(self: HiddenScale, leaves: list[Tensor], scale: float) -> Iterator[None]:
+    "The context for one backward pass at `scale`"
+    earlier = [tensor.grad for tensor in self.retained]
+    for tensor in self.retained:
+        tensor.grad = None
+    try:
+        self.scale = scale
+        self.has_overflowed = False
+        with self._wrapping(hook_places(leaves, "_backward_hooks")):
+            yield
+    finally:
+        self.scale = None
+        for tensor, old in zip(self.retained, earlier, strict=True):
+            if not scale or tensor.grad is None:
+                tensor.grad = old
+            elif old is None:
+                tensor.grad = tensor.grad / scale
+            else:
+                tensor.grad = old + tensor.grad / scale
 
 # %% ../../nbs/callback/loss_scaling.ipynb #d19e248d
 class LossScaling(Scoped):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MasterWeights']
 
-# %% ../../nbs/callback/master_weights.ipynb #69e61a4c
+# %% ../../nbs/callback/master_weights.ipynb #365b06f7
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.layers import has_matrix, kept_layers
 from fastai_mpt.core.scopes import Scoped
-from fastai_mpt.core.writes import CopyOnWrite
+from fastai_mpt.core.snapshot import CopyOnWrite
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/callback/master_weights.ipynb #de95fae8
@@ -32,7 +32,7 @@ def weight_slots(network: nn.Module, excluded: Collection[nn.Module] = ()) -> li
         if name.endswith(("weight", "bias")) and p.dtype == torch.float32
     ]
 
-# %% ../../nbs/callback/master_weights.ipynb #1efb5629
+# %% ../../nbs/callback/master_weights.ipynb #50a402f8
 class HalfWeights:
     "The 16-bit copies of the weights of `model`, and of the networks that its loss calls"
 
@@ -70,7 +70,7 @@ class HalfWeights:
                 self.masters[layer, name] = master
                 vars(layer)["_parameters"][name] = copies[layer, name]
                 if writes:
-                    writes.stand_in(copies[layer, name], master)
+                    writes.add_copy(copies[layer, name], master)
             yield
         finally:
             self.put_back(slots)

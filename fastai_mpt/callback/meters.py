@@ -5,19 +5,112 @@
 # %% auto #0
 __all__ = ['ThroughputMeter', 'MemoryMeter']
 
-# %% ../../nbs/callback/meters.ipynb #35a69ddf
+# %% ../../nbs/callback/meters.ipynb #57de4f8c
+import sys
 import time
-from functools import partialmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
+from typing import Any
 
+from fastai.callback.core import Callback
+from fastai.learner import Learner, Recorder
 from fastcore.basics import patch
 
-from fastai_mpt.callback.column import Column
-from fastai_mpt.callback.sensors import Reading, Sensors
-from fastai_mpt.core.device import Timeline, allocator
-from fastai_mpt.core.memory_use import Peak
+from fastai_mpt.core.device import Peak, Timeline, allocator
+from fastai_mpt.core.hardware import Reading, Sensors
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import CANCELS, Run, attributes_kept, learner_device
+from fastai_mpt.core.scopes import CANCELS, Run, Scoped, assigned, attributes_kept, learner_device
 from fastai_mpt.core.tensors import batch_size
+
+# %% ../../nbs/callback/meters.ipynb #d9ac8f1e
+def _is_logger(callback: Callback) -> bool:
+    "Whether its `before_fit` takes over `learn.logger`, as those of the progress bar and of `CSVLogger` do"
+    codes = (getattr(vars(kind).get("before_fit"), "__code__", None) for kind in type(callback).__mro__)
+    return callback.order > Recorder.order and any("logger" in code.co_names for code in codes if code)
+
+# %% ../../nbs/callback/meters.ipynb #dcf9c174
+def _tell_dashboards(learn: Learner, figures: dict[str, float]) -> None:
+    board, wandb = sys.modules.get("fastai.callback.tensorboard"), sys.modules.get("fastai.callback.wandb")
+    for callback in learn.cbs:
+        if board and isinstance(callback, board.TensorBoardCallback) and callback.run:
+            for title, value in figures.items():
+                callback.writer.add_scalar(title, value, learn.train_iter)
+        elif wandb and isinstance(callback, wandb.WandbCallback) and callback.run:
+            wandb.wandb.log(figures, commit=False)  # with the step that the callback is about to log
+
+# %% ../../nbs/callback/meters.ipynb #27953513
+class Column(Scoped):
+    "A figure for each epoch. The first of a Learner's columns logs them all"
+
+    title = ""
+    value: float | None = None
+
+    def _columns(self) -> list["Column"]:
+        columns = {cb.title: cb for cb in self.learn.cbs.sorted("order") if isinstance(cb, Column) and cb.run}
+        return list(columns.values()) if "recorder" in vars(self.learn) else []
+
+    @contextmanager
+    def _titles_shown(self) -> Iterator[None]:
+        recorder = self.learn.recorder
+        titles = [column.title for column in self._columns() if column.title not in recorder.metric_names]
+        try:
+            for title in titles:
+                recorder.metric_names.insert(len(recorder.metric_names) - recorder.add_time, title)
+            yield
+        finally:
+            for title in filter(recorder.metric_names.__contains__, titles):
+                recorder.metric_names.remove(title)
+
+    def _write_header(self, before_fit: Run) -> None:
+        with self._titles_shown():
+            before_fit()
+
+    def around_fit(self, run: Run) -> None:
+        with ExitStack() as self.headers:
+            for logger in filter(_is_logger, self.learn.cbs if self._columns()[:1] == [self] else ()):
+                write = partial(self._write_header, logger.before_fit)
+                self.headers.enter_context(assigned(vars(logger), "before_fit", write))
+            run()
+
+    def during_fit(self, run: Run) -> None:
+        self.headers.close()
+        run()
+
+    def _write_row(self, logger: Callable, row: Any) -> None:
+        recorder = self.learn.recorder
+        if row is not recorder.log or len(row) <= 1 + recorder.add_time:
+            return logger(row)
+        at = len(row) - recorder.add_time
+        with self._titles_shown():
+            logger(row[:at] + [column.cell() for column in self._columns()] + row[at:])
+        _tell_dashboards(self.learn, {c.title: c.value for c in self._columns() if c.value is not None})
+
+    def around_epoch(self, run: Run) -> None:
+        self.value = None
+        with attributes_kept(learn := self.learn, "logger"):
+            if self._columns()[:1] == [self]:
+                learn.logger = partial(self._write_row, learn.logger)
+            run()
+
+    def cell(self) -> int | str:
+        "The value as it is logged; fastai would print a float with six decimals"
+        if self.value is None:
+            return ""
+        return round(self.value) if isinstance(self.value, int) or self.value >= 10 else f"{self.value:.2f}"
+
+# %% ../../nbs/callback/meters.ipynb #fc8cbfdd
+class SkippedBatches(Column):
+    "Log how many batches of each epoch were dropped, so that a run which nobody watched leaves a true record"
+
+    title, order = "skipped", 53
+
+    def around_train(self, run: Run) -> None:
+        before = self.learn.mpt.n_skipped
+        try:
+            run()
+        finally:
+            self.value = self.learn.mpt.n_skipped - before if hasattr(self.learn, "mpt") else None
 
 # %% ../../nbs/callback/meters.ipynb #5969d5a7
 class ThroughputMeter(Column):

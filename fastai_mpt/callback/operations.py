@@ -84,7 +84,7 @@ def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str
         return "other", 0, {}
     return kind, flops * (2 if backward else 1), sizes
 
-# %% ../../nbs/callback/operations.ipynb #7a8b3142
+# %% ../../nbs/callback/operations.ipynb #852efca5
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, timed_on: torch.device | None) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class _Recorder(TorchDispatchMode):
 
 
 @contextmanager
-def recording(model: nn.Module, timed_on: torch.device | None = None) -> Iterator[list[Op]]:
+def operations_of(model: nn.Module, timed_on: torch.device | None = None) -> Iterator[list[Op]]:
     "Collect the operations that run inside the block; with a device, time each of them"
     with _Recorder(model, timed_on) as recorder:
         yield recorder.ops

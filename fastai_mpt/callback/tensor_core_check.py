@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TensorCoreCheck']
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #d79bb2ea
+# %% ../../nbs/callback/tensor_core_check.ipynb #6532c887
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -16,18 +16,17 @@ from fastai.learner import Learner
 from fastai.torch_core import rank_distrib
 from torch import nn
 
-from fastai_mpt.callback.operations import Op, recording
-from fastai_mpt.core.arguments import check_choice
+from fastai_mpt.callback.operations import Op, operations_of
 from fastai_mpt.core.hardware import Hardware, gpu_named, hardware_of
 from fastai_mpt.core.layers import unwrap, within
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.scopes import Run, Scoped, find_callback
 from fastai_mpt.core.tensors import batch_size
-from fastai_mpt.options import DTYPES, parse_precision
+from fastai_mpt.options import DTYPES, check_choice, parse_precision
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #4fc1939a
+# %% ../../nbs/callback/tensor_core_check.ipynb #0f0a7fa6
 @dataclass
-class Finding:
+class SlowSize:
     "One size of one layer that costs speed"
 
     layer: str
@@ -102,19 +101,19 @@ def _argument(model: nn.Module, layer: str) -> str | None:
             return "" if layer.startswith("(") else _ARGUMENTS[type(module).__name__]
     return ""
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #1ce4fb45
-def find_faults(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[Finding]:
+# %% ../../nbs/callback/tensor_core_check.ipynb #4030dae6
+def slow_sizes(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[SlowSize]:
     "The findings for the forward operations `ops`, largest share of the work first"
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     dense = [op for op in ops if op.flops and op.layer is not None]
-    total, found = sum(op.flops for op in dense), dict[tuple, Finding]()
+    total, found = sum(op.flops for op in dense), dict[tuple, SlowSize]()
 
     def add(op: Op, layer: str, dimension: str, size: int, key: str, factor: int, verdict: tuple[int, str]) -> None:
         padded = op.sizes | {key: verdict[0] * factor}
         if (argument := _argument(model, layer)) is None:
             return
         problem = f"{verdict[1]}; set by {argument}" if argument else verdict[1]
-        new = Finding(layer, dimension, size, verdict[0], 0.0, problem, None, op.kind, op.sizes, padded)
+        new = SlowSize(layer, dimension, size, verdict[0], 0.0, problem, None, op.kind, op.sizes, padded)
         found.setdefault((layer, dimension, size), new).share += op.flops / total
 
     for op in dense if card.tensor_cores else []:
@@ -137,8 +136,8 @@ def find_faults(ops: list[Op], card: Hardware, precision: str, batch: int, model
         combined[finding.size] += finding.share
     return sorted((f for f in found.values() if combined[f.size] >= 0.02), key=lambda f: -f.share)
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #eb6eb019
-def slowed_share(findings: list[Finding]) -> float:
+# %% ../../nbs/callback/tensor_core_check.ipynb #e1a7190d
+def slowed_share(findings: list[SlowSize]) -> float:
     "The share of the arithmetic that has one of `findings`"
     by_layer = {finding.layer: finding.share for finding in findings}
     return min(1.0, max(by_layer.pop("(all dense layers)", 0.0), sum(by_layer.values())))
@@ -173,7 +172,7 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
         sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another card"
     return card, precision, sentence + "."
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #6b790181
+# %% ../../nbs/callback/tensor_core_check.ipynb #ca7c0c0a
 class TensorCoreCheck(Scoped):
     "Warn, once, if a tenth of the work or more has sizes that slow tensor cores down"
 
@@ -200,7 +199,7 @@ class TensorCoreCheck(Scoped):
             return run()
         ops: list[Op] = []
         try:
-            with recording(unwrap(self.learn.model)) as ops:
+            with operations_of(unwrap(self.learn.model)) as ops:
                 run()
         finally:
             if self._applies():  # 'auto' may have chosen fp32 in this batch
@@ -208,7 +207,7 @@ class TensorCoreCheck(Scoped):
 
     def _warn(self, ops: list[Op]) -> None:
         card, precision, rules = rules_for(self.learn, self.gpu, None)
-        findings = find_faults(ops, card, precision, batch_size(self.learn.xb), unwrap(self.learn.model))
+        findings = slow_sizes(ops, card, precision, batch_size(self.learn.xb), unwrap(self.learn.model))
         if slowed_share(findings) >= 0.1:
             worst = findings[0]
             warn(

@@ -5,11 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/device.ipynb #c25fe952
+# %% ../../nbs/core/device.ipynb #fd3c9655
+import re
+import sys
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -145,3 +152,120 @@ class Download:
         "The values as Python's numbers; waits if they have not arrived"
         self.arrival.wait()
         return self.values.tolist()
+
+# %% ../../nbs/core/device.ipynb #5f011215
+def _text(path: str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text()
+    return ""
+
+
+def _read(path: str, pattern: str = r"^(\d+)") -> int | None:
+    return int(match[1]) if (match := re.search(pattern, _text(path), re.MULTILINE)) else None
+
+
+def _resident() -> tuple[int, int]:
+    "The process's resident size and its highest ever; 0 for what the system does not tell"
+    if sys.platform == "darwin":
+        import resource  # does not exist on Windows
+
+        highest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return highest, highest
+    sizes = dict(re.findall(r"\n(VmRSS|VmHWM|RssShmem):\s+(\d+)", _text("/proc/self/status")))
+    present, highest, shared = (int(sizes.get(key, 0)) for key in ("VmRSS", "VmHWM", "RssShmem"))
+    return 1024 * (present - shared), 1024 * (highest - shared)  # the loader's cache is shared, and reported apart
+
+# %% ../../nbs/core/device.ipynb #5f086642
+GRAPH_POOLS: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()  # of each graph that we have recorded
+
+
+def _idle_in_pools(device: torch.device) -> int:
+    "The bytes that CUDA graphs hold for their replays, which torch does not count as allocated"
+    pools = set(GRAPH_POOLS.values())
+    if not pools or device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":  # no other has a snapshot
+        return 0
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == device.index and tuple(segment["segment_pool_id"]) in pools
+    )
+
+# %% ../../nbs/core/device.ipynb #7b5ab95b
+class Peak:
+    "The most memory in use from now on: allocated on a GPU, resident on a CPU"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.largest, self.next_sample, self.samples = device, 0, 0.0, 0
+        self.earlier_record = _resident()[1] if device.type == "cpu" else 0
+        if card := allocator(device):
+            card.reset_peak_memory_stats(device)
+
+    def sample(self) -> None:
+        "Look at the present use; only a card keeps a peak that can be reset"
+        self.samples += 1
+        if self.device.type == "cpu":
+            if time.perf_counter() > self.next_sample:
+                present, record = _resident()
+                self.largest = max(self.largest, record if record > self.earlier_record else present)
+                self.next_sample = time.perf_counter() + 0.05
+        elif self.device.type == "mps":
+            self.largest = max(self.largest, torch.mps.current_allocated_memory())
+        elif self.samples.bit_count() == 1 and (card := allocator(self.device)):  # ever less often, since it is slow
+            self.largest = max(self.largest, card.memory_allocated(self.device) + _idle_in_pools(self.device))
+
+    def read(self) -> int | None:
+        "The peak in bytes, if the system tells"
+        self.next_sample, card = 0.0, allocator(self.device)
+        self.sample()
+        return max(self.largest, card.max_memory_allocated(self.device) if card else 0) or None
+
+# %% ../../nbs/core/device.ipynb #355ec963
+def free_host_bytes() -> int:
+    "What this process may still take before the OOM killer comes, container limits included"
+    room, membership = [psutil.virtual_memory().available], _text("/proc/self/cgroup")
+    for controller, group in re.findall(r"^\d+:(memory)?:(.*)$", membership, re.MULTILINE):
+        limit_file, usage_file = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
+        for level in (Path(group), *Path(group).parents):  # a limit on any ancestor applies
+            prefix = f"/sys/fs/cgroup/{controller}/{level}/memory."
+            limit, used = _read(prefix + limit_file), _read(prefix + usage_file)
+            if limit is not None and used is not None:
+                room.append(limit - used + (_read(prefix + "stat", r"^(?:total_)?inactive_file (\d+)") or 0))
+    return min(room)
+
+# %% ../../nbs/core/device.ipynb #137f44dc
+def reservable_bytes(device: torch.device) -> int:
+    "The most that torch may hold on a card, with what it holds now"
+    card = allocator(device)
+    free, total = card.mem_get_info(device)
+    share = 1.0
+    if hasattr(card, "get_per_process_memory_fraction"):
+        share = card.get_per_process_memory_fraction(device.index)
+    return min(free + card.memory_reserved(device), int(share * total))
+
+
+def free_bytes(device: torch.device) -> float:
+    "What tensors may still take on `device`"
+    if card := allocator(device):
+        return max(0, reservable_bytes(device) - card.memory_allocated(device))
+    return torch.mps.recommended_max_memory() if device.type == "mps" else free_host_bytes()
+
+
+def has_room_to_double(device: torch.device) -> bool:
+    "Whether as much again as the peak so far would fit. A host kills, Windows spills, and DDP cannot try again"
+    if card := allocator(device):
+        return free_bytes(device) + card.memory_allocated(device) > 2 * card.max_memory_allocated(device)
+    return free_bytes(device) > (Peak(device).read() or 0)
+
+# %% ../../nbs/core/device.ipynb #a1dfa9a8
+@contextmanager
+def within_the_card(device: torch.device) -> Iterator[None]:
+    "Raise if the block reserves more than the card has. Windows and WSL spill into host memory instead of failing"
+    if not (card := allocator(device)):
+        yield
+        return
+    card.empty_cache()
+    card.reset_peak_memory_stats(device)
+    room = reservable_bytes(device)
+    yield
+    if card.max_memory_reserved(device) > room:
+        raise MemoryError("the batch spilled into host memory")

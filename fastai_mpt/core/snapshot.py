@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/snapshot.ipynb #b8fe93a9
+# %% ../../nbs/core/snapshot.ipynb #29bcd595
 import copy
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable
+from contextlib import ExitStack
 from enum import Enum
 from functools import cache, partial
+from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, cast
@@ -25,9 +27,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastai_mpt.core.layers import TORCH_OWN
-from fastai_mpt.core.scopes import Patched, Run
-from fastai_mpt.core.tensors import SCALARS, is_lookup_table, map_in_place
+from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
+from fastai_mpt.core.hooks import ModelHooks
+from fastai_mpt.core.layers import TORCH_OWN, Wrappers, weights_of
+from fastai_mpt.core.ranks import alone
+from fastai_mpt.core.scopes import Mode, Patched, Reversible, Run
+from fastai_mpt.core.tensors import SCALARS, floats_in, is_lookup_table, map_in_place, storages_in, tensors_in
 
 # %% ../../nbs/core/snapshot.ipynb #6c719888
 SMALL = 2**15  # elements; a tensor up to this size is always copied
@@ -275,3 +280,97 @@ class RandomState:
         # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
         if self.accelerator is not None and self._device_has_drawn():
             torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+
+# %% ../../nbs/core/snapshot.ipynb #5cb71749
+_WRITING_METHODS = {"__setitem__", "numpy", *(f"__i{name}__" for name in "add sub mul truediv div pow or and".split())}
+
+
+def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
+    "The tensors that a call of the torch function `func` changes in place"
+    name = getattr(func, "__name__", "")
+    has_in_place_name = name.endswith("_") and not name.endswith(("__", "grad_"))
+    if has_in_place_name or name in _WRITING_METHODS or kwargs.get("inplace"):
+        return tensors_in((args[:1], kwargs.get("tensor")))
+    if kwargs.get("max_norm"):  # an embedding's lookup clips its rows
+        return floats_in(args)
+    return tensors_in(kwargs["out"]) if "out" in kwargs else []
+
+# %% ../../nbs/core/snapshot.ipynb #ac44e873
+class CopyOnWrite(Mode, Patched):
+    "While entered, keeps the values of those of `tensors` that get written"
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.places = {tensor: tensor.data for tensor in tensors if tensor.layout == torch.strided}
+        self.sharing: dict[Any, list[Tensor]] = defaultdict(list)
+        for tensor in self.places:
+            self.sharing[tensor.untyped_storage()].append(tensor)
+        self.copies: dict[Tensor, Tensor] = {}
+        self.written: set[Tensor] = set()
+        self.half_copies: list[tuple[Tensor, Any, Tensor]] = []  # each with its memory and its original
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if targets := written_by(func, args, kwargs):
+            with torch._C.DisableTorchFunction():
+                self._note(targets)
+        return func(*args, **kwargs)
+
+    def _note(self, targets: Any) -> None:
+        hit = [tensor for storage in storages_in(targets) for tensor in self.sharing.get(storage, ())]
+        self.written.update(hit)
+        self.keep(hit)
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        "Copy `tensors`, to the host so that they do not take the memory that a batch needs"
+        for tensor in tensors:
+            if tensor not in self.copies and tensor in self.places:
+                self.copies[tensor] = self.places[tensor].to("cpu", copy=True)
+
+# %% ../../nbs/core/snapshot.ipynb #b56670ae
+@patch
+def add_copy(self: CopyOnWrite, tensor: Tensor, original: Tensor) -> None:
+    "Count a write to `tensor` as one to `original`"
+    storage = tensor.untyped_storage()
+    self.sharing[storage].append(original)
+    self.half_copies.append((tensor, storage, original))
+
+
+@patch
+def names_in(self: CopyOnWrite, model: nn.Module) -> tuple[str, ...]:
+    "The names of the weights and buffers of `model` that were written, or given other memory"
+    self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
+    self.written.update(original for t, storage, original in self.half_copies if t.untyped_storage() is not storage)
+    return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
+
+
+@patch
+def put_back(self: CopyOnWrite) -> None:
+    "Give every tensor its memory and its values again"
+    for tensor, place in self.places.items():
+        if tensor.untyped_storage() is not place.untyped_storage():
+            tensor.data = place
+            self.written.add(tensor)
+    for tensor, values in self.copies.items():
+        if not torch.equal(self.places[tensor].cpu(), values):
+            self.places[tensor].copy_(values)
+
+# %% ../../nbs/core/snapshot.ipynb #dc406c45
+class Untouched(Reversible):
+    "A context after which `model` and the `others` are as they were, and in which no hook that only watches is called"
+
+    def __init__(self, model: nn.Module, others: Iterable[Any] = ()) -> None:
+        self.model = model
+        self.others = list(others)
+
+    def change(self, undo: ExitStack) -> None:
+        modules = list(self.model.modules())
+        self.hooks = ModelHooks(modules)
+        self.state = Snapshot([*modules, *self.others, *self.hooks.owners], thorough=True).capture()
+        self.writes = CopyOnWrite([*weights_of(self.model), *self.state.uncopied])  # to be entered around the pass
+        self.random = RandomState(next(self.model.parameters()).device)
+        for step in (self.random.restore, self.state.restore, self.writes.put_back, self.hooks.unmute):
+            undo.callback(step)
+        self.hooks.mute()
+        undo.enter_context(alone(self.model))
+        undo.enter_context(Wrappers(frozen_16_bit_wrappers(modules)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/parts.ipynb #17474127
+# %% ../../nbs/memory/parts.ipynb #847a5b0c
 import math
 from collections.abc import Callable
 from functools import partial
@@ -21,9 +21,8 @@ from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.layers import HOOK_TABLES, unwrap, weights_of
 from fastai_mpt.core.messages import Unsuitable, add_advice, clear_frames, first_line, warn
 from fastai_mpt.core.scopes import Again, Patched, assigned
-from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
+from fastai_mpt.core.snapshot import RandomState, Snapshot, Untouched, map_state
 from fastai_mpt.core.tensors import batch_size, floats_in, is_batch_first, map_tensors, noise, plain, tensors_in
-from fastai_mpt.core.writes import Untouched
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan, Source
 

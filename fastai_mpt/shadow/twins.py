@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/twins.ipynb #a3c7bce1
+# %% ../../nbs/shadow/twins.ipynb #fe805960
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,9 +24,8 @@ from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.scopes import Mode, Patched, aside, is_aside
-from fastai_mpt.core.snapshot import SMALL
+from fastai_mpt.core.snapshot import SMALL, written_by
 from fastai_mpt.core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
-from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/shadow/twins.ipynb #3b67ce28
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/verdict.ipynb #1f6f90fe
+# %% ../../nbs/shadow/verdict.ipynb #88bed6e1
 import math
 from dataclasses import dataclass, field, replace
 
@@ -18,9 +18,8 @@ from fastai_mpt.core.layers import layer_label, within
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
-from fastai_mpt.shadow.findings import Findings
 from fastai_mpt.shadow.hand_written import GRADIENT_LIMIT, gradient_error
-from fastai_mpt.shadow.watch import Watch
+from fastai_mpt.shadow.watch import Findings, Watch
 from fastai_mpt.speed.kernels import is_plain_lstm
 
 # %% ../../nbs/shadow/verdict.ipynb #c93be84a
@@ -222,11 +221,11 @@ def _is_untrained(model: nn.Module) -> bool:
     scales = [scale for scale in scales if not is_lazy(scale) and scale.numel()]
     return bool(scales) and bool(torch.stack([(s == s.max()).all().to(scales[0].device) for s in scales]).all())
 
-# %% ../../nbs/shadow/verdict.ipynb #f909049b
+# %% ../../nbs/shadow/verdict.ipynb #63f93161
 def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
     "What follows from the batch of `job`, which `watch` saw run under `plan`"
     noted = replace(plan, written=tuple(dict.fromkeys(plan.written + found.written)))
-    if any(master in watch.writes.written for *_, master in watch.writes.stand_ins):  # a 16-bit copy took the write
+    if any(master in watch.writes.written for *_, master in watch.writes.half_copies):  # a 16-bit copy took the write
         return Verdict(noted, is_spoilt=True)
     if plan.precision != "fp32" and (verdict := _spoilt(job, plan, found)):
         return verdict

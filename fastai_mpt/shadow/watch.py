@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/watch.ipynb #583fb42b
+# %% ../../nbs/shadow/watch.ipynb #9049d12a
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastcore.basics import patch, patch_to
@@ -18,14 +19,101 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.computation import Computation
-from fastai_mpt.core.layers import Wrappers, has_matrix, python_layers, weights_of
+from fastai_mpt.core.layers import Wrappers, has_matrix, python_layers, weights_of, within
 from fastai_mpt.core.scopes import Patched, aside
-from fastai_mpt.core.snapshot import SMALL
-from fastai_mpt.core.tensors import floats_in, is_transformed, tensors_in
-from fastai_mpt.core.writes import CopyOnWrite
-from fastai_mpt.shadow.findings import Crossing, Findings, errors, find_leaps, sampled
+from fastai_mpt.core.snapshot import SMALL, CopyOnWrite
+from fastai_mpt.core.tensors import floats_in, is_transformed, plain, tensors_in
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.twins import Shadow, saving_aliases
+
+# %% ../../nbs/shadow/watch.ipynb #e0aee115
+def sampled(tensor: Tensor, count: int) -> Tensor:
+    "About `count` of the values of each sample in `tensor`, in fp32"
+    each = count ** (1 / max(1, tensor.ndim - 1))
+    steps = [slice(None, None, int(size / each) | 1) for size in tensor.shape[1:]]
+    return plain(tensor).detach()[(slice(None), *steps) if tensor.ndim else None].float()
+
+
+def errors(output: Tensor, exact: Tensor) -> Tensor:
+    "Relative to the spread of `exact`, and relative to its size; stays on the device"
+    finite = exact.nan_to_num(0, 0, 0)
+    counts = exact.isfinite() & ((finite > -1e3) | (finite > finite.amax(-1, keepdim=True) - 1e3))
+    exact, axis = finite * counts, 0 if len(exact) > 1 else None
+    spread = ((exact - exact.sum(axis) / counts.sum(axis).clamp(min=1)) * counts).norm()
+    size = torch.where((size := exact.norm()) > 0, size, 1)
+    distance = torch.where(counts, output - exact, 0).norm().nan_to_num(math.inf, math.inf)
+    return distance / torch.stack([torch.where(spread > 1e-5 * size, spread, size), size])
+
+# %% ../../nbs/shadow/watch.ipynb #ba8c2e25
+LEAP, FLOOR = 6, 0.05  # a leap is to more than FLOOR, and LEAP times the error that went in
+
+
+@dataclass
+class Findings:
+    "What one watched forward pass showed"
+
+    error: float | None = None  # of the outputs; infinite if only fp32's are finite, None if nothing was rounded
+    is_finite: bool = True  # the outputs
+    has_nan: bool = False  # or infinity, other than the -inf of a mask
+    is_partial: bool = False
+    is_unknown: bool = False  # something was rounded, and no twin of it came out of any layer
+    leaps: dict[str, float] = field(default_factory=dict)  # layer: its error against the size of the values
+    overflows: list[str] = field(default_factory=list)
+    first_bad: str | None = None  # the first layer that gave NaN or infinity
+    work: dict[str, int] = field(default_factory=dict)  # multiplications by layer, in the order of their last use
+    widths: dict[str, int] = field(default_factory=dict)
+    written: tuple[str, ...] = ()
+    attention_keys: int = 0
+
+    def is_off_by(self, error: float) -> bool:
+        "Whether the outputs are known to be further than `error` from fp32's"
+        return self.error is not None and self.error > error
+
+    def cost(self, layers: Iterable[str]) -> float:
+        "The share of the arithmetic that is done in `layers`"
+        names = list(layers)
+        inside = sum(count for name, count in self.work.items() if within(name, names))
+        return 1.0 if "" in names else inside / (sum(self.work.values()) or 1)
+
+# %% ../../nbs/shadow/watch.ipynb #800bd6fc
+class Crossing(NamedTuple):
+    "Values that enter or leave a layer"
+
+    layer: str
+    is_entering: bool
+    of_spread: float  # their largest error, relative to their spread
+    of_size: float  # and to their size
+    is_finite: bool
+
+
+@dataclass
+class _OpenLayer:
+    name: str
+    entered_with: float
+    of_spread: float  # the largest errors that it has been handed
+    of_size: float
+    leaps: dict[str, float] = field(default_factory=dict)  # its own, and those inside it
+
+
+def find_leaps(crossings: list[Crossing]) -> dict[str, float]:
+    "The layers in which the error leaps, each with that error against the size of the values"
+    running = [_OpenLayer("", 0.0, math.inf, math.inf)]
+    for crossing in crossings:
+        layer = running[-1]
+        if crossing.of_spread > max(FLOOR, LEAP * layer.of_spread):
+            leap = crossing.of_size if crossing.of_size > LEAP * layer.of_size else 0.0
+            layer.leaps[layer.name] = max(layer.leaps.get(layer.name, 0.0), leap)
+        if not crossing.is_entering:
+            running.pop()
+            has_died_down = 0 < crossing.of_spread < 1.5 * layer.entered_with
+            for name, leap in layer.leaps.items():
+                if leap > 0 or not has_died_down:
+                    running[-1].leaps[name] = max(running[-1].leaps.get(name, 0.0), leap)
+        running[-1].of_spread = max(running[-1].of_spread, crossing.of_spread)
+        running[-1].of_size = max(running[-1].of_size, crossing.of_size)
+        if crossing.is_entering:
+            running.append(_OpenLayer(crossing.layer, crossing.of_spread, crossing.of_spread, crossing.of_size))
+    return running[0].leaps
 
 # %% ../../nbs/shadow/watch.ipynb #abb26828
 def _soundness(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph.ipynb #c6028724
+# %% ../../nbs/speed/graph.ipynb #7be224dd
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -16,17 +16,16 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
+from fastai_mpt.core.device import has_room_to_double
 from fastai_mpt.core.layers import unwrap
-from fastai_mpt.core.memory_use import has_room_to_double
 from fastai_mpt.core.messages import first_line, say
 from fastai_mpt.core.scopes import Patched, learner_device, uninterrupted
 from fastai_mpt.core.tensors import tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import RECORDERS, CannotReplay, collection_paused
-from fastai_mpt.speed.graph_passes import Subject
-from fastai_mpt.speed.graph_recording import Recording
-from fastai_mpt.speed.graph_settings import outline
+from fastai_mpt.speed.graph_purity import outline
+from fastai_mpt.speed.graph_recording import Recording, Subject
 
 # %% ../../nbs/speed/graph.ipynb #b9e404f2
 @dataclass

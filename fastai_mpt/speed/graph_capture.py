@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_capture.ipynb #95f7cff4
+# %% ../../nbs/speed/graph_capture.ipynb #d67862f9
 import gc
 import sys
 import warnings
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastai_mpt.core.memory_use import GRAPH_POOLS, reservable_bytes
+from fastai_mpt.core.device import GRAPH_POOLS, reservable_bytes
 from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.scopes import T
 
@@ -52,13 +52,13 @@ def _waits(op: Any, args: tuple, kwargs: dict, kind: str) -> bool:
         return True
     return kwargs.get("output_size") is None and not _DEPENDS_ON_VALUES.isdisjoint(getattr(op, "tags", ()))
 
-# %% ../../nbs/speed/graph_capture.ipynb #fe6eacff
+# %% ../../nbs/speed/graph_capture.ipynb #969af479
 @contextmanager
 def refusing_waits(device: torch.device) -> Iterator[None]:
     "Raise `CannotReplay` at the end of a block that has waited for `device`"
     waits = []
 
-    class Watch(TorchDispatchMode):
+    class Refusing(TorchDispatchMode):
         supports_higher_order_operators = True
 
         @classmethod
@@ -74,7 +74,7 @@ def refusing_waits(device: torch.device) -> Iterator[None]:
                 waits.append(op)
             return op(*args, **(kwargs or {}))
 
-    with Watch():
+    with Refusing():
         yield
     if waits:
         raise CannotReplay(_WAITS)
@@ -123,7 +123,7 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # one for all, as each gets a cuBLAS workspace that is never freed
 
-# %% ../../nbs/speed/graph_capture.ipynb #21f800ad
+# %% ../../nbs/speed/graph_capture.ipynb #fc7540f1
 class GraphRecorder:
     "Records graphs that share their memory, and so must be replayed in the order of recording"
 
@@ -132,7 +132,7 @@ class GraphRecorder:
         self.generator = torch.cuda.default_generators[device.index]
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _on_own_stream(self) -> Iterator[None]:
         torch.cuda.synchronize(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)):
             try:
@@ -144,7 +144,7 @@ class GraphRecorder:
         "Run `work` where it will be recorded, and see that there is room for that"
         torch.cuda.empty_cache()
         before = torch.cuda.memory_reserved(self.device)
-        with self._aside(), refusing_waits(self.device):
+        with self._on_own_stream(), refusing_waits(self.device):
             work()
         needed = 2 * (torch.cuda.memory_reserved(self.device) - before)
         torch.cuda.empty_cache()
@@ -157,7 +157,7 @@ class GraphRecorder:
         graph, siblings = torch.cuda.CUDAGraph(), _SIBLINGS.setdefault(self.device, _Siblings())
         siblings.append(graph)
         GRAPH_POOLS[graph] = self.pool
-        with self._aside(), collection_paused(), warnings.catch_warnings():
+        with self._on_own_stream(), collection_paused(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_begin(self.pool, "thread_local")  # a loader's thread may go on pinning memory
             try:

@@ -5,24 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_purity.ipynb #a04a7fc7
+# %% ../../nbs/speed/graph_purity.ipynb #ecd2ffa8
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from fastai.callback.hook import Hook
+from fastai.torch_core import TensorBase
 from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
-from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, WrappedForward, layer_label
+from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, WrappedForward, layer_label, wraps_the_same
 from fastai_mpt.core.scopes import Patched
-from fastai_mpt.core.tensors import is_lookup_table
+from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.speed.graph_capture import CannotReplay
 
 # %% ../../nbs/speed/graph_purity.ipynb #e7cfbb37
@@ -175,3 +178,140 @@ def check_purity(model: nn.Module) -> bool:
         name = unwatched[0]
         raise CannotReplay(f"{reader.names[name]} uses the attribute {name!r}, whose changes cannot be seen")
     return not reader.names
+
+# %% ../../nbs/speed/graph_purity.ipynb #1921c557
+Slot = tuple[dict, Any]  # a table and a key
+_RNN_CACHES = ("_flat_weights", "_flat_weight_refs")  # an RNN rebuilds these whenever a weight is replaced
+_UNWATCHED = {*_RNN_CACHES, *TORCH_OWN} - set(WATCHED_TABLES)
+_requires_grad = attrgetter("requires_grad")
+
+
+def outline(value: Any) -> tuple:
+    "All of `value` but the numbers in its tensors"
+    # A U-Net returns a TensorBase with `orig = None`. Other subclasses and attributes would be lost in a replay.
+    if type(value) in (Tensor, TensorBase) and all(note is None for note in vars(value).values()):
+        return type(value), value.shape, value.dtype, value.device, value.layout, value.requires_grad
+    if type(value) in SCALARS:
+        return type(value), value
+    if isinstance(value, (tuple, list, dict)):
+        return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
+    raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
+
+# %% ../../nbs/speed/graph_purity.ipynb #fae436d6
+def _may_hold_tensors(value: Any) -> bool:
+    return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
+
+
+class Settings(Patched):
+    "The attributes of `owners` as they are now, except for the `free` ones"
+
+    def __init__(self, owners: Iterable[Any], free: Iterable[Slot] = ()) -> None:
+        self.tables: dict[int, Any] = {id(table): table for table in GLOBAL_HOOKS}
+        self.loose = {(id(table), key) for table, key in free}
+        for owner in owners:
+            self._watch(vars(owner))
+        self.empty = [table for table in self.tables.values() if not table]
+        filled = [table for table in self.tables.values() if table]
+        self.saved = [(table, table.copy()) for table in filled]
+        self.views = [table.values() if isinstance(table, dict) else table for table in filled]  # these stay live
+        self.free = list(self._free_positions(filled))
+        self.values = self._values()
+        self.tensors = tensors_in([value for value in self.values if _may_hold_tensors(value)])
+        self.places = self._places()
+
+# %% ../../nbs/speed/graph_purity.ipynb #0a92e169
+@patch
+def _watch(self: Settings, value: Any) -> None:
+    if isinstance(value, partial) and not isinstance(value, WrappedForward):
+        value = (value.args, value.keywords)
+    if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
+        return
+    if not isinstance(value, tuple):
+        self.tables[id(value)] = value
+    entries = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in entries:
+        if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
+            self._watch(item)
+
+
+@patch
+def _free_positions(self: Settings, tables: list) -> Iterator[int]:
+    start = 0
+    names = {*_RNN_CACHES, *(key for _, key in self.loose)}
+    for table in tables:
+        if isinstance(table, dict) and not names.isdisjoint(table):
+            keys = enumerate(table, start)
+            yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
+        start += len(table)
+
+# %% ../../nbs/speed/graph_purity.ipynb #3aa92231
+@patch
+def _values(self: Settings) -> list[Any]:
+    values = list(chain.from_iterable(self.views))
+    for index in self.free:
+        values[index : index + 1] = [None]
+    return values
+
+
+@patch
+def _places(self: Settings) -> tuple[list[int], list[bool]]:
+    return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
+
+
+@patch
+def tensors_in_place(self: Settings) -> bool:
+    "Whether every tensor has the same address and `requires_grad`"
+    return self._places() == self.places
+
+
+@patch
+def hold(self: Settings) -> bool:
+    "Whether nothing has changed"
+    values = self._values()
+    same = len(values) == len(self.values) and all(map(is_, values, self.values))
+    return same and not any(self.empty) and self.tensors_in_place()
+
+# %% ../../nbs/speed/graph_purity.ipynb #e99a9193
+@patch
+def _compared(self: Settings) -> list[tuple[Any, Any]]:
+    # Most tables are empty ones for hooks. They need no copy.
+    return self.saved + [(table, {}) for table in self.empty if table]
+
+
+@patch
+def replaced(self: Settings) -> list[tuple[Slot, Any]]:
+    "The attributes that have been given new values, each with its old one"
+    found = []
+    for table, saved in self._compared():
+        if isinstance(table, dict) and table.keys() == saved.keys():
+            keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
+            found += [((table, key), saved[key]) for key in keys]
+        elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
+            raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
+    return found
+
+
+@patch
+def hold_but_for_wrappers(self: Settings) -> bool:
+    "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
+    try:
+        changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
+    except CannotReplay:
+        return False
+    return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
+
+# %% ../../nbs/speed/graph_purity.ipynb #1fa5a897
+def _entries(table: Any) -> Iterable[Any]:
+    return chain(table, table.values()) if isinstance(table, dict) else table
+
+
+@patch
+def restore(self: Settings) -> None:
+    "Put every attribute back"
+    for table, saved in self._compared():
+        if len(table) != len(saved) or not all(map(is_, _entries(table), _entries(saved))):
+            table.clear()
+            if isinstance(table, list):
+                table.extend(saved)
+            else:
+                table.update(saved)

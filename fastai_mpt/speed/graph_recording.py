@@ -5,23 +5,163 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_recording.ipynb #dd0863b1
+# %% ../../nbs/speed/graph_recording.ipynb #deb62514
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastcore.basics import patch
 from torch import Tensor, nn
 
+from fastai_mpt.core.gradients import upstream
+from fastai_mpt.core.hooks import own_hooks
+from fastai_mpt.core.layers import tensors_named
 from fastai_mpt.core.scopes import Patched, assigned
-from fastai_mpt.core.snapshot import Snapshot
-from fastai_mpt.core.tensors import map_tensors, tensors_in
+from fastai_mpt.core.snapshot import RandomState, Snapshot
+from fastai_mpt.core.tensors import laid_out_like, map_tensors, plain, tensors_in
+from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
-from fastai_mpt.speed.graph_passes import Passes, Subject
-from fastai_mpt.speed.graph_settings import Settings, outline
+from fastai_mpt.speed.graph_purity import Settings, Slot, check_purity, outline
+
+# %% ../../nbs/speed/graph_recording.ipynb #99ce9251
+class Subject(NamedTuple):
+    "What is recorded"
+
+    model: nn.Module
+    plan: Plan
+    in_backward: Callable[[], AbstractContextManager]
+
+
+class Passes(Patched):
+    "The passes of `forward`, which computes the model of `subject`, as functions of tensors"
+
+    def __init__(self, subject: Subject, forward: Callable, device: torch.device) -> None:
+        self.subject = subject
+        self.forward = forward
+        self.device = device
+        model = subject.model
+        self.is_library = check_purity(model)
+        self.owners = [*model.modules(), *own_hooks(model)]
+        self.written = tensors_named(model, subject.plan.written)
+        self.carried: list[Slot] = []
+        self.upstream: list[set[int]] = []  # for each result, the operations that it comes from
+
+    def carried_values(self) -> list[Any]:
+        "What the carried attributes hold now"
+        return [table[key] for table, key in self.carried]
+
+    def carry(self, values: list[Any]) -> None:
+        "Set the carried attributes"
+        for (table, key), value in zip(self.carried, values, strict=True):
+            table[key] = value
+
+    def results(self, output: Any) -> list[Tensor]:
+        "The tensors of `output` and of the carried attributes"
+        return plain(tensors_in((output, self.carried_values())))
+
+# %% ../../nbs/speed/graph_recording.ipynb #af3f29b9
+@patch
+def gradients(self: Passes, results: list[Tensor], weights: list[Tensor], arriving: list[Tensor]) -> dict[int, Tensor]:
+    "By position in `weights`, the gradients that follow from those `arriving` at `results`"
+    live = [i for i, result in enumerate(results) if result.requires_grad]
+    if not live:
+        return {}
+    outputs = [results[i] for i in live]
+    directions = [arriving[i] for i in live]
+    with self.subject.in_backward():
+        found = torch.autograd.grad(outputs, weights, directions, allow_unused=True)
+    if any(gradient is not None and gradient.layout != torch.strided for gradient in found):
+        raise CannotReplay("the model has sparse gradients")
+    return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
+
+# %% ../../nbs/speed/graph_recording.ipynb #ee193a21
+@patch
+@contextmanager
+def leaving_no_trace(self: Passes) -> Iterator[Callable[[], None]]:
+    "Undo what the passes in the block write; gives a function that does so in between"
+    # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
+    constants = [
+        tensor for tensor in self.subject.model.state_dict(keep_vars=True).values() if not tensor.requires_grad
+    ]
+    settings = Settings(self.owners)
+    state = Snapshot(self.owners, [*self.written, *constants]).capture()
+    random = RandomState(self.device)
+
+    def rewind() -> None:
+        state.restore()
+        settings.restore()
+        random.restore()
+
+    try:
+        yield rewind
+    finally:
+        rewind()
+
+# %% ../../nbs/speed/graph_recording.ipynb #72f8a49c
+_COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
+
+
+def _sources(tensor: Tensor) -> set[Any]:
+    return {node for node in upstream(tensor) if not node.name().startswith(_COPIES)}
+
+
+@patch
+def _trace(self: Passes, results: list[Tensor], weights: list[Tensor]) -> None:
+    sources = [_sources(result) for result in results]
+    known = set(map(id, weights))
+    if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):
+        raise CannotReplay("gradients flow to a tensor that is not one of the model's parameters")
+    # Replayed results do not depend on each other. Code of one's own may rely on that, as Grad-CAM does.
+    if not self.is_library and any(a < b for a in sources for b in sources if a):
+        raise CannotReplay("the model keeps or returns an activation that its output depends on")
+    self.upstream = [set(map(id, nodes)) for nodes in sources]
+
+
+@patch
+def covers(self: Passes, used: tuple[bool, ...]) -> bool:
+    "Whether the results that are not `used` lie on the way to those that are, where a zero changes nothing"
+    # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
+    reached = set().union(*(nodes for nodes, is_used in zip(self.upstream, used, strict=True) if is_used))
+    return all(nodes <= reached for nodes in self.upstream)
+
+# %% ../../nbs/speed/graph_recording.ipynb #ff4a4702
+_CHECKPOINTING = "the model uses gradient checkpointing, which rewinds random numbers in Python"
+
+
+@patch
+def check(self: Passes, inputs: tuple, weights: list[Tensor]) -> None:
+    "Find what is carried, or raise `CannotReplay`"
+    before = Settings(self.owners)
+    random = RandomState(self.device)
+    given = tensors_in(inputs)
+    if any(tensor.device != self.device for tensor in (*given, *before.tensors)):
+        raise CannotReplay(f"some of the model's tensors are not on {self.device}")
+    versions = [tensor._version for tensor in given]
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
+            output = self.forward(*inputs)
+    except RuntimeError as error:
+        if _CHECKPOINTING in str(error):
+            raise CannotReplay(_CHECKPOINTING) from None
+        raise
+    outline(output)  # refuses what a replay could not rebuild
+    for (table, key), old in before.replaced():
+        if outline(table[key]) != outline(old):
+            raise CannotReplay(f"the model changes {key!r} in every pass")
+        self.carried.append((table, key))
+    results = self.results(output)
+    after = Settings(self.owners)
+    self._trace(results, weights)
+    self.gradients(results, weights, [torch.zeros_like(result) for result in results])
+    if random.host_has_drawn():
+        raise CannotReplay("the model draws random numbers on the CPU")
+    if versions != [tensor._version for tensor in given]:
+        raise CannotReplay("the model changes its input in place")
+    if not (before.tensors_in_place() and after.hold()):
+        raise CannotReplay("the model replaces a tensor's `.data`, or changes itself in the backward pass")
 
 # %% ../../nbs/speed/graph_recording.ipynb #df1ea472
 @contextmanager

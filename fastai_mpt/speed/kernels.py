@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/kernels.ipynb #eef58c11
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+# %% ../../nbs/speed/kernels.ipynb #494c9aeb
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -18,9 +18,7 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.layers import own_forward, stock_forward
 from fastai_mpt.core.scopes import Mode, Reversible, learner_device
-from fastai_mpt.core.tensors import widen
-from fastai_mpt.speed.depthwise import depthwise_backward
-from fastai_mpt.speed.lstm import lstm_matmul
+from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
 
 # %% ../../nbs/speed/kernels.ipynb #be9f3d99
 def pointwise_matmul(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
@@ -32,6 +30,196 @@ def pointwise_matmul(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
     pixels = (input if conv.stride == (1, 1) else input[:, :, ::rows, ::columns]).permute(0, 2, 3, 1)
     # Given strided pixels and a weight that needs no gradient, torch would copy the weight for every row.
     return F.linear(pixels.contiguous(), conv.weight.flatten(1), conv.bias).permute(0, 3, 1, 2)
+
+# %% ../../nbs/speed/kernels.ipynb #34c2b175
+_STRIP = 3  # the widest filter whose gradient has fast code
+
+
+def _gradient(of: int, d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
+    "The gradient of the input (0) or of the weight (1)"
+    wanted = [index == of for index in range(3)]
+    geometry = stride, padding, (1, 1), False, (0, 0), len(weight)
+    return torch.ops.aten.convolution_backward(d_output, x, weight, None, *geometry, wanted)[of]
+
+# %% ../../nbs/speed/kernels.ipynb #c34942e5
+def _input_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
+    if stride == (1, 1):
+        return _gradient(0, d_output, x, weight, stride, padding)
+    d_output, weight = widen((d_output, weight))
+    return _gradient(0, d_output, torch.empty_like(x, dtype=weight.dtype), weight, stride, padding).to(x.dtype)
+
+# %% ../../nbs/speed/kernels.ipynb #c16727ea
+def _needs_strips(x: Tensor, weight: Tensor, stride: tuple) -> bool:
+    height, width = weight.shape[2:]
+    return width > _STRIP or x.shape[-2] < height or x.shape[-1] < max(width, stride[1])
+
+
+def _weight_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
+    if not _needs_strips(x, weight, stride):
+        return _gradient(1, d_output, x, weight, stride, padding)
+    width = weight.shape[-1]
+    rows, columns = padding
+    padded = F.pad(x, (columns, columns, rows, rows))
+    strips = []
+    for start in range(0, width, _STRIP):
+        end = min(start + _STRIP, width)
+        seen = padded[..., start : padded.shape[-1] - (width - end)]
+        strips.append(_gradient(1, d_output, seen, weight[..., start:end], stride, (0, 0)))
+    return torch.cat(strips, dim=-1)
+
+# %% ../../nbs/speed/kernels.ipynb #3535a9fd
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple, padding: tuple) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.stride, ctx.padding = stride, padding
+        return F.conv2d(x, weight, bias, stride, padding, groups=len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        problem = d_output, x, weight, ctx.stride, ctx.padding
+        d_x = _input_gradient(*problem) if ctx.needs_input_grad[0] else None
+        d_weight = _weight_gradient(*problem) if ctx.needs_input_grad[1] else None
+        d_bias = d_output.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return d_x, d_weight, d_bias, None, None
+
+# %% ../../nbs/speed/kernels.ipynb #1cd75db2
+def has_slow_gradient(conv: Any, x: Tensor) -> bool:
+    "Whether the kernel takes another route than torch for the depthwise `conv` on `x`"
+    is_strided_16_bit = conv.stride != (1, 1) and torch.is_autocast_enabled(x.device.type)
+    takes_strips = conv.weight.requires_grad and _needs_strips(x, conv.weight, conv.stride)
+    return x.ndim == 4 and (is_strided_16_bit or takes_strips)
+
+
+def depthwise_backward(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
+    "Call the depthwise `conv` so that its gradients take the fast route"
+    if not (torch.is_grad_enabled() and has_slow_gradient(conv, input)) or is_transformed():
+        return forward(input)
+    x, weight, bias = input, conv.weight, conv.bias
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:  # autocast does not reach backward
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, weight = x.to(dtype), weight.to(dtype)
+        if bias is not None:
+            bias = bias.to(dtype)
+    return call_plainly(_Depthwise.apply, x, weight, bias, conv.stride, conv.padding)
+
+# %% ../../nbs/speed/kernels.ipynb #6c0e9132
+def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    "The hidden and the cell states, from the given ones on, and each step's gates"
+    hiddens, cells = [hidden], [cell]
+    gates: list[Tensor] = []
+    for from_input in widen(inflow):
+        # For a small batch, oneDNN is faster with the weights on the left.
+        admit, keep, fresh, emit = (from_input + (weight @ hiddens[-1].T).T).chunk(4, dim=1)
+        admit, keep, fresh, emit = admit.sigmoid(), keep.sigmoid(), fresh.tanh(), emit.sigmoid()
+        cells.append(torch.addcmul(keep * cells[-1], admit, fresh))
+        hiddens.append((emit * cells[-1].tanh()).to(weight.dtype))
+        gates.extend([admit, keep, fresh, emit])
+    return torch.stack(hiddens), torch.stack(cells), torch.stack(gates).unflatten(0, (-1, 4))
+
+# %% ../../nbs/speed/kernels.ipynb #172d04d8
+_through_sigmoid = torch.ops.aten.sigmoid_backward.default
+_through_tanh = torch.ops.aten.tanh_backward.default
+
+
+class _Recurrence(torch.autograd.Function):
+    "`_unroll`, with one product for the gradient of `weight` where autograd would add up one for each step"
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        hiddens, cells, gates = _unroll(*inputs)
+        ctx.save_for_backward(*inputs, hiddens, cells, gates)
+        return hiddens[1:], cells[-1]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, hiddens, cells, gates = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a gradient penalty differentiates this pass, so it needs the states' history
+            hiddens, cells, gates = _unroll(*inputs)
+        weight = inputs[-1]
+        transposed = weight.T.contiguous()
+        d_outputs, d_cell = gradients
+        d_hidden = torch.zeros_like(d_cell)
+        d_steps = []
+        for step in reversed(range(len(gates))):
+            admit, keep, fresh, emit = gates[step]
+            d_hidden = widen(d_outputs[step]) + d_hidden
+            squashed = cells[step + 1].tanh()
+            d_cell = d_cell + _through_tanh(d_hidden * emit, squashed)
+            d_gates = (
+                _through_sigmoid(d_cell * fresh, admit),
+                _through_sigmoid(d_cell * cells[step], keep),
+                _through_tanh(d_cell * admit, fresh),
+                _through_sigmoid(d_hidden * squashed, emit),
+            )
+            d_steps.append(torch.cat(d_gates, dim=1).to(weight.dtype))
+            d_hidden = (transposed @ d_steps[-1].T).T
+            d_cell = d_cell * keep
+        d_inflow = torch.stack(d_steps[::-1])
+        before = hiddens[:-1].flatten(0, 1)
+        d_weight = d_inflow.reshape(len(before), -1).T @ before if ctx.needs_input_grad[-1] else None
+        return d_inflow, d_hidden, d_cell, d_weight
+
+# %% ../../nbs/speed/kernels.ipynb #2a9e4cb2
+def _direction(
+    x: Tensor, hidden: Tensor, cell: Tensor, weights: Sequence[Tensor], backwards: bool
+) -> tuple[Tensor, ...]:
+    "One layer's outputs in one direction, and its last hidden and cell state"
+    input_weight, hidden_weight, *biases = weights
+    if backwards:
+        x = x.flip(0)
+    bias = biases[0] + biases[1] if biases else None
+    inflow = F.linear(x, input_weight, bias)
+    dtype = inflow.dtype  # autocast's choice, if it is on
+    with torch.autocast(x.device.type, enabled=False):
+        state = hidden.to(dtype, copy=True), widen(cell).clone()  # the model may overwrite its own before backward
+        outputs, cell = _Recurrence.apply(inflow, *state, hidden_weight.to(dtype))
+    in_order = outputs.flip(0) if backwards else outputs
+    return in_order, outputs[-1], cell.to(dtype)
+
+# %% ../../nbs/speed/kernels.ipynb #5b4d419b
+def _lstm(
+    x: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    "What `torch.lstm` does with a padded batch"
+    if batch_first:
+        x = x.transpose(0, 1)
+    directions = [False, True] if bidirectional else [False]
+    each = 4 if has_biases else 2  # weights for one direction of one layer
+    runs: list[tuple[Tensor, ...]] = []
+    for layer in range(layers):
+        x = F.dropout(x, dropout, training and layer > 0).contiguous()
+        for backwards in directions:
+            at = len(runs)
+            runs.append(_direction(x, state[0][at], state[1][at], weights[at * each : (at + 1) * each], backwards))
+        x = torch.cat([outputs for outputs, *_ in runs[-len(directions) :]], dim=2)
+    _, hiddens, cells = zip(*runs, strict=True)
+    if batch_first:
+        x = x.transpose(0, 1)
+    return x, torch.stack(hiddens), torch.stack(cells)
+
+# %% ../../nbs/speed/kernels.ipynb #0d500850
+class _Rerouted(Mode):
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        is_padded_lstm = func is torch.lstm and not kwargs and not isinstance(args[1], Tensor) and args[0].numel() > 0
+        return call_plainly(_lstm, *args) if is_padded_lstm else func(*args, **(kwargs or {}))
+
+
+def lstm_matmul(lstm: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    "Call the `forward` of `lstm` with its work done by matrix products"
+    if torch.compiler.is_compiling():  # it would unroll the sequence, and compile again for each length
+        return torch.compiler.disable(lstm_matmul)(lstm, forward, *args, **kwargs)
+    with nullcontext() if is_transformed() else _Rerouted():
+        return forward(*args, **kwargs)
 
 # %% ../../nbs/speed/kernels.ipynb #b7de54a1
 def _is_stock_conv(layer: Any) -> bool:

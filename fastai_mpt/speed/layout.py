@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/layout.ipynb #f9865bf0
+# %% ../../nbs/speed/layout.ipynb #394da26f
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -22,8 +22,8 @@ from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, Wrappers, weights_of
 from fastai_mpt.core.messages import Unsuitable
 from fastai_mpt.core.scopes import Mode
+from fastai_mpt.core.snapshot import written_by
 from fastai_mpt.core.tensors import map_tensors, storages_in
-from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/speed/layout.ipynb #82885421
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

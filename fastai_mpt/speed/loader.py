@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/loader.ipynb #1a8969f2
+# %% ../../nbs/speed/loader.ipynb #60aac674
 import gc
 import multiprocessing
 import os
@@ -23,8 +23,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from fastcore.foundation import L
 
-from fastai_mpt.core.device import Timeline
-from fastai_mpt.core.memory_use import free_host_bytes
+from fastai_mpt.core.device import Timeline, free_host_bytes
 from fastai_mpt.core.messages import format_bytes, say, warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Patched, assigned, learner_device

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/epoch.ipynb #a556a387
+# %% ../../nbs/step/epoch.ipynb #0b332a49
 import gc
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -21,11 +21,10 @@ from torch.nn.parameter import is_lazy
 from fastai_mpt.callback.loss_scaling import BatchRecord, LossScaling
 from fastai_mpt.choose import with_attention
 from fastai_mpt.computation import Computation
-from fastai_mpt.core.device import empty_cache, has_queue, is_out_of_memory
+from fastai_mpt.core.device import empty_cache, free_bytes, has_queue, is_out_of_memory
 from fastai_mpt.core.half_weights import widen_weights
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import unwrap
-from fastai_mpt.core.memory_use import free_bytes
 from fastai_mpt.core.messages import add_advice, clear_frames
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import (

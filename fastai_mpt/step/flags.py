@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/flags.ipynb #757584f7
+# %% ../../nbs/step/flags.ipynb #e15803af
 import math
 from contextlib import suppress
 
@@ -17,8 +17,8 @@ from fastai_mpt.core.device import Download
 from fastai_mpt.core.gradients import sum_of_squares
 from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.ranks import Ranks
+from fastai_mpt.core.snapshot import Untouched
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain
-from fastai_mpt.core.writes import Untouched
 from fastai_mpt.step.rollback import Rollback
 
 # %% ../../nbs/step/flags.ipynb #4cd4d1e3

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/listeners.ipynb #10f2e2f3
+# %% ../../nbs/step/listeners.ipynb #55b77218
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +24,8 @@ from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.scopes import BATCH_EVENTS, Mode, Scoped, is_stock
+from fastai_mpt.core.snapshot import written_by
 from fastai_mpt.core.tensors import map_tensors, widen
-from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/step/listeners.ipynb #73c70aa2
 def hears(callback: Callback, event: str) -> bool:

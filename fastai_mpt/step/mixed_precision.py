@@ -5,37 +5,54 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/mixed_precision.ipynb #e6ae5dd2
+# %% ../../nbs/step/mixed_precision.ipynb #247e10ca
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from fastai.callback.fp16 import AMPMode, MixedPrecision
+from fastai.callback.hook import HookCallback
+from fastai.callback.mixup import MixHandler
+from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.rnn import ModelResetter
 from fastai.callback.schedule import LRFinder
+from fastai.learner import Learner, Recorder
 from fastcore.basics import patch
-from torch import nn
+from fastcore.foundation import L
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.callback.loss_scaling import BatchRecord, LossScaling, plot_history
 from fastai_mpt.callback.meters import ThroughputMeter
 from fastai_mpt.computation import Speedups
-from fastai_mpt.core.layers import unwrap
+from fastai_mpt.core.device import empty_cache
+from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Run, Scoped, attributes_kept, find_callback, is_stock, uninterrupted
+from fastai_mpt.core.scopes import (
+    CANCELS,
+    Run,
+    Scoped,
+    attributes_kept,
+    closing_all,
+    find_callback,
+    is_stock,
+    learner_device,
+    uninterrupted,
+)
+from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
-from fastai_mpt.shadow.findings import Findings
+from fastai_mpt.shadow.watch import Findings
 from fastai_mpt.speed.prefetch import Prefetcher
 from fastai_mpt.step.batch import predict_batch, train_batch, watch_again
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.faults import Fault, Faults, explain_validation
 from fastai_mpt.step.own_batch import OwnBatch
 from fastai_mpt.step.plans import Plans
-from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 
 # %% ../../nbs/step/mixed_precision.ipynb #f8b11c5e
@@ -117,6 +134,87 @@ def notes(self: AutoMixedPrecision) -> dict[str, str]:
     tally = self.speedups.graph.last
     notes = {"compile": self.speedups.compiler.note, "cuda_graph": str(tally) if tally.calls else None}
     return {name: note for name, note in (notes | {"loader": self.speedups.loader.note}).items() if note}
+
+# %% ../../nbs/step/mixed_precision.ipynb #4c0bfbcb
+_ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFinder)
+
+
+def _without_graph(tensor: Tensor) -> Tensor:
+    "A kept activation would hold its whole graph. A view of a weight is part of the model, and has to go on training"
+    is_view_of_weight = tensor._base is not None and tensor._base.is_leaf
+    return tensor.detach() if tensor.grad_fn and not is_view_of_weight else tensor
+
+
+@contextmanager
+def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
+    "After any error or interrupt in the block, leave `learn` and the process as if it had not been running"
+    logger, was_parallel = learn.logger, learn.model is not unwrap(learn.model)
+    loaders, device = getattr(learn.dls, "loaders", None), learner_device(learn)
+    mpt, flags = learn.mpt, {name: vars(learn.mpt)[name] for name in ("fitting", "running")}
+    try:
+        with closing_all(device.type):
+            yield
+    except CANCELS:
+        raise
+    except BaseException:
+        with uninterrupted():
+            if mpt.running and mpt.running is not flags["running"]:  # the interrupt came as the epoch was being closed
+                mpt.running.close()
+            for network in (learn.model, *modules_of(learn.loss_func)):
+                remove_wrappers(network)
+            if is_fit:
+                for callback in learn.cbs:
+                    if isinstance(callback, _ONLY_TIDY_UP):
+                        with suppress(Exception):  # its `before_fit` may not have run
+                            callback("after_fit")
+            vars(mpt).update(flags)
+            vars(learn).update(logger=logger, training=False, loss_grad=None)
+            if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
+                learn.loss_func = mixer.old_lf
+            if learn.model is not unwrap(learn.model) and not was_parallel:  # `distrib_ctx` wraps these for a fit
+                learn.model, learn.dls.loaders = unwrap(learn.model), loaders
+            learn._end_cleanup()
+            owners = [*learn.cbs, *learn.model.modules(), learn.loss_func]
+            map_state(_without_graph, owners)
+            with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
+                empty_cache(device)
+        raise
+
+# %% ../../nbs/step/mixed_precision.ipynb #7c1ec098
+_LOOP_VARIABLES = "cbs recorder training dl n_iter iter xb yb pred loss loss_grad".split()
+
+
+@contextmanager
+def interlude(learn: Learner, validation_context: Callable[[], Any]) -> Iterator[None]:
+    "Run a validation inside a fit, without disturbing the fit"
+    learn.mpt.rest()
+    stock_callbacks = [cb for cb in learn.cbs if type(cb).__module__.startswith("fastai.")]
+    state = Snapshot([*learn.model.modules(), learn.loss_func, *stock_callbacks]).capture()
+    random = RandomState(learner_device(learn))
+    trainable = [(p, p.requires_grad) for p in learn.model.parameters()]  # a GAN switches them to validate
+    staying = [
+        cb for cb in learn.cbs if not (getattr(cb, "remove_on_fetch", False) or isinstance(cb, ProgressCallback))
+    ]
+    try:
+        with attributes_kept(learn, *_LOOP_VARIABLES):
+            learn.cbs = L(list(staying))
+            learn.add_cb(Recorder())
+            with validation_context():
+                added = [cb for cb in learn.cbs.sorted("order") if cb not in staying]
+                _fire(added, "before_fit", "before_epoch")
+                yield
+                _fire(added, "after_epoch", "after_fit")
+    finally:
+        state.restore()
+        random.restore()
+        for p, requires_grad in trainable:
+            p.requires_grad_(requires_grad)
+
+
+def _fire(callbacks: list[Any], *events: str) -> None:
+    for event in events:
+        for callback in callbacks:
+            callback(event)
 
 # %% ../../nbs/step/mixed_precision.ipynb #f464ee82
 @patch

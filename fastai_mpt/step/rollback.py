@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/rollback.ipynb #39a94327
+# %% ../../nbs/step/rollback.ipynb #c25c41eb
 from itertools import chain
 from operator import is_
 
@@ -19,9 +19,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai_mpt.core.gradients import Gradients
 from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
 from fastai_mpt.core.scopes import Patched
-from fastai_mpt.core.snapshot import RandomState, Snapshot
+from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
 from fastai_mpt.core.tensors import map_tensors, plain, tensors_in
-from fastai_mpt.core.writes import CopyOnWrite
 
 # %% ../../nbs/step/rollback.ipynb #4cf4cc5c
 class Changeable:
@@ -60,7 +59,19 @@ class Changeable:
         parts = self._parts(learn)
         return len(parts) == len(self.parts) and all(map(is_, parts, self.parts)) and self._sizes(learn) == self.sizes
 
-# %% ../../nbs/step/rollback.ipynb #5f042d5c
+# %% ../../nbs/step/rollback.ipynb #153a5f95
+def _marks(tensors: list[Tensor], closely: bool) -> list:
+    "What tells that each of `tensors` was written"
+    if not tensors:
+        return []
+    with torch._C.DisableTorchFunctionSubclass():
+        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    if not closely:
+        return versions
+    samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
+    return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
+
+# %% ../../nbs/step/rollback.ipynb #1a99c363
 class Rollback(Patched):
     "All that the batch which `learn` holds is about to change, as it is now"
 
@@ -80,7 +91,7 @@ class Rollback(Patched):
     def undo(self, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
         "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
         if self.writes:
-            self.writes.restore()
+            self.writes.put_back()
         self.snapshot.restore(self.after_forward if spare_callbacks else None)
         self.gradients.undo(leave_zeros)
 
@@ -103,19 +114,7 @@ class Rollback(Patched):
         self.writes = self.after_forward = None
         vars(self.learn).update(pred=None, loss=self.loss, loss_grad=None)
 
-# %% ../../nbs/step/rollback.ipynb #a693da61
-def _marks(tensors: list[Tensor], closely: bool) -> list:
-    "What tells that each of `tensors` was written"
-    if not tensors:
-        return []
-    with torch._C.DisableTorchFunctionSubclass():
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-    if not closely:
-        return versions
-    samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
-    return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
-
-
+# %% ../../nbs/step/rollback.ipynb #050bc986
 @patch
 def notice_writes(self: Rollback) -> None:
     "Have later batches keep a copy of the large tensors that this one wrote"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/run.ipynb #a462ad8c
+# %% ../../nbs/step/run.ipynb #92601df1
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -24,10 +24,9 @@ from fastai_mpt.core.layers import LOSS_NETWORKS, loss_networks
 from fastai_mpt.core.messages import clear_frames
 from fastai_mpt.core.scopes import Again, Patched, Run, attributes_kept, is_stock, uninterrupted
 from fastai_mpt.core.tensors import all_finite, floats_in
-from fastai_mpt.shadow.findings import Findings
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.verdict import Verdict, judge, without_scale
-from fastai_mpt.shadow.watch import Watch
+from fastai_mpt.shadow.watch import Findings, Watch
 from fastai_mpt.step import faults
 from fastai_mpt.step.attempt import Attempt, Disagrees, Failed, NotFinite, Unchecked
 from fastai_mpt.step.flags import Flags, state_is_harmless

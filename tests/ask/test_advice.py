@@ -71,7 +71,7 @@ def test_memory_is_offered_where_it_is_the_limit_and_small_gains_are_not(monkeyp
     learn = toy().to_mpt()
     learn.fit(1)
     assert min(change.gain for change in learn.mpt_report().changes) >= 1.1
-    monkeypatch.setattr("fastai_mpt.core.memory_use.free_host_bytes", lambda: 1000)
+    monkeypatch.setattr("fastai_mpt.core.device.free_host_bytes", lambda: 1000)
     codes = [change.code for change in learn.mpt_report().changes]
     assert "learn.to_mpt(memory='least')" in codes and not any("bs=" in code for code in codes)
 

@@ -45,7 +45,7 @@ def test_it_recovers_from_out_of_memory_errors(device, monkeypatch):
 
 
 def test_on_a_host_it_never_tries_what_would_not_fit(monkeypatch):
-    monkeypatch.setattr("fastai_mpt.core.memory_use.free_host_bytes", lambda: 8e6)
+    monkeypatch.setattr("fastai_mpt.core.device.free_host_bytes", lambda: 8e6)
     monkeypatch.setattr(Sizes, "seen", set())
     found = wide().bs_find(budget="1TB")
     assert found.usable_bytes == 3.6e6 and max(Sizes.seen) <= found.largest + 8

@@ -5,7 +5,7 @@ from torch import nn
 
 from fastai_mpt.ask.borrow import PLAIN, Loan
 from fastai_mpt.ask.measure import held_bytes, step_peak
-from fastai_mpt.core.memory_use import free_host_bytes
+from fastai_mpt.core.device import free_host_bytes
 from support import rows, toy
 
 

@@ -8,7 +8,7 @@ from fastai.callback import schedule  # noqa: F401  (it adds fine_tune)
 from fastai.optimizer import SGD, OptimWrapper, ranger
 from torch import nn
 
-from fastai_mpt.callback.sensors import Reading
+from fastai_mpt.core.hardware import Reading
 from support import fit_in_16_bits, mlp, rows, toy, with_batchnorm
 
 

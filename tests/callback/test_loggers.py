@@ -6,7 +6,7 @@ from fastai.callback.core import Callback
 from fastai.callback.progress import CSVLogger
 from fastcore import basics
 
-from fastai_mpt.callback.column import Column
+from fastai_mpt.callback.meters import Column
 from support import convnet, fit_in_16_bits, images, rows, toy
 
 

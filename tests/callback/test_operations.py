@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastai_mpt.callback.operations import recording
+from fastai_mpt.callback.operations import operations_of
 
 
 class Attention(nn.Module):
@@ -22,7 +22,7 @@ class Attention(nn.Module):
     ],
 )
 def test_arithmetic_is_counted_forward_and_backward(layer, shape, multiplications):
-    with recording(layer) as ops:
+    with operations_of(layer) as ops:
         output = layer(torch.randn(shape, requires_grad=True))
         forward = sum(op.flops for op in ops)
         (output[0] if isinstance(output, tuple) else output).sum().backward()

@@ -4,7 +4,7 @@ import pynvml
 import pytest
 import torch
 
-from fastai_mpt.callback.sensors import Reading, Sensors
+from fastai_mpt.core.hardware import Reading, Sensors
 
 
 def unsupported(*args):

@@ -5,7 +5,7 @@ from torch import nn
 
 from fastai_mpt.callback.operations import recording
 from fastai_mpt.plan import Plan
-from fastai_mpt.speed.depthwise import depthwise_backward
+from fastai_mpt.speed.kernels import depthwise_backward
 from support import (
     assert_at_rest,
     assert_same,

@@ -15,7 +15,7 @@ from fastai.torch_core import set_seed
 from timm.layers import Conv2dSame
 from torch import nn
 
-from fastai_mpt.callback.operations import recording
+from fastai_mpt.callback.operations import operations_of
 from fastai_mpt.core.hardware import gpu_named
 from fastai_mpt.core.snapshot import SMALL, Snapshot
 from support import (
@@ -105,7 +105,7 @@ def test_a_random_fit_with_an_interrupt(seed):
 def test_a_strided_convolution_on_a_narrow_input_computes_in_fp32(layer, masters):
     learn = toy("cpu", lambda: nn.Sequential(layer(16, 16, 3, 2), nn.Flatten(), nn.Linear(16, 1)), rows(16, (16, 1, 1)))
     fit_in_16_bits(learn.to_mpt("bf16", master_weights=masters), 1)
-    with recording(learn.model) as ops:
+    with operations_of(learn.model) as ops:
         learn.fit(
             1,
             cbs=At(

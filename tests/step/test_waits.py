@@ -10,7 +10,7 @@ import torch
 from fastai.vision import all as fv
 from torch import nn
 
-from fastai_mpt.core.memory_use import has_room_to_double
+from fastai_mpt.core.device import has_room_to_double
 from support import PATCHES, assert_same
 
 SETUPS = {"fp32": {}, "bf16": {}, "fp16": {"init_scale": 256}}
