@@ -12,7 +12,7 @@ QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
 endif
 
-.PHONY: demo test lint export outputs docs bench bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
+.PHONY: demo test lint export outputs docs bench bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python -m fastai_mpt demo
@@ -48,9 +48,9 @@ docs: export $(QUARTO)
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) --patience $(PATIENCE)
 
-bench: bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading
+bench: bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading
 
-bench-fits bench-counts bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
+bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 $(VENV)/quarto:

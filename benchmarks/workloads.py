@@ -83,6 +83,10 @@ def mlp() -> nn.Module:
     return nn.Sequential(*hidden, LinBnDrop(2048, 10))
 
 
+def small_mlp(width: int) -> nn.Module:
+    return nn.Sequential(*(LinBnDrop(width, width, act=nn.ReLU()) for _ in range(2)), LinBnDrop(width, 10))
+
+
 def unet() -> nn.Module:
     return DynamicUnet(create_body(resnet18(), pretrained=False), 10, images(4, 64)[2:])
 
@@ -102,6 +106,10 @@ GROUPS = {
         replace(from_timm("vit_small_patch16_224", images(32, 96, filling(128)), sized=True), name="vit_small-full"),
     ],
     "small": [Workload("simple_cnn", partial(SimpleCNN, (3, 16, 16, 10)), (64, 3, 28, 28))],
+    "threshold": [  # around the size at which 16 bits begin to pay
+        *(Workload(f"mlp-{n}", partial(small_mlp, n), (batch, n)) for n, batch in ((256, 64), (384, 256), (512, 512))),
+        *(Workload(f"cnn-{n}", partial(SimpleCNN, (3, n, n, 10)), (64, 3, 28, 28)) for n in (16, 32, 64)),
+    ],
     "modes": [
         Workload("resnet50, frozen", resnet, images(16, 128, 32), frozen=True),
         Workload("resnet50, inference", resnet, images(16, 128, 32), training=False),

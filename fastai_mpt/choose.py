@@ -79,12 +79,14 @@ def multiplications(model: nn.Module, xb: tuple) -> int:
     weights = {p for layer in layers for p in layer.parameters(recurse=False) if not is_lazy(p) and p.ndim > 1}
     return positions * sum(p.numel() for p in weights)
 
-# %% ../nbs/choose.ipynb #8395a834
+# %% ../nbs/choose.ipynb #76ca436c
 FEWEST_MULTIPLICATIONS = 10**8  # in a batch, for 16 bits to pay on a CPU
 
 
 def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, str]:
     fewest = FEWEST_MULTIPLICATIONS if hardware.kind == "cpu" else 10 * FEWEST_MULTIPLICATIONS
+    if any(isinstance(layer, CONVOLUTIONS) and max(layer.stride) > 1 for layer in model.modules()):
+        fewest *= 10  # the count is far too high: each stride leaves fewer pixels for the layers after it
     if multiplications(model, xb) < fewest:
         return "fp32", "a batch has too little arithmetic to gain from 16 bits"
     precision = hardware.candidate

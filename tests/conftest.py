@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 from contextlib import nullcontext
@@ -39,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
         for kind, available in AVAILABLE.items():
             if item.get_closest_marker(kind) and not available:
                 item.add_marker(pytest.mark.skip(reason=f"no {kind} device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect garbage, which would walk through all the libraries each time
 
 
 def is_for_the_stand_in(item):

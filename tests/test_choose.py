@@ -81,6 +81,12 @@ def test_a_model_with_too_little_arithmetic_stays_in_fp32(hardware, model, xb, p
     assert plan.precision == precision and ("too little" in plan.reasons["precision"]) == (precision == "fp32")
 
 
+@pytest.mark.parametrize("stride, precision", [(1, "bf16"), (2, "fp32")])
+def test_strides_leave_less_arithmetic(stride, precision):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, stride), nn.Conv2d(16, 16, 3, stride))
+    assert choose(NATIVE, model, ((torch.zeros(64, 3, 28, 28),), ()), Options()).precision == precision
+
+
 class SlowIn(nn.Module):
     def __init__(self, dtype):
         super().__init__()

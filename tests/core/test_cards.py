@@ -63,7 +63,7 @@ def graphs(monkeypatch):
     fake_cuda(
         monkeypatch, CUDAGraph=Graph, graph_pool_handle=zip(repeat(0), count(1)).__next__, default_generators=[None]
     )
-    monkeypatch.setattr(recorder.GraphRecorder, "_aside", nullcontext)
+    monkeypatch.setattr(recorder.GraphRecorder, "_on_own_stream", nullcontext)
     return made
 
 

@@ -51,7 +51,7 @@ def test_a_failing_compiler_falls_back_with_the_reason(device):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("error:torch.compile failed", "ignore:.*skipped")
 @pytest.mark.real_device
-def test_the_real_compiler_with_the_guard_and_an_export(device):
+def test_the_real_compiler_with_a_bad_batch_and_an_export(device):
     x, y = rows()
     x[9, 0] = torch.nan
     learners = [toy(device, lambda: mlp(nn.BatchNorm1d(16)), (x, y)).to_mpt("bf16", compile=c) for c in (True, False)]

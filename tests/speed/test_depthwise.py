@@ -3,7 +3,7 @@ import torch
 from fastai.torch_core import TensorImage
 from torch import nn
 
-from fastai_mpt.callback.operations import recording
+from fastai_mpt.callback.operations import operations_of
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.kernels import depthwise_backward
 from support import (
@@ -48,7 +48,7 @@ def passes(route, conv, x):
 def test_the_same_values_and_gradients_from_narrow_strips(conv, size, layout):
     conv = conv.double().to(memory_format=layout)
     x = torch.randn(2, 4, *size).double().contiguous(memory_format=layout).requires_grad_()
-    with recording(conv) as ops:
+    with operations_of(conv) as ops:
         results = passes(rerouted(conv), conv, x)
     assert_same(results, passes(conv, conv, x), 1e-10)
     _, _, *strips = (op.sizes["taps"] for op in ops if op.kind == "conv")
@@ -58,7 +58,7 @@ def test_the_same_values_and_gradients_from_narrow_strips(conv, size, layout):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_in_16_bits_only_a_strided_inputs_gradient_is_computed_in_fp32(dtype):
     conv, x = depthwise(3, padding=1, stride=2), torch.randn(2, 4, 6, 6, requires_grad=True)
-    with recording(conv) as ops:
+    with operations_of(conv) as ops:
         y, *gradients = passes(torch.autocast("cpu", dtype)(rerouted(conv)), conv, x)
     assert [op.dtype for op in ops if op.kind == "conv"] == [dtype, torch.float32, dtype]
     assert_same((y.float(), *gradients), passes(conv, conv, x), 0.05)

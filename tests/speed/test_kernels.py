@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastai_mpt.callback.operations import recording
+from fastai_mpt.callback.operations import operations_of
 from fastai_mpt.core.layers import Wrappers
 from fastai_mpt.speed.kernels import kernel_wrappers
 from support import assert_at_rest, toy
@@ -14,7 +14,7 @@ def test_pointwise_matmul_takes_another_route_to_the_same_values_and_gradients(c
     x = torch.randn(2, 16, 3, 4).contiguous(memory_format=torch.channels_last).requires_grad_()
     results, routes = [], []
     for kernels in ((), ("pointwise_matmul",)):
-        with Wrappers(kernel_wrappers(conv.modules(), kernels)), recording(conv) as ops:
+        with Wrappers(kernel_wrappers(conv.modules(), kernels)), operations_of(conv) as ops:
             y = conv(x)
         routes.append([(op.kind, op.bytes) for op in ops])
         results.append((y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()])))

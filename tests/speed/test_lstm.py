@@ -5,7 +5,7 @@ from fastai.text.models.awdlstm import WeightDropout
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from fastai_mpt.callback.operations import recording
+from fastai_mpt.callback.operations import operations_of
 from fastai_mpt.core.layers import Wrappers
 from fastai_mpt.core.tensors import floats_in, widen
 from fastai_mpt.speed.kernels import kernel_wrappers
@@ -15,7 +15,7 @@ from support import assert_at_rest, assert_same, flat_weights, rows, toy
 def passes(model, *inputs, kernels=("lstm_matmul",), dtype=None):
     "The outputs and all gradients, and the operations that ran"
     torch.manual_seed(0)
-    with Wrappers(kernel_wrappers(model.modules(), kernels)), recording(model) as ops:
+    with Wrappers(kernel_wrappers(model.modules(), kernels)), operations_of(model) as ops:
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             outputs = floats_in(model(*inputs))
         loss = sum((output * torch.randn(output.shape)).sum() for output in outputs)

@@ -1,6 +1,7 @@
 "What a fit costs a card, counted on the stand-in"
 
 import gc
+import itertools
 import math
 from functools import partial
 from types import SimpleNamespace
@@ -56,7 +57,7 @@ def fitted(stand_in):
         with stand_in.Card(stand_in.Memory.allocated + room) as card:
             loaders = [fv.TfmdDL(part, bs=8, num_workers=0, after_batch=Ready()) for part in (train, valid)]
             dls, model = fv.DataLoaders(*loaders, device=card.device), nn.Sequential(*layers).to(card.device)
-            learn = fv.Learner(dls, model, fv.CrossEntropyLossFlat(), metrics=fv.accuracy, **arguments)
+            learn = fv.Learner(dls, model, fv.CrossEntropyLossFlat(), **{"metrics": fv.accuracy} | arguments)
             card.log.clear()
             convert(learn).fit_one_cycle(1, 1e-2)
             log = ["wait" if kind == "wait" else text for kind, text in card.log]
@@ -81,6 +82,27 @@ def test_with_accumulation_or_another_optimizer_it_still_waits_once(fitted, prec
     arguments = {name: value() if name == "cbs" else value for name, value in arguments.items()}
     steps = fitted(converted(precision), **arguments).steps
     assert [step.count("wait") for step in steps[2 : BATCHES - 1]] == [1] * (BATCHES - 3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("event", ["before_batch", "after_pred", "before_step", "after_batch"])
+def test_a_step_waits_once_whoever_listens_and_twice_for_the_predictions(fitted, precision, event):
+    def listen(callback):
+        if callback.training and event in ("before_step", "after_batch"):
+            assert callback.loss.item() > 0
+
+    steps = fitted(converted(precision), cbs=fv.Callback(**{event: listen})).steps
+    assert {step.count("wait") for step in steps[3 : BATCHES - 1]} == {2 if event == "after_pred" else 1}
+
+
+@pytest.mark.parametrize("constant", [torch.tensor(0.0), 0.0])
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_metric_may_give_a_constant_for_some_batches(fitted, constant, batch):
+    def metric(calls, pred, y):
+        return constant if next(calls) == batch else fv.accuracy(pred, y)
+
+    stock, ours = (fitted(way, metrics=partial(metric, itertools.count())) for way in (fv.noop, converted("fp32")))
+    assert float(ours.learn.final_record[-1]) == pytest.approx(float(stock.learn.final_record[-1]))
 
 
 def test_what_the_recorder_holds_is_stock_fastais_and_on_the_host(fitted):

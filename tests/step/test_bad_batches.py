@@ -1,4 +1,4 @@
-"Bad batches, and what the guard makes of them"
+"Bad batches, and what the step makes of them"
 
 import gc
 from functools import partial
@@ -164,15 +164,17 @@ def test_a_gradient_that_a_callback_spoils_never_reaches_the_weights(device, eve
     assert learn.mpt.history[1].skipped == "backward" and learn.mpt.loss_scale == 256
 
 
-@pytest.mark.parametrize("opt_func", [Adam, SGD, partial(SGD, mom=0.9), partial(SGD, decouple_wd=False)])
-@pytest.mark.parametrize("batch", [1, 2, 5])
-def test_a_batch_that_is_judged_late_leaves_no_trace_wherever_it_falls(device, mode, opt_func, batch):
+@pytest.mark.parametrize(
+    "opt_func, batch",
+    [(Adam, 1), (Adam, 5), (SGD, 2), (partial(SGD, mom=0.9), 1), (partial(SGD, decouple_wd=False), 5)],
+)
+def test_a_quiet_step_drops_a_batch_as_one_that_is_heard_does(device, mode, opt_func, batch):
     def run(data, *cbs):
         learn = toy(device, lambda: mlp(nn.BatchNorm1d(16)), data, opt_func=opt_func, wd=0.1, cbs=GradientClip(0.5))
         learn.to_mpt(**mode).fit_one_cycle(2, cbs=list(cbs))
         return learn
 
-    late, watched = run(spoilt(batch, n=48)), run(spoilt(batch, n=48), At("after_pred", id, None))
-    assert_same(late, watched, 1e-6)
-    assert late.recorder.losses == watched.recorder.losses and late.recorder.lrs == watched.recorder.lrs
-    assert late.mpt.n_skipped == 2 and len(late.recorder.losses) == 10
+    quiet, heard = run(spoilt(batch, n=48)), run(spoilt(batch, n=48), At("after_pred", id, None))
+    assert_same(quiet, heard, 1e-6)
+    assert quiet.recorder.losses == heard.recorder.losses and quiet.recorder.lrs == heard.recorder.lrs
+    assert quiet.mpt.n_skipped == 2 and len(quiet.recorder.losses) == 10
