@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("which", nargs="*", default=["main", "small"], help=f"any of {list(everything)}")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contender in each round")
-    parser.add_argument("--steps", type=int, default=100, help="that to_mpt() trains before it is timed")
+    parser.add_argument("--steps", type=int, default=10, help="that to_mpt() trains before it is timed")
     parser.add_argument("--precision", choices=["fp16", "bf16"], help="for to_mpt and the peer; by default their own")
     parser.add_argument("--ways", nargs="+", default=["eager", "graphs", "compiled"], help="of the peer, on a card")
     parser.add_argument("--compile", action="store_true", help="also run to_mpt(compile=True)")

@@ -39,6 +39,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         demo.error(str(error))
     return 0
 
-# %% ../nbs/command_line.ipynb #247457da
-if __name__ == "__main__":
+# %% ../nbs/command_line.ipynb #5b4519c8
+if __name__ == "__main__" and __package__:  # a notebook is `__main__` too
     sys.exit(main())

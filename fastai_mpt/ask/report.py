@@ -91,7 +91,7 @@ class Report(Result, Patched):
         rows += [[part, cell(size, format_bytes)] for part, size in self.memory.items() if part not in HELD]
         return [row for row in rows if row[1]]
 
-# %% ../../nbs/ask/report.ipynb #3a369a7e
+# %% ../../nbs/ask/report.ipynb #148c1138
 @patch
 def _against_fp32(self: Report) -> tuple[str, str]:
     "A sentence about the speed, and one about the memory"
@@ -108,6 +108,8 @@ def _against_fp32(self: Report) -> tuple[str, str]:
     )
     if own["16-bit weights"]:
         memory += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
+    if self.skipped is not None and own["activations"] > stock["activations"]:
+        memory += ". The activations include to_mpt's copy of the batch, which lets it run again"
     return speed, memory + "."
 
 
