@@ -29,7 +29,7 @@ from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 
-# %% ../nbs/learner.ipynb #fb5c2f12
+# %% ../nbs/learner.ipynb #f6fc1b9e
 _SCALING = {name: p.default for name, p in list(inspect.signature(LossScaling.__init__).parameters.items())[1:6]}
 _REPLACEMENTS = {
     "amp_mode": "Give the precision first: to_mpt('fp16') or to_mpt('bf16').",
@@ -38,7 +38,7 @@ _REPLACEMENTS = {
     "dynamic": "The scale is dynamic unless you fix it: to_mpt('fp16', loss_scale=512).",
     "enabled": "To train without mixed precision, use to_mpt('fp32').",
     "flat_master": "Use master_weights=True. The fused step makes flat masters unnecessary.",
-    "max_loss_scale": "Use init_scale={0!r} to start there, or add LossScaling(max_scale={0!r}) to stay below it.",
+    "max_loss_scale": "To keep the scale at or below it, add LossScaling(init_scale={0!r}, max_scale={0!r}).",
     "scale_wait": "Use growth_interval={!r}.",
 }
 

@@ -28,26 +28,6 @@ from fastai_mpt.core.scopes import Mode, Patched, Scoped
 from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in
 from fastai_mpt.options import check_number
 
-# %% ../../nbs/callback/loss_scaling.ipynb #50e8dec6
-class BatchRecord(NamedTuple):
-    "One training batch in the history"
-
-    scale: float
-    skipped: str | None  # 'input', 'forward', 'backward' or 'loss' if the batch was dropped
-
-
-def plot_history(history: Sequence[BatchRecord], ax: Any = None) -> Any:
-    "Plot the loss scale over the batches, with the dropped ones marked"
-    ax = ax or plt.subplots(figsize=(6, 3))[1]
-    ax.step(range(len(history)), [step.scale for step in history], where="post", label="loss scale")
-    for cause in sorted({step.skipped for step in history if step.skipped}):
-        dropped = [(i, step.scale) for i, step in enumerate(history) if step.skipped == cause]
-        ax.plot(*zip(*dropped, strict=True), "x", label=f"skipped: {cause}")
-    ax.set_yscale("log", base=2)
-    ax.set(xlabel="batch", ylabel="loss scale")
-    ax.legend()
-    return ax
-
 # %% ../../nbs/callback/loss_scaling.ipynb #ab2fe2e1
 _FP32, _FIRST_SCALE = torch.finfo(torch.float32), 2.0**16
 HEADROOM = 16  # below fp16's limit. With less, most small fits overflow in a later batch
@@ -156,6 +136,26 @@ def from_leaves(self: HiddenScale, leaves: list[Tensor], scale: float) -> Iterat
                 tensor.grad = tensor.grad / scale
             else:
                 tensor.grad = old + tensor.grad / scale
+
+# %% ../../nbs/callback/loss_scaling.ipynb #50e8dec6
+class BatchRecord(NamedTuple):
+    "One training batch in the history"
+
+    scale: float
+    skipped: str | None  # 'input', 'forward', 'backward' or 'loss' if the batch was dropped
+
+
+def plot_history(history: Sequence[BatchRecord], ax: Any = None) -> Any:
+    "Plot the loss scale over the batches, with the dropped ones marked"
+    ax = ax or plt.subplots(figsize=(6, 3))[1]
+    ax.step(range(len(history)), [step.scale for step in history], where="post", label="loss scale")
+    for cause in sorted({step.skipped for step in history if step.skipped}):
+        dropped = [(i, step.scale) for i, step in enumerate(history) if step.skipped == cause]
+        ax.plot(*zip(*dropped, strict=True), "x", label=f"skipped: {cause}")
+    ax.set_yscale("log", base=2)
+    ax.set(xlabel="batch", ylabel="loss scale")
+    ax.legend()
+    return ax
 
 # %% ../../nbs/callback/loss_scaling.ipynb #d19e248d
 class LossScaling(Scoped):

@@ -82,7 +82,7 @@ def describe_gpu(name: str, capability: tuple[int, int], built_for: Collection[s
     tensor_cores = capability >= (7, 0) and not cut_down
     return Hardware("cuda", name, native, capability, tensor_cores, cut_down, tuple(built_for))
 
-# %% ../../nbs/core/hardware.ipynb #37647106
+# %% ../../nbs/core/hardware.ipynb #909a9b87
 def gpu_named(name: str) -> Hardware:
     "A card that need not be in this machine"
     squeezed = re.sub(r"[\s_-]", "", str(name)).lower()
@@ -92,6 +92,12 @@ def gpu_named(name: str) -> Hardware:
         squeezed = "ada"
     elif "quadrortx" in squeezed or _TURING_WITHOUT_TENSOR_CORES.search(str(name)):
         squeezed = "turing"
+    elif workstation := re.search(r"(a|p)[1-6]000", squeezed):
+        squeezed = "ampere" if workstation[1] == "a" else "pascal"
+    elif re.search(r"rtx\d000", squeezed):
+        raise ValueError(
+            f"gpu={name!r} is a name in several generations. Use 'Turing', 'Ampere', 'Ada' or 'Blackwell'."
+        )
     matches = [known for known in KNOWN_GPUS if known.replace(" ", "").lower() in squeezed]
     if not matches:
         known = ", ".join(KNOWN_GPUS)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from fastai.callback.training import GradientAccumulation
@@ -53,3 +55,10 @@ def test_accumulation_equals_a_larger_batch_while_the_scale_changes(device, mode
     mode |= {"growth_interval": 5, "init_scale": 16} if mode["precision"] == "fp16" else {}
     small, large = toy(device, bs=1, opt_func=SGD, cbs=GradientAccumulation(8)), toy(device, opt_func=SGD)
     assert_same(fit_in_16_bits(small.to_mpt(**mode), 1), fit_in_16_bits(large.to_mpt(**mode), 1), 1e-3)
+
+
+@pytest.mark.parametrize("ceiling", [1024, 2.0**20])
+def test_the_advice_for_max_loss_scale_runs_as_pasted(ceiling):
+    with pytest.raises((TypeError, ValueError)) as refusal:
+        toy().to_mpt("fp16", max_loss_scale=ceiling)
+    assert eval(re.search(r"LossScaling\(.*\)", str(refusal.value))[0]).max_scale == ceiling
