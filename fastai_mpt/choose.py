@@ -134,13 +134,16 @@ def _cpu_kernels(model: nn.Module, plan: Plan) -> list[str]:
             names.append("lstm_matmul")
     return names
 
-# %% ../nbs/choose.ipynb #fd57c7db
+# %% ../nbs/choose.ipynb #3e80910d
+MOST_KEYS = 200
+
+
 def with_attention(plan: Plan, hardware: Hardware, options: Options, keys: int) -> Plan:
     "`plan` with the attention that suits a batch in which one query met so many `keys`"
     if options.kernels != "auto" or hardware.kind != "cpu" or plan.precision == "fp32" or plan.memory or not keys:
         return plan
-    if keys > 512:
+    if keys > MOST_KEYS:
         return plan.having("math_attention", False, "hardware", f"attention meets {keys} keys")
     if "math_attention" in plan.sources:
         return plan
-    return plan.having("math_attention", True, "hardware", "it usually pays on a CPU, up to 512 keys")
+    return plan.having("math_attention", True, "hardware", f"it usually pays on a CPU, up to {MOST_KEYS} keys")

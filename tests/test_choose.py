@@ -193,7 +193,7 @@ class Attends(nn.Module):
         return nn.functional.scaled_dot_product_attention(x, x, x).mean((1, 2))
 
 
-@pytest.mark.parametrize("keys, memory, is_used", [(8, "auto", True), (513, "auto", False), (8, "least", False)])
+@pytest.mark.parametrize("keys, memory, is_used", [(8, "auto", True), (201, "auto", False), (8, "least", False)])
 def test_plain_attention_is_used_over_few_keys(keys, memory, is_used):
     learn = toy(model=lambda: nn.Sequential(nn.Linear(4, 4), Attends(), nn.Linear(4, 1)), data=rows(16, (keys, 4)))
     assert ("math_attention" in fit_in_16_bits(learn.to_mpt("bf16", memory=memory), 1).mpt.plan.kernels) == is_used

@@ -122,7 +122,7 @@ def _chosen(self: Plans, learn: Learner) -> Plan:
     is_same_work = then is not None and known.workload is not None and then.is_like(now)
     return replace(plan, workload=then if is_same_work and then and then.trainable == now.trainable else now)
 
-# %% ../../nbs/step/plans.ipynb #7a06dce5
+# %% ../../nbs/step/plans.ipynb #7c408bd2
 def _for_all_ranks(plans: list[Plan]) -> Plan:
     plan = plans[0]
     for other in plans[1:]:
@@ -152,6 +152,8 @@ def review(self: Plans, learn: Learner, steps: int, is_final: bool) -> Plan:
         self.schedule.forget(training=False)
         if (amended := self.for_predictions) and (amended.departures != plan.departures or amended.did_not_help):
             self.amended = None  # the new weights may agree in 16 bits
+    if self.for_predictions is plan and plan.did_not_help and now and now.training:
+        return replace(plan, did_not_help=())  # with BatchNorm's stored statistics, those layers may help
     return self.for_predictions or plan
 
 # %% ../../nbs/step/plans.ipynb #37c287fa

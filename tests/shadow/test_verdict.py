@@ -1,7 +1,9 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -168,6 +170,22 @@ def test_no_layer_stays_in_fp32_when_that_barely_moves_the_error(name):
     fit_in_16_bits(learn.to_mpt("bf16"), 1, 1e-4, layer="conv_stem")
     learn.validate()  # a layer that has moved is judged by the next batch
     assert not [layer for layer in learn.mpt.plan.keep_fp32 + learn.mpt.prediction_plan.keep_fp32 if "gate" in layer]
+
+
+def test_layers_that_did_not_help_training_are_still_tried_for_predictions():
+    def model():
+        return mlp(*(layer for _ in range(24) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh())))
+
+    def kept_in_predictions(did_not_help):
+        learn = toy("cpu", model, rows(320), bs=16).to_mpt("bf16")
+        learn.fit(1, 1e-6, cbs=Callback(before_validate=lambda cb: give_up(cb.learn.mpt.plans, did_not_help)))
+        return learn.mpt.prediction_plan.keep_fp32 + learn.mpt.prediction_plan.did_not_help
+
+    def give_up(plans, layers):
+        plans.plan = replace(plans.plan, did_not_help=layers)
+
+    tried = kept_in_predictions(())
+    assert "0" in tried and kept_in_predictions(tuple(map(str, range(76)))) == tried
 
 
 def test_cudnns_own_dropout_is_not_taken_for_rounding():
