@@ -96,8 +96,8 @@ class Plans(Patched):
             self.schedule.forget(training=False)
         self.plan = plan
 
-# %% ../../nbs/step/plans.ipynb #9d1acd01
-FEW_BATCHES = 8  # of predictions; comparing one with fp32 takes as long as 16 bits save on these
+# %% ../../nbs/step/plans.ipynb #5bc23c4c
+FEW_BATCHES = 24  # of predictions; comparing one with fp32 takes as long as 16 bits save on these
 
 
 @patch
