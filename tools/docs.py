@@ -1,5 +1,6 @@
 "Turn the notebooks into the site, `docs/` and the README: make docs"
 
+import json
 import os
 import re
 import shutil
@@ -17,11 +18,21 @@ def is_manual(notebook: Path) -> bool:
     return is_reference or "#| default_exp" not in notebook.read_text("utf-8")
 
 
+def with_stored_outputs(page: Path, notebook: Path) -> str:
+    "nbdev runs each cell that imports something again, beside other notebooks, which spoils its timings"
+    made, source = (json.loads(path.read_text("utf-8")) for path in (page, notebook))
+    stored = {cell["id"]: cell["outputs"] for cell in source["cells"] if cell.get("outputs")}
+    for cell in made["cells"]:
+        if cell.get("id") in stored and "import " in "".join(cell["source"]):
+            cell["outputs"] = stored[cell["id"]]
+    return json.dumps(made, indent=1, ensure_ascii=False)
+
+
 def prepare(notebook: Path) -> None:
     "Mend what nbdev has made of `notebook`"
     page = WORK / notebook.relative_to(NBS)
     if is_manual(notebook):
-        text = page.read_text("utf-8")
+        text = with_stored_outputs(page, notebook)
     else:  # nbdev would hide the code that the page explains
         text = re.sub(r'"#\| (default_exp \S+|hide)(\\n)?"', r'"#| include: false\\n"', notebook.read_text("utf-8"))
         text = re.sub(r'"#\| exporti?\\n",', "", text)
