@@ -53,7 +53,8 @@ def passes(name: str, folder: Path) -> dict[str, str]:
 
 def python_calls(convert: Any) -> tuple[float, int]:
     "The calls of a steady step outside the model, and the frames from `all_batches` down to the model's `forward`"
-    model = nn.Sequential(*(vision.ConvLayer(4, 4, 1, act_cls=nn.Identity) for _ in range(52)), vision.PoolFlatten(), nn.Linear(4, 2))
+    layers = [vision.ConvLayer(4, 4, 1, act_cls=nn.Identity) for _ in range(52)]  # with ReLU the gradients explode
+    model = nn.Sequential(*layers, vision.PoolFlatten(), nn.Linear(4, 2))
     samples = list(zip(torch.randn(96, 4, 2, 2), torch.arange(96) % 2, strict=True))
     dls = vision.DataLoaders(vision.DataLoader(samples, 8), vision.DataLoader(samples[:8], 8), device=DEVICE)
     learn = convert(vision.Learner(dls, model, vision.CrossEntropyLossFlat()).remove_cb(vision.ProgressCallback))
