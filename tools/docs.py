@@ -1,5 +1,6 @@
 "Turn the notebooks into the site, `docs/` and the README: make docs"
 
+import base64
 import json
 import os
 import re
@@ -47,9 +48,19 @@ def link(page: Path, match: re.Match) -> str:
     return f"]({Path(os.path.relpath(target, '.' if page.stem == 'index' else page.parent)).as_posix()})"
 
 
+def picture_file(page: Path, match: re.Match) -> str:
+    "GitHub shows no picture that is inside the page"
+    folder = page.with_name(f"{page.stem}_files")
+    folder.mkdir(exist_ok=True)
+    file = folder / f"picture-{len(list(folder.glob('picture-*'))) + 1}.png"
+    file.write_bytes(base64.b64decode(match[1]))
+    return f"{folder.name}/{file.name}"
+
+
 def tidy(page: Path) -> None:
     text = re.sub(r"\]\(([^)]+\.ipynb)\)", partial(link, page), page.read_text("utf-8"))
     text = re.sub(r"(?s)<(style|svg)\b.*?</\1>\s*", "", text)  # GitHub shows neither
+    text = re.sub(r"data:image/png;base64,([\w+/=]+)", partial(picture_file, page), text)
     page.write_text(re.sub(r"(?s)``` html\n(<div.*?)```", r"\1", text), "utf-8")  # epoch tables come as source
 
 

@@ -339,7 +339,7 @@ def test_the_model_is_at_most_twelve_frames_below_the_loop():
     assert learn.mpt.plan.channels_last and depths[3] <= 12
 
 
-def interrupted_at(learn, target, cbs):
+def interrupted_at(learn, target):
     "Fit, with a real SIGINT at the `target`th line that the package runs, or torch's code for modes and autocast"
     lines, files = 0, ("/fastai_mpt/", "autocast_mode", "torch/overrides", "_python_dispatch")
 
@@ -355,7 +355,7 @@ def interrupted_at(learn, target, cbs):
 
     sys.settrace(trace)
     try:
-        learn.fit(1, cbs=cbs)
+        learn.fit(1)
     except KeyboardInterrupt:
         pass
     finally:
@@ -371,11 +371,12 @@ def test_seeded_interrupts_of_a_fit_with_a_nan_batch_leave_no_trace(is_heard, re
     x, y = images(32)
     x[17, 0, 0, 0] = torch.nan
     learn = toy("cpu", convnet, (x, y), images(8)).to_mpt("fp16", master_weights=is_heard, verbose=False)
-    cbs = [At("after_pred", id, None), GradientAccumulation(8)] if is_heard else []
     fit_in_16_bits(learn, 1)
-    lines = interrupted_at(learn, 0, cbs)
+    if is_heard:  # not `fit(cbs=)`: fastai itself leaves those behind if Ctrl-C lands while it adds or removes them
+        learn.add_cbs([At("after_pred", id, None), GradientAccumulation(8)])
+    lines = interrupted_at(learn, 0)
     for target in random.Random(0).sample(range(1, lines), int(os.environ.get("INTERRUPTS", 40))):
-        interrupted_at(learn, target, cbs)
+        interrupted_at(learn, target)
         assert_at_rest(learn)
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not learn.mpt.fitting
         assert {state["step"] for state in learn.opt.state.values()} == {int(learn.model[1].num_batches_tracked)}
