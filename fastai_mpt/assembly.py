@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/assembly.ipynb #f3a0b549
+# %% ../nbs/assembly.ipynb #6c5d5eae
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,8 +14,8 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision, ModelToHalf, NonNative
 from fastai.learner import Learner
 
 from fastai_mpt.callback.loss_scaling import LossScaling, Scaler
+from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.half_weights import widen_weights
-from fastai_mpt.core.scopes import Scoped
 from fastai_mpt.options import Options
 from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/checkpoint.ipynb #ccc15c2c
+# %% ../nbs/checkpoint.ipynb #91e8120b
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from fastai_mpt.callback.loss_scaling import LossScaling
+from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.messages import first_line, warn
-from fastai_mpt.core.scopes import assigned, find_callback
+from fastai_mpt.core.scopes import assigned
 from fastai_mpt.options import DTYPES, KERNELS, Options, check_choice, check_number
 from fastai_mpt.plan import Plan, Source, Workload
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/computation.ipynb #73ca0b55
+# %% ../nbs/computation.ipynb #de8b8eb0
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -19,9 +19,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastai_mpt.callback.master_weights import HalfWeights
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.layers import LOSS_NETWORKS, Wrappers, kept_layers, loss_networks, unwrap
-from fastai_mpt.core.scopes import Patched, learner_device
 from fastai_mpt.core.snapshot import CopyOnWrite, map_state
 from fastai_mpt.core.tensors import HALF_TYPES, widen
 from fastai_mpt.memory.ceiling import Recomputing, Saving
@@ -39,7 +39,7 @@ def _in_fp32(device_type: str, layer: nn.Module, forward: Callable, /, *args: An
     with torch.autocast(device_type, enabled=False):
         return forward(*widen(args), **widen(kwargs))
 
-# %% ../nbs/computation.ipynb #c33a6f12
+# %% ../nbs/computation.ipynb #374e071c
 @dataclass
 class Speedups:
     "What the speed-ups and savings of one Learner keep between epochs"
@@ -50,8 +50,25 @@ class Speedups:
     recomputing: Recomputing = field(default_factory=Recomputing)
     parts: Parts = field(default_factory=Parts)
 
-# %% ../nbs/computation.ipynb #004efb01
-class Computation(Patched):
+    def begin_fit(self) -> None:
+        "Forget whether a graph pays, and whether a batch may be split: the data or the card may be others now"
+        self.graph.card_waited = []
+        self.parts.exact_in = set()
+        self.recomputing.seen = 0, 0
+        self.recomputing.no_parts = None
+
+    def described_in(self, plan: Plan) -> Plan:
+        "`plan`, with what recomputing and the loader's cache did in the last epoch"
+        return self.loader.described_in(self.recomputing.described_in(plan))
+
+    def notes(self) -> dict[str, str]:
+        "For the report: what compiling, the CUDA graph and the loader's cache did"
+        replays = str(self.graph.last) if self.graph.last.calls else None
+        notes = {"compile": self.compiler.note, "cuda_graph": replays, "loader": self.loader.note}
+        return {name: note for name, note in notes.items() if note}
+
+# %% ../nbs/computation.ipynb #ec86badc
+class Computation:
     "The model of `learn`, computing as `plan` says"
 
     def __init__(self, learn: Learner, plan: Plan, speedups: Speedups) -> None:

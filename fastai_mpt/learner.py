@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/learner.ipynb #dc45a6d5
+# %% ../nbs/learner.ipynb #3daf347b
 import inspect
 from collections.abc import Callable
 from functools import wraps
@@ -20,11 +20,11 @@ from fastai_mpt.callback.loss_scaling import LossScaling
 from fastai_mpt.callback.master_weights import MasterWeights
 from fastai_mpt.callback.meters import MemoryMeter, SkippedBatches, ThroughputMeter
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
+from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.half_weights import widen_weights
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import select_layers, unwrap
 from fastai_mpt.core.messages import did_you_mean, warn
-from fastai_mpt.core.scopes import Scoped
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.step.mixed_precision import AutoMixedPrecision

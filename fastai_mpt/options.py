@@ -145,3 +145,12 @@ def _refuse_contradictions(options: Options) -> None:
         raise ValueError(f"{given[0]} fixes the scale, so {given[1]} would do nothing. Drop one of them.")
     if options.master_weights and options.precision == "fp32":
         raise ValueError("master_weights=True needs 16-bit layers, but precision='fp32'. Use 'bf16' or 'fp16'.")
+
+# %% ../nbs/options.ipynb #331ecc27
+def call_for(arguments: dict[str, Any]) -> str:
+    "The call of `to_mpt` with `arguments`, to paste"
+    words = [repr(arguments["precision"])] if arguments.get("precision", "auto") != "auto" else []
+    for name, value in arguments.items():
+        if name != "precision":
+            words.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}")
+    return f"to_mpt({', '.join(words)})"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/plan.ipynb #94deae7c
+# %% ../nbs/plan.ipynb #56cd16d1
 import textwrap
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -16,9 +16,8 @@ from torch import nn
 
 from fastai_mpt.core.display import Result, Table, json_ready
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import elements
-from fastai_mpt.options import DTYPES, KERNELS, LAYER_KERNELS, Options
+from fastai_mpt.options import DTYPES, KERNELS, LAYER_KERNELS, Options, call_for
 
 # %% ../nbs/plan.ipynb #c51c65ea
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ class Savings:
     def __str__(self) -> str:
         return f"{self.blocks} blocks, lean logits" if self.lean_logits else f"{self.blocks} blocks"
 
-# %% ../nbs/plan.ipynb #319919f6
+# %% ../nbs/plan.ipynb #45ed60fc
 Source = Literal["asked", "hardware", "measured", "forced"]
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Result, Patched):
+class Plan(Result):
     "Every decision about how to compute"
 
     precision: str = "fp32"
@@ -179,7 +178,7 @@ def to_dict(self: Plan) -> dict[str, Any]:
     "The plan as plain values"
     return json_ready(vars(self))
 
-# %% ../nbs/plan.ipynb #547b7716
+# %% ../nbs/plan.ipynb #bb23612b
 @patch
 def pin(self: Plan, options: Options) -> str:
     "The call that starts with this plan"
@@ -197,5 +196,4 @@ def pin(self: Plan, options: Options) -> str:
     if self.source("memory") == "forced":
         arguments["memory"] = "least"
     arguments |= {name: self.value(name) for name in ("compile", "part_size") if self.is_on(name)}
-    listed = [repr(self.precision), *(f"{name}={value!r}" for name, value in arguments.items())]
-    return f"to_mpt({', '.join(listed)})"
+    return call_for(arguments | {"precision": self.precision})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/seam.ipynb #84606add
+# %% ../nbs/seam.ipynb #b769382d
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -25,19 +25,21 @@ from fastcore.xtras import ContextManagers
 from fastai_mpt.assembly import add_cb, mpt_of, remove_cb
 from fastai_mpt.callback.loss_scaling import Scaler
 from fastai_mpt.checkpoint import reading_record, writing_record
+from fastai_mpt.core.callbacks import BATCH_EVENTS, Scoped, is_fastais, is_stock
 from fastai_mpt.core.device import has_queue, upload
 from fastai_mpt.core.half_weights import of_one_type
-from fastai_mpt.core.scopes import BATCH_EVENTS, Run, Scoped, attributes_kept, is_fastais, is_stock
+from fastai_mpt.core.scopes import Action, attributes_kept
 from fastai_mpt.speed.cache import load_image, pad_unless_empty
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.listeners import Forgiving, hears
-from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision, interlude
+from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
+from fastai_mpt.step.recovery import interlude
 
-# %% ../nbs/seam.ipynb #0ff9ae12
+# %% ../nbs/seam.ipynb #261aeb45
 _order = attrgetter("order")
 
 
-def _with_events(stock: Callable, learn: Learner, f: Run, event_type: str, ex: type, final: Run = noop) -> None:
+def _with_events(stock: Callable, learn: Learner, f: Action, event_type: str, ex: type, final: Action = noop) -> None:
     if event_type in ("backward", "step"):
         return stock(learn, f, event_type, ex, final)
     is_batch, mpt = event_type == "batch", mpt_of(learn)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/advice.ipynb #9f986054
+# %% ../../nbs/ask/advice.ipynb #adecad19
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from fastai_mpt.ask.borrow import call_for
 from fastai_mpt.core.device import free_host_bytes
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.messages import format_bytes
-from fastai_mpt.options import Options
+from fastai_mpt.options import Options, call_for
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/advice.ipynb #3d93d758

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/batches.ipynb #8c1f809a
+# %% ../../nbs/ask/batches.ipynb #9aa8a7f9
 import copy
 import math
 import random
@@ -24,14 +24,9 @@ from fastcore.basics import GetAttr
 from torch import Tensor
 
 from fastai_mpt.core.device import Stamp
-from fastai_mpt.core.tensors import batch_size, map_tensors
+from fastai_mpt.core.tensors import batch_size, map_tensors, refill
 
-# %% ../../nbs/ask/batches.ipynb #9a011801
-def refill(table: dict, content: dict) -> None:
-    table.clear()
-    table.update(content)
-
-
+# %% ../../nbs/ask/batches.ipynb #b0137cf3
 def keep_loader(loader: Any, undo: ExitStack) -> None:
     "Have `undo` put back the order in which `loader` would have given its batches"
     for owner in (loader, getattr(loader, "sampler", None)):

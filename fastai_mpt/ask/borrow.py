@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/borrow.ipynb #0a44ee98
+# %% ../../nbs/ask/borrow.ipynb #172f0537
 import copy
 import sys
 import threading
@@ -36,15 +36,15 @@ from fastprogress.fastprogress import progress_bar
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from fastai_mpt.ask.batches import Batches, as_tuple, keep_loader, loader_for, refill
+from fastai_mpt.ask.batches import Batches, as_tuple, keep_loader, loader_for
+from fastai_mpt.core.callbacks import Scoped, learner_device
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.hardware import hardware_of
-from fastai_mpt.core.hooks import ModelHooks
-from fastai_mpt.core.layers import HOOK_TABLES, modules_of, remove_wrappers, unwrap, weights_of
+from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap, weights_of
 from fastai_mpt.core.messages import NonFiniteError, clear_frames
 from fastai_mpt.core.ranks import alone
-from fastai_mpt.core.scopes import Patched, Reversible, Scoped, closing_all, learner_device
-from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
+from fastai_mpt.core.scopes import Reversible, closing_all
+from fastai_mpt.core.snapshot import Backup
 from fastai_mpt.core.tensors import all_finite, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
@@ -80,40 +80,29 @@ class _Feed(Callback):
             raise CancelValidException
         self.learn.dl = self.valid_batches
 
-# %% ../../nbs/ask/borrow.ipynb #8b816413
-class _Saved:
+# %% ../../nbs/ask/borrow.ipynb #bdec366c
+class _LearnerBackup(Backup):
     "The state of `learn`, of its model and loss, of `callbacks` and of the random streams"
 
     def __init__(self, learn: Learner, callbacks: list[Callback], device: torch.device) -> None:
         held = [module for callback in callbacks for module in modules_of(callback, depth=1)]
         roots = [unwrap(learn.model), *modules_of(learn.loss_func), *held]
         modules = list({module: None for root in roots for module in root.modules()})
-        self.weights = {p: (p.grad, p.requires_grad) for root in roots for p in weights_of(root)}
-        self.hooks = ModelHooks(modules)
-        tables = [getattr(m, name) for m in modules for name in (*HOOK_TABLES, "_buffers", "_modules", "_parameters")]
-        self.tables = [(table, dict(table)) for table in [vars(learn), *tables] if isinstance(table, dict)]
         loss = [learn.loss_func, getattr(learn.loss_func, "__self__", None)]
-        self.state = Snapshot(
-            [*modules, *loss, *self.hooks.owners, *callbacks, *learn.metrics], thorough=True
-        ).capture()
-        self.values = CopyOnWrite([*self.weights, *self.state.uncopied])
-        self.values.keep([*self.weights, *self.state.uncopied])
-        self.random = RandomState(device)
+        super().__init__(modules, device, [*loss, *callbacks, *learn.metrics])
+        self.tables.append((vars(learn), dict(vars(learn))))
+        self.weights = {p: (p.grad, p.requires_grad) for root in roots for p in weights_of(root)}
+        self.writes.keep([*self.weights, *self.state.uncopied])
 
     def restore(self) -> None:
         for p in self.weights:
             p.grad = None
-        for table, content in self.tables:
-            refill(table, content)
-        self.hooks.unmute()
-        self.values.put_back()
-        self.state.restore()
-        self.random.restore()
+        super().restore()
         for p, (gradient, trains) in self.weights.items():
             p.grad, p.requires_grad = gradient, trains
 
-# %% ../../nbs/ask/borrow.ipynb #dc9a1bad
-class Loan(Reversible, Patched):
+# %% ../../nbs/ask/borrow.ipynb #517f3f81
+class Loan(Reversible):
     "A context after which `learn` is as it was"
 
     def __init__(self, learn: Learner, data: Any = None, inference: bool = False) -> None:
@@ -135,8 +124,8 @@ class Loan(Reversible, Patched):
         self.model.to(self.device)  # as any fit would
         if isinstance(learn.loss_func, (nn.Module, BaseLoss)):
             learn.loss_func.to(self.device)
-        self.saved = _Saved(learn, self.callbacks, self.device)
-        undo.callback(self.saved.restore)
+        self.backup = _LearnerBackup(learn, self.callbacks, self.device)
+        undo.callback(self.backup.restore)
         undo.callback(remove_wrappers, self.model)
         undo.enter_context(alone(self.model))
         for loader in learn.dls.loaders:
@@ -174,7 +163,7 @@ def first_batch(self: Loan, finite: bool = True) -> tuple:
         self.training = False
     return batch
 
-# %% ../../nbs/ask/borrow.ipynb #359fe257
+# %% ../../nbs/ask/borrow.ipynb #73350f75
 PLAIN: dict[str, Any] = {}
 
 
@@ -198,16 +187,7 @@ def own(self: Loan, **changes: Any) -> dict[str, Any] | None:
         return self.asking(precision, **changes)
     return self.asking("auto" if precision == "auto" else plan.precision, plan=replace(plan, **changes), **changes)
 
-
-def call_for(arguments: dict[str, Any]) -> str:
-    "The call of `to_mpt` with `arguments`, to paste"
-    words = [repr(arguments["precision"])] if arguments.get("precision", "auto") != "auto" else []
-    for name, value in arguments.items():
-        if name != "precision":
-            words.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}")
-    return f"to_mpt({', '.join(words)})"
-
-# %% ../../nbs/ask/borrow.ipynb #bbacaa15
+# %% ../../nbs/ask/borrow.ipynb #27e31190
 def _spare_optimizer(learn: Learner) -> Any:
     "An optimizer like the Learner's, without its state; None if `fit` can make one"
     real = learn.opt or (learn.opt_func if isinstance(learn.opt_func, OptimWrapper) else None)
@@ -236,10 +216,10 @@ def _set_up(self: Loan, setup: dict[str, Any] | None, left_out: tuple[type, ...]
     vars(learn).update(logger=noop, save=noop, export=noop, lr_finder=None)
     for callback in kept:
         vars(callback)["after_epoch"] = noop
-    for p in self.saved.weights:
+    for p in self.backup.weights:
         p.grad = None
     if self.mutes_hooks:
-        self.saved.hooks.mute()
+        self.backup.hooks.mute()
     learn.add_cb(Recorder())
     if setup:
         learn.to_mpt(**setup | {"meters": False, "verbose": False, "loader": False})
@@ -273,7 +253,7 @@ def _stock_plan(learn: Learner) -> Plan:
     precision = AMPMode(stock.amp_mode).value if stock and learner_device(learn).type == "cuda" else "fp32"
     return Plan(precision=precision, channels_last=hasattr(learn, "channels_last"))
 
-# %% ../../nbs/ask/borrow.ipynb #c3d53c30
+# %% ../../nbs/ask/borrow.ipynb #85e60768
 @patch
 def run(
     self: Loan,
@@ -304,10 +284,10 @@ def run(
         if isinstance(error, NonFiniteError):
             error.outcome = _outcome(learn, self.training)  # type: ignore[attr-defined]
         is_ours = isinstance(error, NonFiniteError) or not isinstance(error, Exception) or is_out_of_memory(error)
-        if is_ours or not (self.mutes_hooks and self.saved.hooks.watchers):
+        if is_ours or not (self.mutes_hooks and self.backup.hooks.watchers):
             raise
     finally:
-        self.saved.restore()
+        self.backup.restore()
     self.mutes_hooks = False  # a hook that seemed only to watch may be part of the model
     return self.run(setup, batches, cbs, valid, lr, epochs, within, accumulate)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_compare']
 
-# %% ../../nbs/ask/compare.ipynb #f5f481a9
+# %% ../../nbs/ask/compare.ipynb #e312cf01
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median
@@ -18,14 +18,14 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import Batches, Endless, resized, some
-from fastai_mpt.ask.borrow import PLAIN, Loan, analysis, call_for, with_progress
+from fastai_mpt.ask.borrow import PLAIN, Loan, analysis, with_progress
 from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
 from fastai_mpt.core.messages import NonFiniteError, first_line, format_bytes
 from fastai_mpt.core.tensors import batch_size, floats_in, plain, stored_values
-from fastai_mpt.options import check_choice, check_number
+from fastai_mpt.options import call_for, check_choice, check_number
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/ask/compare.ipynb #6c8c4d73

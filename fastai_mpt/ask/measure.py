@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/measure.ipynb #88d2566f
+# %% ../../nbs/ask/measure.ipynb #802c1e5f
 import gc
 import math
 import time
@@ -24,9 +24,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.ask.borrow import Loan, Outcome
 from fastai_mpt.callback.operations import Op, operations_of
+from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.device import allocator, free_bytes, has_queue, now
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.scopes import Run, Scoped
+from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph import MIN_BATCHES
@@ -143,14 +144,14 @@ def step_peak(loan: Loan, setup: dict[str, Any] | None, batch: tuple, limit: flo
     plan = run().plan
     return at_rest + card.max_memory_allocated(loan.device) - before, plan
 
-# %% ../../nbs/ask/measure.ipynb #6ac10759
+# %% ../../nbs/ask/measure.ipynb #f0cdd73b
 class _Weigh(Scoped):
     order = 100
 
     def __init__(self, model: nn.Module) -> None:
         self.weights, self.sizes = weights_of(model), {"weights": weight_bytes(model)}
 
-    def during_batch(self, run: Run) -> None:
+    def during_batch(self, run: Action) -> None:
         with NewTensors(weights=self.weights) as self.counter:
             run()
         if self.learn.training:
@@ -175,7 +176,7 @@ def held_bytes(loan: Loan, setup: dict[str, Any] | None, batch: tuple) -> dict[s
     loan.run(setup, loan.ready(batch, 2), [scales], accumulate=False)
     return {part: scales.sizes.get(part, 0) for part in HELD}
 
-# %% ../../nbs/ask/measure.ipynb #92e83c31
+# %% ../../nbs/ask/measure.ipynb #37722f20
 class _Record(Scoped):
     order = 100
 
@@ -183,7 +184,7 @@ class _Record(Scoped):
         self.timed_on = timed_on
         self.ops: list[Op] = []
 
-    def during_batch(self, run: Run) -> None:
+    def during_batch(self, run: Action) -> None:
         with operations_of(self.learn.model, self.timed_on) as self.ops:
             run()
 

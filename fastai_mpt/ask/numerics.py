@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_numerics']
 
-# %% ../../nbs/ask/numerics.ipynb #e917234b
+# %% ../../nbs/ask/numerics.ipynb #f551f270
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import resized
-from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis, call_for
+from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis
 from fastai_mpt.ask.measure import NoDropout
 from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
 from fastai_mpt.callback.tensor_core_check import asked_precision
@@ -28,9 +28,8 @@ from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import layer_label, python_layers, weights_of
 from fastai_mpt.core.messages import NonFiniteError
-from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
-from fastai_mpt.options import DTYPES, check_choice, check_number, parse_precision
+from fastai_mpt.options import DTYPES, call_for, check_choice, check_number, parse_precision
 from fastai_mpt.shadow.verdict import HEAD
 
 # %% ../../nbs/ask/numerics.ipynb #15a04d09
@@ -51,9 +50,9 @@ def _format_headroom(factor: float) -> str:
         return f"{factor:,.0f}x"
     return f"{factor:.2f}x" if factor >= 0.01 else "none"
 
-# %% ../../nbs/ask/numerics.ipynb #6eec6a91
+# %% ../../nbs/ask/numerics.ipynb #2e7de75d
 @dataclass(repr=False)
-class NumericsReport(Result, Patched):
+class NumericsReport(Result):
     "The answer of `check_numerics`"
 
     precision: str

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_report']
 
-# %% ../../nbs/ask/report.ipynb #1f8ac9e1
+# %% ../../nbs/ask/report.ipynb #2d031f4c
 import math
 import os
 import shutil
@@ -35,20 +35,20 @@ from fastai_mpt.ask.measure import (
 from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import slow_sizes
+from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.device import free_bytes, is_out_of_memory
 from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import Hardware, Reading
 from fastai_mpt.core.messages import NonFiniteError, format_bytes
-from fastai_mpt.core.scopes import Patched, find_callback
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.options import DTYPES, dtype_name
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.cache import CACHE
 from fastai_mpt.speed.fused_step import can_fuse
 
-# %% ../../nbs/ask/report.ipynb #34a80ce8
+# %% ../../nbs/ask/report.ipynb #034a7511
 @dataclass(repr=False)
-class Report(Result, Patched):
+class Report(Result):
     "The answer of `mpt_report`"
 
     verdict: str
@@ -315,7 +315,7 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
     report.precision_ceiling, report.precision_note = precision_ceiling(run)
     report.achieved_flops, report.peak_flops = flops / run.total, peak
 
-# %% ../../nbs/ask/report.ipynb #acb86f0d
+# %% ../../nbs/ask/report.ipynb #013c8e6f
 @analysis
 def mpt_report(
     self: Learner,
@@ -330,7 +330,7 @@ def mpt_report(
         return Report("There is no fit to report on yet. Run one first:")
     readings = meter.readings if meter else []
     report = Report("", skipped=mpt and mpt.n_skipped, lost=_lost_batches(mpt), **_sensor_figures(readings))
-    report.notes = mpt.notes() if mpt else {}
+    report.notes = mpt.speedups.notes() if mpt else {}
     with Loan(self, data) as loan:
         batch, loading = loan.first_batch(), time_loading(loan)
         try:

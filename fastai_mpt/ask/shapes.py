@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_shapes']
 
-# %% ../../nbs/ask/shapes.ipynb #24521ae5
+# %% ../../nbs/ask/shapes.ipynb #66d1f77f
 import math
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -23,10 +23,11 @@ from fastai_mpt.ask.measure import best_seconds, operations
 from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import SlowSize, asked_precision, rules_for, slow_sizes, slowed_share
 from fastai_mpt.choose import choose
+from fastai_mpt.core.callbacks import Scoped, split_batch
 from fastai_mpt.core.display import Result, Table, Text, cell
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import within
-from fastai_mpt.core.scopes import Run, Scoped
+from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size, noise
 from fastai_mpt.options import DTYPES, check_choice
 
@@ -105,7 +106,7 @@ def _verdict(report: ShapeReport, on_the_card: str, no_card: Hardware | None, ha
     source = "by rule" if measured is None else f"for {measured:.0%} of the card's working time"
     return f"{answer}, {source}{'' if answer == 'No' else sizes}: {on_the_card}{worst}"
 
-# %% ../../nbs/ask/shapes.ipynb #9d9b653d
+# %% ../../nbs/ask/shapes.ipynb #9264a56e
 _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)
 _PLAIN_CORES = re.compile(r"ffma|simt|sgemm|_sm[56]\d", re.I)
 
@@ -124,7 +125,7 @@ def tensor_core_share(kernels: Iterable[tuple[str, float]], has_tf32: bool = Tru
 class _Profile(Scoped):
     "Keep the kernels of the last batch; cuDNN may try many in the first"
 
-    def during_batch(self, run: Run) -> None:
+    def during_batch(self, run: Action) -> None:
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             run()
             torch.cuda.synchronize()
@@ -161,13 +162,12 @@ def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype:
     with torch.enable_grad():
         return best_seconds(work, device)
 
-# %% ../../nbs/ask/shapes.ipynb #de17caf9
+# %% ../../nbs/ask/shapes.ipynb #ee9167b6
 def _plan_on(loan: Loan, card: Hardware, batch: tuple) -> tuple[str, Collection[str]]:
     "The type that the Learner would compute in on `card`, and the layers that its rules would keep in fp32"
     if loan.mpt is None:
         return asked_precision(loan.learn), ()
-    inputs = getattr(loan.learn.dls, "n_inp", max(1, len(batch) - 1))
-    plan = choose(card, loan.model, (batch[:inputs], batch[inputs:]), loan.options)
+    plan = choose(card, loan.model, split_batch(loan.learn, batch), loan.options)
     return plan.precision, plan.keep_fp32
 
 # %% ../../nbs/ask/shapes.ipynb #f776222c

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LossScaling']
 
-# %% ../../nbs/callback/loss_scaling.ipynb #d3545ba2
+# %% ../../nbs/callback/loss_scaling.ipynb #1a3c02cd
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,13 +18,14 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.gradients import leaves_of
 from fastai_mpt.core.hooks import hook_places, replaced_hooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Mode, Patched, Scoped
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in
 from fastai_mpt.options import check_number
 
@@ -57,8 +58,8 @@ def highest_scale(
         scale = max(scale / 4, floor)
     return scale, largest
 
-# %% ../../nbs/callback/loss_scaling.ipynb #e6339f72
-class HiddenScale(Mode, Patched):
+# %% ../../nbs/callback/loss_scaling.ipynb #d6bd6c6b
+class HiddenScale(Mode):
     "While entered, sees to the hooks that are put on activations"
 
     def __init__(self) -> None:

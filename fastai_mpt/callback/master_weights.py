@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['MasterWeights']
 
-# %% ../../nbs/callback/master_weights.ipynb #365b06f7
+# %% ../../nbs/callback/master_weights.ipynb #59346492
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.layers import has_matrix, kept_layers
-from fastai_mpt.core.scopes import Scoped
 from fastai_mpt.core.snapshot import CopyOnWrite
 from fastai_mpt.plan import Plan
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThroughputMeter', 'MemoryMeter']
 
-# %% ../../nbs/callback/meters.ipynb #57de4f8c
+# %% ../../nbs/callback/meters.ipynb #a2e14392
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,10 +17,11 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 from fastcore.basics import patch
 
+from fastai_mpt.core.callbacks import CANCELS, Scoped, learner_device
 from fastai_mpt.core.device import Peak, Timeline, allocator
 from fastai_mpt.core.hardware import Reading, Sensors
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import CANCELS, Run, Scoped, assigned, attributes_kept, learner_device
+from fastai_mpt.core.scopes import Action, assigned, attributes_kept
 from fastai_mpt.core.tensors import batch_size
 
 # %% ../../nbs/callback/meters.ipynb #d9ac8f1e
@@ -39,7 +40,7 @@ def _tell_dashboards(learn: Learner, figures: dict[str, float]) -> None:
         elif wandb and isinstance(callback, wandb.WandbCallback) and callback.run:
             wandb.wandb.log(figures, commit=False)  # with the step that the callback is about to log
 
-# %% ../../nbs/callback/meters.ipynb #27953513
+# %% ../../nbs/callback/meters.ipynb #667cbfd9
 class Column(Scoped):
     "A figure for each epoch. The first of a Learner's columns logs them all"
 
@@ -62,18 +63,18 @@ class Column(Scoped):
             for title in filter(recorder.metric_names.__contains__, titles):
                 recorder.metric_names.remove(title)
 
-    def _write_header(self, before_fit: Run) -> None:
+    def _write_header(self, before_fit: Action) -> None:
         with self._titles_shown():
             before_fit()
 
-    def around_fit(self, run: Run) -> None:
+    def around_fit(self, run: Action) -> None:
         with ExitStack() as self.headers:
             for logger in filter(_is_logger, self.learn.cbs if self._columns()[:1] == [self] else ()):
                 write = partial(self._write_header, logger.before_fit)
                 self.headers.enter_context(assigned(vars(logger), "before_fit", write))
             run()
 
-    def during_fit(self, run: Run) -> None:
+    def during_fit(self, run: Action) -> None:
         self.headers.close()
         run()
 
@@ -86,7 +87,7 @@ class Column(Scoped):
             logger(row[:at] + [column.cell() for column in self._columns()] + row[at:])
         _tell_dashboards(self.learn, {c.title: c.value for c in self._columns() if c.value is not None})
 
-    def around_epoch(self, run: Run) -> None:
+    def around_epoch(self, run: Action) -> None:
         self.value = None
         with attributes_kept(learn := self.learn, "logger"):
             if self._columns()[:1] == [self]:
@@ -99,20 +100,20 @@ class Column(Scoped):
             return ""
         return round(self.value) if isinstance(self.value, int) or self.value >= 10 else f"{self.value:.2f}"
 
-# %% ../../nbs/callback/meters.ipynb #fc8cbfdd
+# %% ../../nbs/callback/meters.ipynb #27300ee8
 class SkippedBatches(Column):
     "Log how many batches of each epoch were dropped, so that a run which nobody watched leaves a true record"
 
     title, order = "skipped", 53
 
-    def around_train(self, run: Run) -> None:
+    def around_train(self, run: Action) -> None:
         before = self.learn.mpt.n_skipped
         try:
             run()
         finally:
             self.value = self.learn.mpt.n_skipped - before if hasattr(self.learn, "mpt") else None
 
-# %% ../../nbs/callback/meters.ipynb #5969d5a7
+# %% ../../nbs/callback/meters.ipynb #9b38edab
 class ThroughputMeter(Column):
     "Log training samples per second, over all ranks, and note where the time goes"
 
@@ -131,7 +132,7 @@ class ThroughputMeter(Column):
         "The last epoch's training speed"
         return self.value
 
-    def around_train(self, run: Run) -> None:
+    def around_train(self, run: Action) -> None:
         device = learner_device(self.learn)
         self.sensors = Sensors(device)
         self.samples, self.batches, self.seconds = 0, 0, {}
@@ -185,7 +186,7 @@ def after_batch(self: ThroughputMeter) -> None:
         self._read_sensors()
     self._mark("other")
 
-# %% ../../nbs/callback/meters.ipynb #75796ac1
+# %% ../../nbs/callback/meters.ipynb #798787cd
 class MemoryMeter(Column):
     "Log each epoch's peak memory, in MB: allocated on a GPU, resident on a CPU; the largest of all ranks"
 
@@ -196,7 +197,7 @@ class MemoryMeter(Column):
         self.reserved: int | None = None  # by CUDA's allocator
         self.watch: Peak | None = None
 
-    def during_epoch(self, run: Run) -> None:
+    def during_epoch(self, run: Action) -> None:
         with attributes_kept(self, "watch"):
             self.peak, self.watch = None, (watch := Peak(learner_device(self.learn)))
             run()

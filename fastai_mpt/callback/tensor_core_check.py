@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TensorCoreCheck']
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #6532c887
+# %% ../../nbs/callback/tensor_core_check.ipynb #f80a54ad
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -17,10 +17,11 @@ from fastai.torch_core import rank_distrib
 from torch import nn
 
 from fastai_mpt.callback.operations import Op, operations_of
+from fastai_mpt.core.callbacks import Scoped, find_callback
 from fastai_mpt.core.hardware import Hardware, gpu_named, hardware_of
 from fastai_mpt.core.layers import unwrap, within
 from fastai_mpt.core.messages import warn
-from fastai_mpt.core.scopes import Run, Scoped, find_callback
+from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.options import DTYPES, check_choice, parse_precision
 
@@ -172,7 +173,7 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
         sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another card"
     return card, precision, sentence + "."
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #ca7c0c0a
+# %% ../../nbs/callback/tensor_core_check.ipynb #6d0f020b
 class TensorCoreCheck(Scoped):
     "Warn, once, if a tenth of the work or more has sizes that slow tensor cores down"
 
@@ -191,7 +192,7 @@ class TensorCoreCheck(Scoped):
         is_on = hardware_of(self.learn).tensor_cores and asked_precision(self.learn) != "fp32"
         return not rank_distrib() and (is_on or not self.only_on_tensor_cores)
 
-    def during_batch(self, run: Run) -> None:
+    def during_batch(self, run: Action) -> None:
         if self.checked or not self.learn.training:
             return run()
         self.checked = True

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/device.ipynb #fd3c9655
+# %% ../../nbs/core/device.ipynb #7408a924
 import re
 import sys
 import time
@@ -19,6 +19,8 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch
 from torch import Tensor
+
+from fastai_mpt.core.tensors import retyped_like
 
 # %% ../../nbs/core/device.ipynb #84e3fcfd
 def has_queue(device: torch.device) -> bool:
@@ -90,6 +92,21 @@ class Timeline:
         self.collect()
         return dict(self.seconds)
 
+# %% ../../nbs/core/device.ipynb #3abda150
+def generator_state(device: torch.device) -> Tensor:
+    "Where the random stream of `device` stands"
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_generator_state(device: torch.device, state: Tensor) -> None:
+    "Take it back there"
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
 # %% ../../nbs/core/device.ipynb #f5f21498
 _SHORTAGES = (
     "out of memory",
@@ -117,7 +134,7 @@ def empty_cache(device: torch.device) -> None:
     if hasattr(backend := torch.get_device_module(device), "empty_cache"):
         backend.empty_cache()
 
-# %% ../../nbs/core/device.ipynb #4db81eb7
+# %% ../../nbs/core/device.ipynb #013eaa33
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     "`tensor` on `device`, without waiting for the work that is queued there"
     if not (tensor.is_cpu and has_queue(device)) or tensor.layout != torch.strided or tensor.requires_grad:
@@ -130,10 +147,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
         if not is_out_of_memory(error):
             raise
         return tensor.to(device)
-    if type(tensor) is not Tensor:
-        pinned = pinned.as_subclass(type(tensor))
-        vars(pinned).update(vars(tensor))
-    return pinned.to(device, non_blocking=True)
+    return retyped_like(tensor, pinned).to(device, non_blocking=True)
 
 # %% ../../nbs/core/device.ipynb #0550786f
 class Download:

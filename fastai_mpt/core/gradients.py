@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/gradients.ipynb #e67e232d
+# %% ../../nbs/core/gradients.ipynb #f2ba8f41
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -16,14 +16,13 @@ import torch
 from fastcore.basics import patch
 from torch import Tensor
 
-from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import HALF_TYPES, stored_values
 
-# %% ../../nbs/core/gradients.ipynb #9ab0bec5
+# %% ../../nbs/core/gradients.ipynb #07a22cbb
 _gradient, _version = attrgetter("grad"), attrgetter("_version")
 
 
-class Gradients(Patched):
+class Gradients:
     "The gradients of `parameters`, from one backward pass to the next"
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:

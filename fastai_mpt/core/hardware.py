@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/hardware.ipynb #cef09e85
+# %% ../../nbs/core/hardware.ipynb #f491195e
 import os
 import platform
 import re
@@ -20,12 +20,12 @@ import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
 
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.messages import did_you_mean
-from fastai_mpt.core.scopes import Patched, learner_device
 
-# %% ../../nbs/core/hardware.ipynb #cbf1ac43
+# %% ../../nbs/core/hardware.ipynb #a59d97ff
 @dataclass(frozen=True)
-class Hardware(Patched):
+class Hardware:
     "What a device can do"
 
     kind: str  # torch's type of device

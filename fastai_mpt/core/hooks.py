@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/hooks.ipynb #9312c5ac
+# %% ../../nbs/core/hooks.ipynb #84692238
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.layers import HOOK_TABLES, references
-from fastai_mpt.core.tensors import SCALARS
+from fastai_mpt.core.tensors import SCALARS, refill
 
 # %% ../../nbs/core/hooks.ipynb #ccf67ef2
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -36,7 +36,7 @@ def _held_by(modules: list[nn.Module]) -> dict[int, Any]:
                 held.update({id(item): item for item in value})
     return held
 
-# %% ../../nbs/core/hooks.ipynb #31a9098d
+# %% ../../nbs/core/hooks.ipynb #c9fae5e5
 class ModelHooks:
     "The hooks on `modules` and their weights"
 
@@ -66,8 +66,7 @@ class ModelHooks:
     def unmute(self) -> None:
         "Put every hook back, in its old place"
         for table, hooks in self.tables:
-            table.clear()
-            table.update(hooks)
+            refill(table, hooks)
 
 # %% ../../nbs/core/hooks.ipynb #a67419db
 def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:

@@ -19,9 +19,10 @@ from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.messages import did_you_mean
 
-# %% ../../nbs/core/layers.ipynb #52c106fd
+# %% ../../nbs/core/layers.ipynb #7458f368
 LOSS_NETWORKS = "loss_func"  # stands for the networks that a loss function calls
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 TORCH_OWN = set(vars(nn.Module())) - {"training"}  # the attributes in which every module keeps its books
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -18,9 +18,13 @@ from difflib import get_close_matches
 class NonFiniteError(RuntimeError):
     "Training cannot go on; the message names the input, layer or loss, the cause and the fix"
 
-# %% ../../nbs/core/messages.ipynb #8a08d89c
+# %% ../../nbs/core/messages.ipynb #19ae48c3
 class Unsuitable(Exception):
     "A speed-up or a saving has met something that it cannot serve"
+
+
+class Again(Exception):
+    "The batch has to run once more, as it did: whoever raises this has noted what to do differently"
 
 # %% ../../nbs/core/messages.ipynb #f762c3f4
 def say(text: str) -> None:

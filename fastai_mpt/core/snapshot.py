@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/snapshot.ipynb #29bcd595
+# %% ../../nbs/core/snapshot.ipynb #3e7eeb72
 import copy
 import random
 import sys
@@ -27,12 +27,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastai_mpt.core.device import generator_state, set_generator_state
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.hooks import ModelHooks
-from fastai_mpt.core.layers import TORCH_OWN, Wrappers, weights_of
+from fastai_mpt.core.layers import MODULE_TABLES, TORCH_OWN, Wrappers
 from fastai_mpt.core.ranks import alone
-from fastai_mpt.core.scopes import Mode, Patched, Reversible, Run
-from fastai_mpt.core.tensors import SCALARS, floats_in, is_lookup_table, map_in_place, storages_in, tensors_in
+from fastai_mpt.core.scopes import Action, Mode, Reversible
+from fastai_mpt.core.tensors import SCALARS, floats_in, is_lookup_table, map_in_place, refill, storages_in, tensors_in
 
 # %% ../../nbs/core/snapshot.ipynb #6c719888
 SMALL = 2**15  # elements; a tensor up to this size is always copied
@@ -66,15 +67,7 @@ def _is_state(tensor: Tensor) -> bool:
     is_pending = type(tensor) is not Tensor and is_lazy(tensor)
     return not (is_pending or tensor.requires_grad) and tensor.layout is torch.strided
 
-# %% ../../nbs/core/snapshot.ipynb #b60824b4
-def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    if isinstance(container, (dict, set)):
-        container.update(content)
-    else:
-        container.extend(content)
-
-
+# %% ../../nbs/core/snapshot.ipynb #7793f27c
 def _update_all(tables: list[dict], contents: list[dict]) -> None:
     for table, content in zip(tables, contents, strict=True):
         table.update(content)
@@ -92,8 +85,8 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
         elif not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
             original.data = original.data.copy_(saved)
 
-# %% ../../nbs/core/snapshot.ipynb #e9001a26
-class Snapshot(Patched):
+# %% ../../nbs/core/snapshot.ipynb #c0e10db9
+class Snapshot:
     "The state of `owners`, and of the tensors that are `written` although they are large or trained"
 
     def __init__(self, owners: Iterable[Any], written: Iterable[Tensor] = (), thorough: bool = False) -> None:
@@ -113,12 +106,12 @@ class Snapshot(Patched):
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device
         self.uncopied: list[Tensor] = []
         self.attributes: list[dict] = []  # a copy of each namespace
-        self.undo: list[Run] = []  # puts back what containers, arrays and generators held
+        self.undo: list[Action] = []  # puts back what containers, arrays and generators held
 
-# %% ../../nbs/core/snapshot.ipynb #31e58eca
+# %% ../../nbs/core/snapshot.ipynb #279d9041
 @patch
 def _walk(
-    self: Snapshot, value: Any, tensors: list[Tensor], undo: list[Run] | None, seen: set[int], depth: int = 6
+    self: Snapshot, value: Any, tensors: list[Tensor], undo: list[Action] | None, seen: set[int], depth: int = 6
 ) -> None:
     kind: Any = type(value)
     if isinstance(value, Tensor):
@@ -135,7 +128,7 @@ def _walk(
                 undo.append(partial(cast(list, value).__delitem__, slice(len(value), None)))
             return
         if undo is not None and kind in _CONTAINERS:
-            undo.append(partial(_refill, value, copy.copy(value)))
+            undo.append(partial(refill, value, copy.copy(value)))
         if is_lookup_table(value):
             return
     elif undo is not None and kind in _GENERATORS:
@@ -154,7 +147,7 @@ def _walk(
 
 
 @patch
-def tensors(self: Snapshot, slots: Iterable[tuple[dict, str]], undo: list[Run] | None = None) -> list[Tensor]:
+def tensors(self: Snapshot, slots: Iterable[tuple[dict, str]], undo: list[Action] | None = None) -> list[Tensor]:
     "The tensors that hold state in `slots` now"
     found: list[Tensor] = []
     seen = set(self.owners)
@@ -247,7 +240,7 @@ def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
             if new is not old:
                 space[name] = new
 
-# %% ../../nbs/core/snapshot.ipynb #da02f000
+# %% ../../nbs/core/snapshot.ipynb #ab2fe777
 class RandomState:
     "The random streams of Python, NumPy, the CPU and `device`, as they are now"
 
@@ -256,17 +249,16 @@ class RandomState:
         self.python = random.getstate()
         self.numpy = np.random.get_state()
         self.cpu = torch.get_rng_state()
-        self.accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        self.on_device = generator_state(device)
 
     def host_has_drawn(self) -> bool:
         "Whether any stream but the device's own has moved on"
-        moved = random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy))
-        return moved or (self.accelerator is not None and not torch.equal(torch.get_rng_state(), self.cpu))
+        if random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy)):
+            return True
+        return self.device.type != "cpu" and not torch.equal(torch.get_rng_state(), self.cpu)
 
     def _device_has_drawn(self) -> bool:
-        if self.accelerator is None:
-            return not torch.equal(torch.get_rng_state(), self.cpu)
-        return not torch.equal(torch.get_device_module(self.device).get_rng_state(self.device), self.accelerator)
+        return not torch.equal(generator_state(self.device), self.on_device)
 
     def has_drawn(self) -> bool:
         "Whether any has"
@@ -278,8 +270,8 @@ class RandomState:
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
-        if self.accelerator is not None and self._device_has_drawn():
-            torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+        if self._device_has_drawn():
+            set_generator_state(self.device, self.on_device)
 
 # %% ../../nbs/core/snapshot.ipynb #5cb71749
 _WRITING_METHODS = {"__setitem__", "numpy", *(f"__i{name}__" for name in "add sub mul truediv div pow or and".split())}
@@ -295,8 +287,8 @@ def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
         return floats_in(args)
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
-# %% ../../nbs/core/snapshot.ipynb #ac44e873
-class CopyOnWrite(Mode, Patched):
+# %% ../../nbs/core/snapshot.ipynb #b81c9032
+class CopyOnWrite(Mode):
     "While entered, keeps the values of those of `tensors` that get written"
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -355,22 +347,50 @@ def put_back(self: CopyOnWrite) -> None:
         if not torch.equal(self.places[tensor].cpu(), values):
             self.places[tensor].copy_(values)
 
-# %% ../../nbs/core/snapshot.ipynb #dc406c45
+# %% ../../nbs/core/snapshot.ipynb #bf337b6e
+class Backup:
+    "All that extra passes through `modules` can change in them, in the `others` and in the random streams"
+
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        device: torch.device,
+        others: Iterable[Any] = (),
+        written: Iterable[Tensor] = (),  # Large or trained tensors that are known to change
+    ) -> None:
+        self.hooks = ModelHooks(modules)
+        tables = [getattr(module, name) for module in modules for name in MODULE_TABLES]
+        self.tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+        self.state = Snapshot([*modules, *others, *self.hooks.owners], written, thorough=True).capture()
+        weights = [p for module in modules for p in module.parameters(recurse=False) if not is_lazy(p)]
+        self.writes = CopyOnWrite([*weights, *self.state.uncopied])  # finds the others, if it is entered
+        self.random = RandomState(device)
+
+    def restore(self) -> None:
+        "Go back; this can be done after each of several passes"
+        for table, content in self.tables:
+            refill(table, content)
+        self.hooks.unmute()
+        self.writes.put_back()
+        self.state.restore()
+        self.random.restore()
+
+    def __enter__(self) -> "Backup":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.restore()
+
+# %% ../../nbs/core/snapshot.ipynb #5f85d0f6
 class Untouched(Reversible):
-    "A context after which `model` and the `others` are as they were, and in which no hook that only watches is called"
+    "A context for an extra pass, after which `model` and the `others` are as they were"
 
     def __init__(self, model: nn.Module, others: Iterable[Any] = ()) -> None:
         self.model = model
-        self.others = list(others)
+        self.backup = Backup(list(model.modules()), next(model.parameters()).device, others)
 
     def change(self, undo: ExitStack) -> None:
-        modules = list(self.model.modules())
-        self.hooks = ModelHooks(modules)
-        self.state = Snapshot([*modules, *self.others, *self.hooks.owners], thorough=True).capture()
-        self.writes = CopyOnWrite([*weights_of(self.model), *self.state.uncopied])  # to be entered around the pass
-        self.random = RandomState(next(self.model.parameters()).device)
-        for step in (self.random.restore, self.state.restore, self.writes.put_back, self.hooks.unmute):
-            undo.callback(step)
-        self.hooks.mute()
+        undo.callback(self.backup.restore)
+        self.backup.hooks.mute()
         undo.enter_context(alone(self.model))
-        undo.enter_context(Wrappers(frozen_16_bit_wrappers(modules)))
+        undo.enter_context(Wrappers(frozen_16_bit_wrappers(list(self.model.modules()))))

@@ -82,7 +82,16 @@ def map_in_place(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 4) -> 
                 table[key] = new
     return value
 
-# %% ../../nbs/core/tensors.ipynb #5b040729
+# %% ../../nbs/core/tensors.ipynb #f401b324
+def refill(container: Any, content: Any) -> None:
+    "Have `container`, which is a dict, a set or a sequence, hold `content` and nothing else"
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(content)
+    else:
+        container.extend(content)
+
+# %% ../../nbs/core/tensors.ipynb #9499b89e
 def tensors_in(value: Any) -> list[Tensor]:
     "Every tensor nested in `value`, in order"
     found: list[Tensor] = []
@@ -95,6 +104,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def is_dense(tensor: Tensor) -> bool:
+    "Whether `tensor` is neither sparse nor nested"
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def floats_in(value: Any) -> list[Tensor]:
     "The floating-point tensors nested in `value`"
     return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
@@ -104,10 +118,18 @@ def widen(value: Any) -> Any:
     "`value` with its 16-bit tensors in fp32"
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, value)
 
-# %% ../../nbs/core/tensors.ipynb #c5368765
+# %% ../../nbs/core/tensors.ipynb #e9b4beb3
 def plain(value: Any) -> Any:
     "`value` without tensor subclasses, which do not mix with each other"
     return map_tensors(lambda tensor: tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor), value)
+
+
+def retyped_like(original: Tensor, tensor: Tensor) -> Tensor:
+    "`tensor` with the subclass and the attributes of `original`"
+    if type(tensor) is not type(original):
+        tensor = tensor.as_subclass(type(original))
+    vars(tensor).update(vars(original))
+    return tensor
 
 
 def call_plainly(fn: Callable[..., Any], x: Tensor, *others: Any) -> Any:
@@ -144,7 +166,7 @@ def stored_values(tensor: Tensor) -> Tensor:
         return tensor
     return tensor._values() if tensor.is_sparse else tensor.values()
 
-# %% ../../nbs/core/tensors.ipynb #c076abb5
+# %% ../../nbs/core/tensors.ipynb #6c88a491
 def same_layout(a: Tensor, b: Tensor) -> bool:
     "Whether two tensors of one shape store their elements in the same order"
     if a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()):
@@ -160,6 +182,12 @@ def laid_out_like(weight: Tensor, tensor: Tensor) -> Tensor:
 def storages_in(value: Any) -> list[torch.UntypedStorage]:
     "The memory behind the tensors in `value`, each block once"
     return list({tensor.untyped_storage(): None for tensor in tensors_in(value) if tensor.layout == torch.strided})
+
+
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    "torch's count of the writes to each of `tensors`; one that was made in inference mode has none"
+    with torch._C.DisableTorchFunctionSubclass():
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def storage_bytes(value: Any) -> int:

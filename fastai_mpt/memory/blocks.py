@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/blocks.ipynb #5a769da7
+# %% ../../nbs/memory/blocks.ipynb #12e1fbd3
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from fastcore.basics import patch
 from torch import Tensor
-
-from fastai_mpt.core.scopes import Patched
 
 # %% ../../nbs/memory/blocks.ipynb #8ce7e744
 class Box:
@@ -70,7 +68,7 @@ def whole(tensor: Tensor) -> Tensor:
     "All the memory that `tensor` is a view of"
     return tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
 
-# %% ../../nbs/memory/blocks.ipynb #2a4c1d45
+# %% ../../nbs/memory/blocks.ipynb #abbf722d
 class Call(NamedTuple):
     "One recorded operation"
 
@@ -92,7 +90,7 @@ class Saved:
         self.block = block  # that can make it again
 
 
-class TapeBlock(Patched):
+class TapeBlock:
     "The operations from number `start` on"
 
     def __init__(self, start: int) -> None:
@@ -160,8 +158,8 @@ def _run(call: Call, given: dict[Value, Tensor]) -> Any:
 def results_of(result: Any) -> Any:
     return result if isinstance(result, (tuple, list)) else (result,)
 
-# %% ../../nbs/memory/blocks.ipynb #5fa3e80e
-class TapeBlocks(list[TapeBlock], Patched):
+# %% ../../nbs/memory/blocks.ipynb #00d722af
+class TapeBlocks(list[TapeBlock]):
     "Those of one forward pass"
 
     def merge(self, index: int) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/ceiling.ipynb #f02260fa
+# %% ../../nbs/memory/ceiling.ipynb #f1759639
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,8 +21,8 @@ from torch.overrides import _get_current_function_mode
 
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import unwrap, weights_of
-from fastai_mpt.core.messages import Unsuitable, format_bytes, warn
-from fastai_mpt.core.scopes import Again, Patched, assigned
+from fastai_mpt.core.messages import Again, Unsuitable, format_bytes, warn
+from fastai_mpt.core.scopes import assigned
 from fastai_mpt.core.tensors import batch_size, elements, is_transformed, storage_bytes
 from fastai_mpt.memory.logits import LeanLogits
 from fastai_mpt.memory.parts import BATCH_STATISTICS, Parts, has_batch_statistics
@@ -84,8 +84,8 @@ class Recomputing:
         warn(f"to_mpt: no block is recomputed, since {obstacle}.")
         raise Again
 
-# %% ../../nbs/memory/ceiling.ipynb #df625c58
-class Saving(Patched):
+# %% ../../nbs/memory/ceiling.ipynb #76700b36
+class Saving:
     "The batches of `learn` on the tape, and under the ceiling of `plan`"
 
     def __init__(self, learn: Learner, plan: Plan, known: Recomputing, parts: Parts) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/logits.ipynb #3f7d2ad6
+# %% ../../nbs/memory/logits.ipynb #17f1551c
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +17,7 @@ from fastcore.basics import patch, patch_to
 from torch import Tensor
 
 from fastai_mpt.core.device import has_queue
-from fastai_mpt.core.scopes import Mode, Patched
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import HALF_TYPES, call_plainly, is_transformed, map_tensors, plain
 from fastai_mpt.memory.tape import Tape, unpack
 
@@ -84,8 +84,8 @@ def _is_large(output: Tensor) -> bool:
     is_wide = output.ndim > 1 and output.numel() >= LARGE and output.shape[-1] >= 1024
     return output.dtype in HALF_TYPES and is_wide and output.requires_grad and output.is_contiguous()
 
-# %% ../../nbs/memory/logits.ipynb #08d43f3f
-class LeanLogits(Mode, Patched):
+# %% ../../nbs/memory/logits.ipynb #ce5abbc6
+class LeanLogits(Mode):
     "While entered, large calls of `F.cross_entropy` go chunk by chunk"
 
     def __init__(self, tape: Tape) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/parts.ipynb #847a5b0c
+# %% ../../nbs/memory/parts.ipynb #7bf7ebf8
 import math
 from collections.abc import Callable
 from functools import partial
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.layers import HOOK_TABLES, unwrap, weights_of
-from fastai_mpt.core.messages import Unsuitable, add_advice, clear_frames, first_line, warn
-from fastai_mpt.core.scopes import Again, Patched, assigned
-from fastai_mpt.core.snapshot import RandomState, Snapshot, Untouched, map_state
+from fastai_mpt.core.messages import Again, Unsuitable, add_advice, clear_frames, first_line, warn
+from fastai_mpt.core.scopes import assigned
+from fastai_mpt.core.snapshot import Backup, RandomState, Snapshot, Untouched, map_state
 from fastai_mpt.core.tensors import batch_size, floats_in, is_batch_first, map_tensors, noise, plain, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan, Source
@@ -65,7 +65,7 @@ def _results(model: nn.Module, outputs: list[Tensor]) -> list[Tensor]:
         outputs = [*outputs, torch.stack(sizes)] if sizes else outputs
     return [y.detach().float().nan_to_num(0, 0, 0) for y in outputs]
 
-# %% ../../nbs/memory/parts.ipynb #d936bcf4
+# %% ../../nbs/memory/parts.ipynb #b99fd565
 BATCH_STATISTICS = "BatchNorm takes its statistics from each part, which changes the result"
 
 
@@ -74,34 +74,34 @@ def has_batch_statistics(modules: list[nn.Module]) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training for module in modules)
 
 
-def _evident_effect(untouched: Untouched, xb: tuple) -> tuple[Any, str | None]:
+def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, str | None]:
     "The model's output on the whole of `xb`, and what parts would change, as far as that pass shows"
-    modules, rows = list(untouched.model.modules()), batch_size(xb)
+    modules, rows = list(model.modules()), batch_size(xb)
     before, state = _attributes(modules), Snapshot(modules).capture()
-    with untouched.writes:
-        output = untouched.model(*map_tensors(torch.clone, xb))
+    with backup.writes:
+        output = model(*map_tensors(torch.clone, xb))
     if any(rows in tensor.shape for key, tensor in _attributes(modules).items() if key not in before):
         raise Unsuitable("it keeps recurrent state or activations for each sample")
     if not all(tensor.ndim and len(tensor) == rows for tensor in tensors_in(output)):
         raise Unsuitable("its outputs are not one for each sample")
     if has_batch_statistics(modules):
         return output, BATCH_STATISTICS
-    if state.has_changed() or untouched.writes.written:
+    if state.has_changed() or backup.writes.written:
         return output, "what the model keeps or updates in `forward` comes from each part, which changes the result"
     effects, inner = [], {id(getattr(module, name)) for module in modules[1:] for name in HOOK_TABLES}
-    if untouched.random.has_drawn():
+    if backup.random.has_drawn():
         effects.append("dropout draws other masks than for the whole batch, which changes the result")
-    if any(id(table) in inner for table, _ in untouched.hooks.watchers):
+    if any(id(table) in inner for table, _ in backup.hooks.watchers):
         effects.append("hooks on layers see one part at a time")
     return output, ", and ".join(effects) or None
 
-# %% ../../nbs/memory/parts.ipynb #32b1bf85
+# %% ../../nbs/memory/parts.ipynb #a0ad79aa
 def _effect(model: nn.Module, xb: tuple, is_eval: bool) -> str | None:
     with Untouched(model) as untouched:
         if is_eval:
             model.eval()
         fewest = _fewest_rows(list(model.modules()))
-        output, effect = _evident_effect(untouched, xb)
+        output, effect = _evident_effect(model, untouched.backup, xb)
         if effect:
             return effect
         whole = _results(model, floats_in(output))
@@ -132,8 +132,8 @@ def effect_of_parts(learn: Learner, rows: int, is_eval: bool = False) -> str | N
             clear_frames(error)
         rows //= 2
 
-# %% ../../nbs/memory/parts.ipynb #a59bb8c1
-class Parts(Patched):
+# %% ../../nbs/memory/parts.ipynb #d98b82d0
+class Parts:
     "Runs the model of one Learner on a few samples at a time"
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/tape.ipynb #0be85366
+# %% ../../nbs/memory/tape.ipynb #b956fb3b
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,7 +25,8 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_map
 
-from fastai_mpt.core.scopes import Patched, aside, assigned, is_aside
+from fastai_mpt.core.device import generator_state, set_generator_state
+from fastai_mpt.core.scopes import aside, assigned, is_aside
 from fastai_mpt.core.tensors import SCALARS, storage_bytes, storages_in, tensors_in
 from fastai_mpt.memory.blocks import Box, Call, Place, Saved, TapeBlock, TapeBlocks, Value, form_of, results_of, whole
 
@@ -60,7 +61,7 @@ def _kind(op: Any) -> _Kind:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
-# %% ../../nbs/memory/tape.ipynb #0dce3e07
+# %% ../../nbs/memory/tape.ipynb #aaed1f7f
 def _is_plain(tensor: Tensor) -> bool:
     "Whether `tensor` is no more than its memory and its strides"
     is_dense = tensor.layout is torch.strided and not (
@@ -72,16 +73,13 @@ def _is_plain(tensor: Tensor) -> bool:
 def _random_state(args: tuple, kwargs: dict, given: list[Tensor]) -> tuple[tuple[Callable, Callable], Tensor]:
     "The functions that get and set the state of an operation's generator, and that state; `given` are its tensors"
     generator = next((a for a in (*args, *kwargs.values()) if type(a) is torch.Generator), None)
-    device = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
-    if generator is not None or device.type == "cpu":
-        generator = generator or torch.default_generator
+    if generator is not None:
         return (generator.get_state, generator.set_state), generator.get_state()
-    backend = torch.get_device_module(device)
-    get_state = partial(backend.get_rng_state, device)
-    return (get_state, lambda state: backend.set_rng_state(state, device)), get_state()
+    device = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
+    return (partial(generator_state, device), partial(set_generator_state, device)), generator_state(device)
 
-# %% ../../nbs/memory/tape.ipynb #022b29e0
-class Tape(TorchDispatchMode, Patched):
+# %% ../../nbs/memory/tape.ipynb #5f61ecaa
+class Tape(TorchDispatchMode):
     "While entered, knows the value in each piece of memory"
 
     def __init__(self) -> None:
@@ -175,8 +173,8 @@ def unpack(saved: Saved | Tensor) -> Tensor:
             saved.block = None
         return saved.place.within(box.tensor).detach()
 
-# %% ../../nbs/memory/tape.ipynb #ed8f5bee
-class TapedPass(Patched):
+# %% ../../nbs/memory/tape.ipynb #7909c8e4
+class TapedPass:
     "One forward pass on `tape`. With `cuts`, in as many blocks as need least memory"
 
     def __init__(self, tape: Tape, room: float = 0, cuts: bool = True) -> None:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/hand_written.ipynb #abb90f14
+# %% ../../nbs/shadow/hand_written.ipynb #fdc21e4d
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,13 +19,11 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fastai_mpt.computation import Computation
-from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import stock_forward, weights_of
-from fastai_mpt.core.scopes import Patched
-from fastai_mpt.core.snapshot import RandomState, Snapshot
+from fastai_mpt.core.snapshot import Backup, RandomState
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, widen
 
-# %% ../../nbs/shadow/hand_written.ipynb #054a7f41
+# %% ../../nbs/shadow/hand_written.ipynb #e9e65214
 GRADIENT_LIMIT = 0.25  # a layer that holds its own activation function can be a few percent off
 
 
@@ -38,7 +36,7 @@ class AlikeLayers:
     inputs: tuple[tuple, dict]
 
 
-class HandWritten(Patched):
+class HandWritten:
     "The hand-written backward passes in the graph of one forward pass"
 
     def __init__(self) -> None:
@@ -112,29 +110,28 @@ def _gradients(run: Callable, inputs: tuple, weights: list, in_backward: Callabl
         found = iter(torch.autograd.grad(outputs, wanted, directions, materialize_grads=True))
     return [[next(found).to_dense() for _ in group] for group in sources]
 
-# %% ../../nbs/shadow/hand_written.ipynb #91d9edfd
+# %% ../../nbs/shadow/hand_written.ipynb #9c196a1c
 def gradient_error(computation: Computation, module: nn.Module, inputs: tuple[tuple, dict]) -> float:
     "How far the gradients of `module` under `computation` are from fp32's: 0 if unknown, infinite if they fail"
     weights = [p for p in weights_of(module) if p.dtype == torch.float32 and p.requires_grad]
-    state, random = Snapshot(module.modules(), thorough=True).capture(), RandomState(computation.device)
-    hooks, results = ModelHooks(module.modules()), list[list[list[Tensor]]]()
-    runs = [
-        (stock_forward(module), map_tensors(Tensor.contiguous, widen(inputs)), weights, nullcontext),
-        (partial(computation.in_precision, None, module, module.forward), inputs, weights, computation.backward),
-    ]
-    for run in runs:
-        with ExitStack() as undo:
-            for step in (state.restore, random.restore, hooks.unmute):
-                undo.callback(step)
-            hooks.mute()
-            try:
-                results.append(_gradients(*run))  # type: ignore[arg-type]
-            except Exception:
-                return math.inf if results else 0.0
-    # Whether fp16's range is enough depends on the loss scale, which is the step's business.
-    if computation.plan.precision != "fp16" and all_finite(results[0]) and not all_finite(results[1]):
+    backup = Backup(list(module.modules()), computation.device)
+
+    def gradients(run: Callable, inputs: tuple, in_backward: Callable) -> list[list[Tensor]] | None:
+        with backup, suppress(Exception):
+            backup.hooks.mute()
+            return _gradients(run, inputs, weights, in_backward)
+        return None
+
+    exact = gradients(stock_forward(module), map_tensors(Tensor.contiguous, widen(inputs)), nullcontext)
+    if exact is None:
+        return 0.0
+    planned = gradients(partial(computation.in_precision, None, module, module.forward), inputs, computation.backward)
+    if planned is None:
         return math.inf
-    return max([0.0, *(error for error in map(_distance, results[1], results[0]) if not math.isnan(error))])
+    # Whether fp16's range is enough depends on the loss scale, which is the step's business.
+    if computation.plan.precision != "fp16" and all_finite(exact) and not all_finite(planned):
+        return math.inf
+    return max([0.0, *(error for error in map(_distance, planned, exact) if not math.isnan(error))])
 
 # %% ../../nbs/shadow/hand_written.ipynb #936242de
 def _are_finite(gradients: tuple) -> Tensor | None:

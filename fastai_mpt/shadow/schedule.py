@@ -5,25 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/schedule.ipynb #2acbab9e
+# %% ../../nbs/shadow/schedule.ipynb #ed9f9cf3
 import math
 
 import torch
+from fastai.learner import Learner
+from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.device import Download
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.tensors import elements, tensors_in
+from fastai_mpt.core.tensors import elements, is_dense, tensors_in
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/shadow/schedule.ipynb #d20d7f8a
+# %% ../../nbs/shadow/schedule.ipynb #bbc8735a
 class Reach:
     "The size of the inputs `xb`, and the largest magnitude in each; making one does not wait for the device"
 
     def __init__(self, xb: tuple) -> None:
         self.xb = xb
         with torch._C.DisableTorchFunctionSubclass():
-            dense = [t.detach() for t in tensors_in(xb) if t.layout == torch.strided and not t.is_nested and t.numel()]
+            dense = [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel()]
             numbers = [t for t in dense if t.dtype.is_signed and not t.is_complex()]
             ends = [end.to(numbers[0].device, torch.float32) for t in numbers for end in (t.amin(), t.amax())]
         self.download = Download(torch.stack(ends) if ends else torch.zeros(0))
@@ -39,7 +41,7 @@ class Reach:
         peaks = [max(-low, high) for low, high in zip(ends[::2], ends[1::2], strict=True)]
         return [elements(self.xb), *(peak if math.isfinite(peak) else 0.0 for peak in peaks)]
 
-# %% ../../nbs/shadow/schedule.ipynb #8ad292d4
+# %% ../../nbs/shadow/schedule.ipynb #39322d17
 class Schedule:
     "What the shadow has seen of one Learner"
 
@@ -49,7 +51,7 @@ class Schedule:
         self.expects_infinity = False  # in the outputs: fp32 gives it too, and batches have trained all the same
         self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
-    def is_due(self, training: bool, plan: Plan, reach: Reach | None) -> bool:
+    def is_due(self, training: bool, plan: Plan, reach: Reach | None = None) -> bool:
         "Whether a batch has to be watched; without a `reach`, for its plan alone"
         if (seen := self.seen.get((training, plan.rounding))) is None:
             return True
@@ -66,20 +68,62 @@ class Schedule:
         "Have the next batch of that kind watched"
         self.seen = {key: figures for key, figures in self.seen.items() if key[0] != training}
 
-    def predictions_are_stale(self, model: nn.Module, steps: int, is_final: bool) -> bool:
-        "Whether the steps have doubled or, before final predictions, the weights have moved much; notes it if so"
-        is_stale = steps - self.steps >= max(200, self.steps)
-        if not (is_stale or is_final):
-            return False
-        sizes, before = _sizes(model), self.sizes
-        if is_stale or before.shape != sizes.shape or ((sizes - before).abs() > 0.5 * before + 0.1).any():
-            self.steps, self.sizes = steps, sizes
-        return self.sizes is sizes
-
-
+# %% ../../nbs/shadow/schedule.ipynb #0fee6cfc
 @torch.no_grad()
 def _sizes(model: nn.Module) -> Tensor:
     "The root mean square of each weight"
     weights: list[Tensor] = [p for p in weights_of(model) if p.is_floating_point() and p.numel()]
     norms = torch.stack([norm.float().to(weights[0].device) for norm in torch._foreach_norm(weights)]).cpu()
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
+
+
+@patch
+def predictions_are_stale(self: Schedule, model: nn.Module, steps: int, is_final: bool) -> bool:
+    "Whether the next validation has to be watched; notes it if so"
+    has_doubled = steps - self.steps >= max(200, self.steps)
+    if not (has_doubled or is_final):
+        return False
+    sizes, before = _sizes(model), self.sizes
+    has_moved = before.shape != sizes.shape or bool(((sizes - before).abs() > 0.5 * before + 0.1).any())
+    if has_doubled or has_moved:
+        self.steps, self.sizes = steps, sizes
+    return has_doubled or has_moved
+
+# %% ../../nbs/shadow/schedule.ipynb #7aae52a5
+class Reaches:
+    "Those of the batches of one epoch or validation of `learn`"
+
+    def __init__(self, schedule: Schedule, learn: Learner) -> None:
+        self.schedule, self.learn = schedule, learn
+        self.present: Reach | None = None
+        self.upcoming: Reach | None = None  # of a batch that was fetched early
+        self.unread: list[Reach] = []  # that were still on the device when their batches began
+
+    def begin_batch(self, plan: Plan, may_wait: bool) -> bool:
+        "Whether the batch that the Learner holds is already known to be due"
+        measured, self.upcoming = self.upcoming, None
+        if self.learn.training:
+            self.unread = []
+        if plan.precision == "fp32":
+            self.present = None
+            return self._is_due(plan, None)
+        self.present = measured or Reach(self.learn.xb)
+        if may_wait or self.present.has_arrived:
+            return self._is_due(plan, self.present)
+        self.unread = [old for old in self.unread if not old.has_arrived or self._is_due(plan, old)]
+        self.unread.append(self.present)
+        return self._is_due(plan, None)
+
+    def was_due(self, plan: Plan) -> bool:
+        "After a wait: whether the present batch should have been watched"
+        if not self.unread or self.unread[-1] is not self.present:
+            return False
+        return self._is_due(plan, self.unread.pop())
+
+    def furthest_missed(self, plan: Plan) -> Reach | None:
+        "At the end: the furthest of those that should have been watched"
+        due = [reach for reach in self.unread if self._is_due(plan, reach)]
+        return max(due, key=lambda reach: max(reach.get()[1:], default=0), default=None)
+
+    def _is_due(self, plan: Plan, reach: Reach | None) -> bool:
+        return self.schedule.is_due(self.learn.training, plan, reach)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/twins.ipynb #fe805960
+# %% ../../nbs/shadow/twins.ipynb #e52f8da9
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -23,17 +23,26 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastai_mpt.core.scopes import Mode, Patched, aside, is_aside
+from fastai_mpt.core.device import generator_state
+from fastai_mpt.core.scopes import Mode, aside, is_aside
 from fastai_mpt.core.snapshot import SMALL, written_by
-from fastai_mpt.core.tensors import HALF_TYPES, is_transformed, map_tensors, storages_in, tensors_in
+from fastai_mpt.core.tensors import (
+    HALF_TYPES,
+    is_dense,
+    is_transformed,
+    map_tensors,
+    storages_in,
+    tensors_in,
+    versions_of,
+)
 
-# %% ../../nbs/shadow/twins.ipynb #3b67ce28
+# %% ../../nbs/shadow/twins.ipynb #9b9a2a35
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _WIDENED: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.is_floating_point() and is_dense(tensor)
 
 
 def _may_repeat(function: Callable, kwargs: dict) -> bool:
@@ -50,16 +59,8 @@ def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
     return layers > 1 and dropout > 0 and training
 
 
-def _generator_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
 def _are_logits(result: Tensor, argument: Tensor) -> bool:
     return result.ndim > 1 and result.shape[-1] >= 1024 and result.numel() > 8 * argument.numel()
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 # %% ../../nbs/shadow/twins.ipynb #52b79e0d
 class Twins:
@@ -122,8 +123,8 @@ class Twins:
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #d5fbdf5e
-class Shadow(Mode, Patched):
+# %% ../../nbs/shadow/twins.ipynb #133376ad
+class Shadow(Mode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
@@ -159,16 +160,16 @@ class Shadow(Mode, Patched):
             for target in written if is_rounded else ():
                 if _is_plain_float(target) and self.twins.get(target) is None:
                     self.twins.table[target] = target.detach().to(torch.float32, copy=True)
-            versions, random = _versions(given), _generator_state(self.device)
+            versions, random = versions_of(given), generator_state(self.device)
         result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction(), aside():
-            written += [t for t, old, new in zip(given, versions, _versions(given), strict=True) if old != new]
+            written += [t for t, old, new in zip(given, versions, versions_of(given), strict=True) if old != new]
             made = tensors_in(result)
             if getattr(function, "__name__", "") == "__set__":  # as in `weight.data = ...`
                 self.twins.table.pop(args[0], None)
             elif is_rounded or any(tensor.dtype in HALF_TYPES for tensor in made):
                 if any(tensor.is_floating_point() or tensor.is_complex() for tensor in made + written):
-                    has_drawn = not torch.equal(random, _generator_state(self.device))
+                    has_drawn = not torch.equal(random, generator_state(self.device))
                     has_drawn = has_drawn or _is_rnn_with_dropout(function, args)
                     self._follow(function, args, kwargs, given, made, written, has_drawn)
         return result

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/shadow/watch.ipynb #9049d12a
+# %% ../../nbs/shadow/watch.ipynb #946a247b
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -20,9 +20,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.computation import Computation
 from fastai_mpt.core.layers import Wrappers, has_matrix, python_layers, weights_of, within
-from fastai_mpt.core.scopes import Patched, aside
+from fastai_mpt.core.scopes import aside
 from fastai_mpt.core.snapshot import SMALL, CopyOnWrite
-from fastai_mpt.core.tensors import floats_in, is_transformed, plain, tensors_in
+from fastai_mpt.core.tensors import floats_in, is_dense, is_transformed, plain, tensors_in
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.twins import Shadow, saving_aliases
 
@@ -130,8 +130,8 @@ def _figures(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
         pair = torch.where(is_comparable, errors(sampled(tensor, count), sampled(twin, count)), math.inf)
     return [*pair, soundness, torch.full_like(soundness, twin is not None)]
 
-# %% ../../nbs/shadow/watch.ipynb #4cc7cd9f
-class Watch(Patched):
+# %% ../../nbs/shadow/watch.ipynb #d3c3d4d2
+class Watch:
     "One forward pass under `computation`, with the shadow"
 
     def __init__(self, computation: Computation, keeps_aliases: bool = True) -> None:
@@ -165,7 +165,7 @@ class Watch(Patched):
             stack.enter_context(self.writes)
             return self._layer("", computation.model, call)
 
-# %% ../../nbs/shadow/watch.ipynb #14086641
+# %% ../../nbs/shadow/watch.ipynb #cd07ee3e
 @patch_to(Watch)
 def _layer(self: Watch, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     if is_transformed():
@@ -201,8 +201,7 @@ def _note_values(self: Watch, name: str, is_entering: bool, value: Any) -> None:
 @patch
 def _places(self: Watch, tensors: list[Tensor], count: int) -> list[int]:
     "Where the `_figures` of those of `tensors` are that can have any"
-    dense = [t for t in tensors if t.layout == torch.strided and not t.is_nested and t.numel()]
-    tensors = [t for t in dense if t.device == self.computation.device]
+    tensors = [t for t in tensors if is_dense(t) and t.numel() and t.device == self.computation.device]
     for tensor in tensors:
         if self.places.get(tensor, (0, 0))[1] < count:
             self.places[tensor] = self._add(*_figures(tensor, self.shadow.twins.get(tensor), count)), count

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/cache.ipynb #33a39ae2
+# %% ../../nbs/speed/cache.ipynb #d79c05b9
 import mmap
 import multiprocessing
 import os
@@ -22,8 +22,6 @@ import numpy as np
 import torch
 from fastcore.basics import patch
 from PIL import Image, ImageFile
-
-from fastai_mpt.core.scopes import Patched
 
 # %% ../../nbs/speed/cache.ipynb #a12edd4f
 BLOCK = 2**26  # bytes
@@ -122,11 +120,11 @@ class Cache:
 
 CACHE = Cache()
 
-# %% ../../nbs/speed/cache.ipynb #9fc618fc
+# %% ../../nbs/speed/cache.ipynb #8f7ed891
 KEEPS, CALLS, HITS, TURNED_AWAY = range(4)
 
 
-class Visit(Patched):
+class Visit:
     "The use that some batches of `fit` make of `cache`, which may hold `limit` bytes"
 
     def __init__(self, cache: Cache, fit: int, limit: int, workers: int = 0, keeps: bool = True) -> None:

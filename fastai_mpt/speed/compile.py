@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/compile.ipynb #89304313
+# %% ../../nbs/speed/compile.ipynb #6315d191
 import time
 from collections.abc import Callable
 from itertools import count
@@ -19,7 +19,6 @@ from torch import nn
 
 from fastai_mpt.core.messages import first_line, say, warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.plan import Plan
 
@@ -30,8 +29,8 @@ _NUMBERS = count()
 def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
-# %% ../../nbs/speed/compile.ipynb #d0ecaf5a
-class Compiler(Patched):
+# %% ../../nbs/speed/compile.ipynb #0a8b5ba4
+class Compiler:
     "The compiled form of one Learner's model"
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/fused_step.ipynb #9241da4f
+# %% ../../nbs/speed/fused_step.ipynb #bbdf61aa
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,8 +19,8 @@ from fastai import optimizer as stock
 from torch import Tensor
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
+from fastai_mpt.core.callbacks import is_fastais
 from fastai_mpt.core.messages import warn
-from fastai_mpt.core.scopes import is_fastais
 from fastai_mpt.core.tensors import laid_out_like
 from fastai_mpt.plan import Plan
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph.ipynb #7be224dd
+# %% ../../nbs/speed/graph.ipynb #6e063db1
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import has_room_to_double
 from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.messages import first_line, say
-from fastai_mpt.core.scopes import Patched, learner_device, uninterrupted
+from fastai_mpt.core.scopes import uninterrupted
 from fastai_mpt.core.tensors import tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
@@ -27,7 +28,7 @@ from fastai_mpt.speed.graph_capture import RECORDERS, CannotReplay, collection_p
 from fastai_mpt.speed.graph_purity import outline
 from fastai_mpt.speed.graph_recording import Recording, Subject
 
-# %% ../../nbs/speed/graph.ipynb #b9e404f2
+# %% ../../nbs/speed/graph.ipynb #6fe7a9e3
 @dataclass
 class Tally:
     "How the batches of one epoch or validation ran"
@@ -41,7 +42,7 @@ class Tally:
         return f"{counts}; {self.obstacle}" if self.obstacle else counts
 
 
-class Replay(Patched):
+class Replay:
     "Runs the model of `subject` from a recording where that is possible, and may take over the `earlier` epoch's"
 
     def __init__(self, subject: Subject, tally: Tally, earlier: "Replay | None" = None) -> None:
@@ -143,8 +144,8 @@ def _obstacle(learn: Learner, plan: Plan) -> str | None:
         return f"there are fewer than {needed} batches"
     return None
 
-# %% ../../nbs/speed/graph.ipynb #df3a9a57
-class CudaGraph(Patched):
+# %% ../../nbs/speed/graph.ipynb #4b0a0d9c
+class CudaGraph:
     "One Learner's use of graphs"
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_purity.ipynb #ecd2ffa8
+# %% ../../nbs/speed/graph_purity.ipynb #1ed997d9
 import dis
 import inspect
 from collections.abc import Iterable, Iterator
@@ -23,12 +23,19 @@ from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
-from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, TORCH_OWN, WrappedForward, layer_label, wraps_the_same
-from fastai_mpt.core.scopes import Patched
+from fastai_mpt.core.layers import (
+    GLOBAL_HOOKS,
+    HOOK_TABLES,
+    MODULE_TABLES,
+    TORCH_OWN,
+    WrappedForward,
+    layer_label,
+    wraps_the_same,
+)
 from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
 from fastai_mpt.speed.graph_capture import CannotReplay
 
-# %% ../../nbs/speed/graph_purity.ipynb #e7cfbb37
+# %% ../../nbs/speed/graph_purity.ipynb #64a2381c
 _LIBRARIES = {
     "torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt", "einops", "numpy",
     "abc", "builtins", "collections", "contextlib", "functools", "itertools", "math", "operator", "_operator",
@@ -39,7 +46,6 @@ _EFFECTS = {
     "random", "manual_seed", "set_rng_state", "fork_rng",
 }  # fmt: skip
 _CONSTANTS = (type(None), int, float, str, bytes, slice, range, Enum, torch.dtype, torch.device)
-WATCHED_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 
 
 def _is_library(module_name: Any) -> bool:
@@ -52,8 +58,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
 
-# %% ../../nbs/speed/graph_purity.ipynb #b74c5d4f
-class _Reader(Patched):
+# %% ../../nbs/speed/graph_purity.ipynb #5f33cae3
+class _Reader:
     "Reads all the code that a model can reach"
 
     def __init__(self, model: nn.Module) -> None:
@@ -179,10 +185,10 @@ def check_purity(model: nn.Module) -> bool:
         raise CannotReplay(f"{reader.names[name]} uses the attribute {name!r}, whose changes cannot be seen")
     return not reader.names
 
-# %% ../../nbs/speed/graph_purity.ipynb #1921c557
+# %% ../../nbs/speed/graph_purity.ipynb #20b361ba
 Slot = tuple[dict, Any]  # a table and a key
 _RNN_CACHES = ("_flat_weights", "_flat_weight_refs")  # an RNN rebuilds these whenever a weight is replaced
-_UNWATCHED = {*_RNN_CACHES, *TORCH_OWN} - set(WATCHED_TABLES)
+_UNWATCHED = {*_RNN_CACHES, *TORCH_OWN} - set(MODULE_TABLES)
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -197,12 +203,12 @@ def outline(value: Any) -> tuple:
         return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
     raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
 
-# %% ../../nbs/speed/graph_purity.ipynb #fae436d6
+# %% ../../nbs/speed/graph_purity.ipynb #84bd491a
 def _may_hold_tensors(value: Any) -> bool:
     return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 
 
-class Settings(Patched):
+class Settings:
     "The attributes of `owners` as they are now, except for the `free` ones"
 
     def __init__(self, owners: Iterable[Any], free: Iterable[Slot] = ()) -> None:
@@ -271,18 +277,13 @@ def hold(self: Settings) -> bool:
     same = len(values) == len(self.values) and all(map(is_, values, self.values))
     return same and not any(self.empty) and self.tensors_in_place()
 
-# %% ../../nbs/speed/graph_purity.ipynb #e99a9193
-@patch
-def _compared(self: Settings) -> list[tuple[Any, Any]]:
-    # Most tables are empty ones for hooks. They need no copy.
-    return self.saved + [(table, {}) for table in self.empty if table]
-
-
+# %% ../../nbs/speed/graph_purity.ipynb #99a9cc4e
 @patch
 def replaced(self: Settings) -> list[tuple[Slot, Any]]:
     "The attributes that have been given new values, each with its old one"
     found = []
-    for table, saved in self._compared():
+    # Most tables are empty ones for hooks. They need no copy.
+    for table, saved in self.saved + [(table, {}) for table in self.empty if table]:
         if isinstance(table, dict) and table.keys() == saved.keys():
             keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
             found += [((table, key), saved[key]) for key in keys]
@@ -299,19 +300,3 @@ def hold_but_for_wrappers(self: Settings) -> bool:
     except CannotReplay:
         return False
     return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
-
-# %% ../../nbs/speed/graph_purity.ipynb #1fa5a897
-def _entries(table: Any) -> Iterable[Any]:
-    return chain(table, table.values()) if isinstance(table, dict) else table
-
-
-@patch
-def restore(self: Settings) -> None:
-    "Put every attribute back"
-    for table, saved in self._compared():
-        if len(table) != len(saved) or not all(map(is_, _entries(table), _entries(saved))):
-            table.clear()
-            if isinstance(table, list):
-                table.extend(saved)
-            else:
-                table.update(saved)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_recording.ipynb #deb62514
+# %% ../../nbs/speed/graph_recording.ipynb #4659cef8
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from fastai_mpt.core.gradients import upstream
 from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import tensors_named
-from fastai_mpt.core.scopes import Patched, assigned
-from fastai_mpt.core.snapshot import RandomState, Snapshot
+from fastai_mpt.core.scopes import assigned
+from fastai_mpt.core.snapshot import Backup, RandomState, Snapshot
 from fastai_mpt.core.tensors import laid_out_like, map_tensors, plain, tensors_in
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
 from fastai_mpt.speed.graph_purity import Settings, Slot, check_purity, outline
 
-# %% ../../nbs/speed/graph_recording.ipynb #99ce9251
+# %% ../../nbs/speed/graph_recording.ipynb #43549e68
 class Subject(NamedTuple):
     "What is recorded"
 
@@ -35,7 +35,7 @@ class Subject(NamedTuple):
     in_backward: Callable[[], AbstractContextManager]
 
 
-class Passes(Patched):
+class Passes:
     "The passes of `forward`, which computes the model of `subject`, as functions of tensors"
 
     def __init__(self, subject: Subject, forward: Callable, device: torch.device) -> None:
@@ -77,28 +77,14 @@ def gradients(self: Passes, results: list[Tensor], weights: list[Tensor], arrivi
         raise CannotReplay("the model has sparse gradients")
     return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
 
-# %% ../../nbs/speed/graph_recording.ipynb #ee193a21
+# %% ../../nbs/speed/graph_recording.ipynb #8dab4133
 @patch
-@contextmanager
-def leaving_no_trace(self: Passes) -> Iterator[Callable[[], None]]:
-    "Undo what the passes in the block write; gives a function that does so in between"
+def backup(self: Passes) -> Backup:
+    "Of what the passes write"
+    model = self.subject.model
     # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
-    constants = [
-        tensor for tensor in self.subject.model.state_dict(keep_vars=True).values() if not tensor.requires_grad
-    ]
-    settings = Settings(self.owners)
-    state = Snapshot(self.owners, [*self.written, *constants]).capture()
-    random = RandomState(self.device)
-
-    def rewind() -> None:
-        state.restore()
-        settings.restore()
-        random.restore()
-
-    try:
-        yield rewind
-    finally:
-        rewind()
+    constants = [tensor for tensor in model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
+    return Backup(list(model.modules()), self.device, own_hooks(model), [*self.written, *constants])
 
 # %% ../../nbs/speed/graph_recording.ipynb #72f8a49c
 _COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
@@ -216,8 +202,8 @@ class _Graphs:
         if any(self.differentiable):
             self.backward, self.gradients = recorder.record(lambda: passes.gradients(live, weights, self.arriving))
 
-# %% ../../nbs/speed/graph_recording.ipynb #ba9c9336
-class Recording(Patched):
+# %% ../../nbs/speed/graph_recording.ipynb #444b3c16
+class Recording:
     "The passes of `forward(*inputs)`, which computes the model of `subject`"
 
     def __init__(self, recorder: GraphRecorder, subject: Subject, forward: Callable, inputs: tuple) -> None:
@@ -230,9 +216,9 @@ class Recording(Patched):
         self.shortfall: str | None = None  # why a backward pass had to run in Python
         with _aliased(subject.model) as aliases:
             leaves = [aliases[weight] for weight in self.weights]
-            with passes.leaving_no_trace() as rewind:
+            with passes.backup() as backup:
                 recorder.warm_up(lambda: passes.check(map_tensors(torch.clone, inputs), leaves))
-                rewind()
+                backup.restore()
                 self.given = map_tensors(lambda tensor: tensor.detach().clone(), (inputs, passes.carried_values()))
                 self.graphs: _Graphs | None = _Graphs(recorder, passes, self.given, leaves, self.state)
         self.settings = Settings(passes.owners, passes.carried)
@@ -272,7 +258,7 @@ def resume(self: Recording, subject: Subject, forward: Callable) -> bool:
     self.settings = Settings(passes.owners, passes.carried)
     return self.is_current()
 
-# %% ../../nbs/speed/graph_recording.ipynb #0239f91a
+# %% ../../nbs/speed/graph_recording.ipynb #f287fb1c
 @patch
 def backward(self: Recording, step: "_Step", arriving: tuple, given: Callable[[], tuple]) -> Iterable[Tensor | None]:
     "The weights' gradients, from those `arriving` at the results of `step`"
@@ -302,7 +288,7 @@ def _backward_in_python(self: Recording, random: Tensor, given: tuple, arriving:
     passes = self.passes
     inputs, carried = given
     create_graph = torch.is_grad_enabled()
-    with passes.leaving_no_trace(), torch.enable_grad():
+    with passes.backup(), torch.enable_grad():
         self.generator.set_state(random)
         self.state.restore_values()
         passes.carry(carried)

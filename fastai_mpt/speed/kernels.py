@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/kernels.ipynb #494c9aeb
+# %% ../../nbs/speed/kernels.ipynb #c26c3bfb
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, TypeGuard
@@ -16,8 +16,9 @@ from fastai.learner import Learner
 from fastcore.basics import defaults
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.layers import own_forward, stock_forward
-from fastai_mpt.core.scopes import Mode, Reversible, learner_device
+from fastai_mpt.core.scopes import Mode, Reversible
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
 
 # %% ../../nbs/speed/kernels.ipynb #be9f3d99

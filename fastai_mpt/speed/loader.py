@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/loader.ipynb #60aac674
+# %% ../../nbs/speed/loader.ipynb #07b3d5f4
 import gc
 import multiprocessing
 import os
@@ -23,10 +23,11 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from fastcore.foundation import L
 
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import Timeline, free_host_bytes
 from fastai_mpt.core.messages import format_bytes, say, warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Patched, assigned, learner_device
+from fastai_mpt.core.scopes import assigned
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.cache import CACHE, CALLS, HITS, KEEPS, TURNED_AWAY, VISIT, Visit
@@ -141,11 +142,11 @@ def _why_not_shared(start_method: str) -> str:
         fix += ", or multiprocessing.set_start_method('fork', force=True)"
     return f"workers that are started by {start_method} cannot share it. {fix}."
 
-# %% ../../nbs/speed/loader.ipynb #77fea9f2
+# %% ../../nbs/speed/loader.ipynb #73443767
 _FITS = count(1)
 
 
-class Loader(Patched):
+class Loader:
     "One Learner's use of the process's cache"
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/prefetch.ipynb #04d27d6e
+# %% ../../nbs/speed/prefetch.ipynb #d8056bac
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -17,8 +17,8 @@ from fastcore.basics import patch
 from fastcore.foundation import L
 from fastcore.imports import noop
 
+from fastai_mpt.core.callbacks import is_fastais, is_stock
 from fastai_mpt.core.device import has_queue
-from fastai_mpt.core.scopes import Patched, is_fastais, is_stock
 from fastai_mpt.core.tensors import tensors_in
 
 # %% ../../nbs/speed/prefetch.ipynb #4d98cc6e
@@ -81,8 +81,8 @@ class FetchTimer(Protocol):
 
     def after_fetch(self) -> None: ...
 
-# %% ../../nbs/speed/prefetch.ipynb #bfd700fa
-class Prefetcher(Patched):
+# %% ../../nbs/speed/prefetch.ipynb #00445161
+class Prefetcher:
     "The batches of `loader`, of which the next can be fetched early"
 
     def __init__(self, loader: Iterable[Any], timers: Iterable[FetchTimer] = ()) -> None:

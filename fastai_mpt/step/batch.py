@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/batch.ipynb #e9631edb
+# %% ../../nbs/step/batch.ipynb #254ea1a1
 from dataclasses import replace
 
 from fastai.callback.core import CancelBackwardException, CancelStepException
 
-from fastai_mpt.core.scopes import CANCELS, attributes_kept
+from fastai_mpt.core.callbacks import CANCELS
+from fastai_mpt.core.scopes import attributes_kept
+from fastai_mpt.step.ending import accept, after_problem, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/batch.ipynb #460bcf3f
+# %% ../../nbs/step/batch.ipynb #8425a14e
 def train_batch(epoch: Epoch) -> None:
     "What `Learner._do_one_batch` does in training, as often as it takes"
     learn, attempt = epoch.learn, epoch.begin_batch()
@@ -34,16 +36,16 @@ def train_batch(epoch: Epoch) -> None:
                 epoch.fetch_next()  # while the card works
                 run.check()  # the one wait
         except CANCELS:
-            epoch.end_early(run)
+            end_early(run)
             raise
         except Exception as error:
-            attempt = epoch.after_problem(run, error)  # raises if the batch is dropped, or nothing helps
+            attempt = after_problem(run, error)  # raises if the batch is dropped, or nothing helps
         else:
-            epoch.accept(run)
+            accept(run)
             return epoch.zero_grad()
-    epoch.end_early(run)
+    end_early(run)
 
-# %% ../../nbs/step/batch.ipynb #ed132261
+# %% ../../nbs/step/batch.ipynb #8f6125c6
 def predict_batch(epoch: Epoch) -> None:
     "What `Learner._do_one_batch` does out of training"
     learn, attempt = epoch.learn, epoch.begin_batch()
@@ -56,22 +58,22 @@ def predict_batch(epoch: Epoch) -> None:
                 run.compute_loss()
                 learn("after_loss")
         except CANCELS:
-            epoch.accept(run)
+            accept(run)
             raise
         except Exception as error:
-            attempt = epoch.after_problem(run, error)
+            attempt = after_problem(run, error)
         else:
-            return epoch.accept(run)
+            return accept(run)
 
-# %% ../../nbs/step/batch.ipynb #9bf1fa6f
+# %% ../../nbs/step/batch.ipynb #88cec382
 def watch_again(epoch: Epoch) -> bool:
     "At the end of a validation: whether the shadow disagrees with a batch that it should have watched"
     learn, plan = epoch.learn, epoch.plan
-    due = [reach for reach in epoch.unread_reaches if epoch.schedule.is_due(False, plan, reach)]
-    if not due:
+    missed = epoch.reaches.furthest_missed(plan)
+    if missed is None:
         return False
     with attributes_kept(learn, "xb", "yb", "pred"):
-        learn.xb = max(due, key=lambda reach: max(reach.get()[1:], default=0)).xb
+        learn.xb = missed.xb
         attempt = replace(epoch.begin_batch(), compare=True)
         while True:
             run = BatchRun(epoch, attempt)
@@ -79,8 +81,8 @@ def watch_again(epoch: Epoch) -> bool:
                 run.predict(learn.model, *learn.xb)
                 break
             except Exception as error:
-                attempt = epoch.after_problem(run, error)
+                attempt = after_problem(run, error)
         epoch.before.undo()
         epoch.before.random.restore()
-        epoch.accept(run)
+        accept(run)
     return epoch.plan.rounding != plan.rounding

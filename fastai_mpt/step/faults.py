@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/faults.ipynb #95399481
+# %% ../../nbs/step/faults.ipynb #a2e8d630
 from collections import Counter
 from dataclasses import dataclass
 
@@ -17,11 +17,11 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.layers import LOSS_NETWORKS, layer_label, loss_networks, unwrap, within
 from fastai_mpt.core.messages import NonFiniteError, warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Patched, find_callback
-from fastai_mpt.core.tensors import all_finite, floats_in, tensors_in
+from fastai_mpt.core.tensors import all_finite, floats_in, is_dense, tensors_in
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/step/faults.ipynb #2fdb0ee1
@@ -108,11 +108,11 @@ def backward_fault(model: nn.Module, layer: str | None, scale: float | None) -> 
         what += f", in {layer_label(model, last[0])}; the cause lies there or after it"
     return Fault("backward", what, "Look for a sqrt, log or division at 0.")
 
-# %% ../../nbs/step/faults.ipynb #7dc62a2e
+# %% ../../nbs/step/faults.ipynb #75d8037a
 PATIENCE = 10  # dropped batches in a row before a NonFiniteError
 
 
-class Faults(Patched):
+class Faults:
     "The dropped batches of one fit"
 
     def __init__(self, learn: Learner, on_nonfinite: str) -> None:
@@ -173,12 +173,12 @@ def report(self: Faults, causes: list[str | None]) -> None:
             f"{vars(learn).get('epoch', 0)}. In the last, {self.last.what}.\n{self._fix(self.last)}"
         )
 
-# %% ../../nbs/step/faults.ipynb #18393472
+# %% ../../nbs/step/faults.ipynb #14cb3fd1
 def sums_of_batch(learn: Learner) -> list[list[Tensor]]:
     "Of the inputs, the targets, the predictions and the loss"
     with torch._C.DisableTorchFunctionSubclass():
         parts = floats_in(learn.xb), floats_in(learn.yb), floats_in(learn.pred)[:1], floats_in(learn.loss)
-        return [[t.detach().sum() for t in part if t.layout == torch.strided and not t.is_nested] for part in parts]
+        return [[t.detach().sum() for t in part if is_dense(t)] for part in parts]
 
 
 def explain_validation(learn: Learner, sums: dict[int, list[list[Tensor]]]) -> None:

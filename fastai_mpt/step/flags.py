@@ -47,11 +47,11 @@ class Flags:
         self.loss = self.download.values[3].clone()
         return self
 
-# %% ../../nbs/step/flags.ipynb #ad883e47
+# %% ../../nbs/step/flags.ipynb #320ffcd9
 def _runs_finite(learn: Learner, loss_owners: list, training: bool) -> bool:
     "Whether the model gives finite outputs on the batch, and the loss a finite gradient for them"
     model = unwrap(learn.model)
-    with Untouched(model, loss_owners) as untouched, untouched.writes:
+    with Untouched(model, loss_owners) as untouched, untouched.backup.writes:
         if not training:
             model.eval()
         with torch.no_grad():

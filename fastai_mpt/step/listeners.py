@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/listeners.ipynb #55b77218
+# %% ../../nbs/step/listeners.ipynb #b66f9825
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +20,11 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import CastToTensor, Learner, Recorder
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import BATCH_EVENTS, Scoped, is_stock
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS
-from fastai_mpt.core.scopes import BATCH_EVENTS, Mode, Scoped, is_stock
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.snapshot import written_by
 from fastai_mpt.core.tensors import map_tensors, widen
 

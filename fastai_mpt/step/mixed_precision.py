@@ -5,57 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/mixed_precision.ipynb #247e10ca
+# %% ../../nbs/step/mixed_precision.ipynb #0c99f86b
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from fastai.callback.fp16 import AMPMode, MixedPrecision
-from fastai.callback.hook import HookCallback
-from fastai.callback.mixup import MixHandler
-from fastai.callback.progress import CSVLogger, ProgressCallback
-from fastai.callback.rnn import ModelResetter
 from fastai.callback.schedule import LRFinder
-from fastai.learner import Learner, Recorder
 from fastcore.basics import patch
-from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.callback.loss_scaling import BatchRecord, LossScaling, plot_history
 from fastai_mpt.callback.meters import ThroughputMeter
 from fastai_mpt.computation import Speedups
-from fastai_mpt.core.device import empty_cache
-from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap
+from fastai_mpt.core.callbacks import Scoped, find_callback, is_stock
+from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import (
-    CANCELS,
-    Run,
-    Scoped,
-    attributes_kept,
-    closing_all,
-    find_callback,
-    is_stock,
-    learner_device,
-    uninterrupted,
-)
-from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
+from fastai_mpt.core.scopes import Action, attributes_kept, uninterrupted
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
-from fastai_mpt.shadow.watch import Findings
 from fastai_mpt.speed.prefetch import Prefetcher
 from fastai_mpt.step.batch import predict_batch, train_batch, watch_again
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.faults import Fault, Faults, explain_validation
 from fastai_mpt.step.own_batch import OwnBatch
 from fastai_mpt.step.plans import Plans
+from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 
-# %% ../../nbs/step/mixed_precision.ipynb #f8b11c5e
+# %% ../../nbs/step/mixed_precision.ipynb #bde9ba15
 class AutoMixedPrecision(Scoped, MixedPrecision):
     "The callback behind `to_mpt()`"
 
@@ -67,7 +50,6 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         self.options, self.companions = options, companions  # those callbacks come and go with this one
         self.plans, self.speedups, self.history = Plans(options), Speedups(), list[BatchRecord]()
         self.seen_written: WeakIdKeyDictionary = WeakIdKeyDictionary()  # large tensors that batches have changed
-        self.findings: Findings | None = None  # of the last batch that was compared with fp32
         self.faults: Faults | None = None  # of the running fit, or the last
         self.running: Epoch | None = None
         self.fitting = False
@@ -104,7 +86,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         "Why the last fit last dropped a batch"
         return self.faults.last if self.faults else None
 
-# %% ../../nbs/step/mixed_precision.ipynb #edd95d4e
+# %% ../../nbs/step/mixed_precision.ipynb #493b2e57
 @patch
 def scaling_in(self: AutoMixedPrecision, precision: str | None) -> LossScaling | None:
     "The callback that scales the loss in `precision`, if one does. One that the user added goes first"
@@ -127,96 +109,7 @@ def plot_scale(self: AutoMixedPrecision, ax: Any = None) -> Any:
     "Plot the loss scale and the skipped batches"
     return plot_history(self.history, ax)
 
-
-@patch
-def notes(self: AutoMixedPrecision) -> dict[str, str]:
-    "What compiling, the CUDA graph and the loader's cache did in the last epoch"
-    tally = self.speedups.graph.last
-    notes = {"compile": self.speedups.compiler.note, "cuda_graph": str(tally) if tally.calls else None}
-    return {name: note for name, note in (notes | {"loader": self.speedups.loader.note}).items() if note}
-
-# %% ../../nbs/step/mixed_precision.ipynb #4c0bfbcb
-_ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFinder)
-
-
-def _without_graph(tensor: Tensor) -> Tensor:
-    "A kept activation would hold its whole graph. A view of a weight is part of the model, and has to go on training"
-    is_view_of_weight = tensor._base is not None and tensor._base.is_leaf
-    return tensor.detach() if tensor.grad_fn and not is_view_of_weight else tensor
-
-
-@contextmanager
-def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
-    "After any error or interrupt in the block, leave `learn` and the process as if it had not been running"
-    logger, was_parallel = learn.logger, learn.model is not unwrap(learn.model)
-    loaders, device = getattr(learn.dls, "loaders", None), learner_device(learn)
-    mpt, flags = learn.mpt, {name: vars(learn.mpt)[name] for name in ("fitting", "running")}
-    try:
-        with closing_all(device.type):
-            yield
-    except CANCELS:
-        raise
-    except BaseException:
-        with uninterrupted():
-            if mpt.running and mpt.running is not flags["running"]:  # the interrupt came as the epoch was being closed
-                mpt.running.close()
-            for network in (learn.model, *modules_of(learn.loss_func)):
-                remove_wrappers(network)
-            if is_fit:
-                for callback in learn.cbs:
-                    if isinstance(callback, _ONLY_TIDY_UP):
-                        with suppress(Exception):  # its `before_fit` may not have run
-                            callback("after_fit")
-            vars(mpt).update(flags)
-            vars(learn).update(logger=logger, training=False, loss_grad=None)
-            if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
-                learn.loss_func = mixer.old_lf
-            if learn.model is not unwrap(learn.model) and not was_parallel:  # `distrib_ctx` wraps these for a fit
-                learn.model, learn.dls.loaders = unwrap(learn.model), loaders
-            learn._end_cleanup()
-            owners = [*learn.cbs, *learn.model.modules(), learn.loss_func]
-            map_state(_without_graph, owners)
-            with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
-                empty_cache(device)
-        raise
-
-# %% ../../nbs/step/mixed_precision.ipynb #7c1ec098
-_LOOP_VARIABLES = "cbs recorder training dl n_iter iter xb yb pred loss loss_grad".split()
-
-
-@contextmanager
-def interlude(learn: Learner, validation_context: Callable[[], Any]) -> Iterator[None]:
-    "Run a validation inside a fit, without disturbing the fit"
-    learn.mpt.rest()
-    stock_callbacks = [cb for cb in learn.cbs if type(cb).__module__.startswith("fastai.")]
-    state = Snapshot([*learn.model.modules(), learn.loss_func, *stock_callbacks]).capture()
-    random = RandomState(learner_device(learn))
-    trainable = [(p, p.requires_grad) for p in learn.model.parameters()]  # a GAN switches them to validate
-    staying = [
-        cb for cb in learn.cbs if not (getattr(cb, "remove_on_fetch", False) or isinstance(cb, ProgressCallback))
-    ]
-    try:
-        with attributes_kept(learn, *_LOOP_VARIABLES):
-            learn.cbs = L(list(staying))
-            learn.add_cb(Recorder())
-            with validation_context():
-                added = [cb for cb in learn.cbs.sorted("order") if cb not in staying]
-                _fire(added, "before_fit", "before_epoch")
-                yield
-                _fire(added, "after_epoch", "after_fit")
-    finally:
-        state.restore()
-        random.restore()
-        for p, requires_grad in trainable:
-            p.requires_grad_(requires_grad)
-
-
-def _fire(callbacks: list[Any], *events: str) -> None:
-    for event in events:
-        for callback in callbacks:
-            callback(event)
-
-# %% ../../nbs/step/mixed_precision.ipynb #f464ee82
+# %% ../../nbs/step/mixed_precision.ipynb #3b3f5dce
 @patch
 def refuse_rivals(self: AutoMixedPrecision) -> None:
     "Raise if something else would decide how the model computes"
@@ -232,13 +125,12 @@ def refuse_rivals(self: AutoMixedPrecision) -> None:
 
 
 @patch
-def around_fit(self: AutoMixedPrecision, run: Run) -> None:
+def around_fit(self: AutoMixedPrecision, run: Action) -> None:
     learn, speedups = self.learn, self.speedups
     self.refuse_rivals()
     start, is_search = len(self.history), find_callback(learn, LRFinder)
     self.plans.begin_fit()
-    speedups.graph.card_waited, speedups.parts.exact_in = [], set()
-    speedups.recomputing.seen, speedups.recomputing.no_parts = (0, 0), None
+    speedups.begin_fit()
     self.faults = Faults(learn, self.options.on_nonfinite)
     with recovering(learn, is_fit=True), attributes_kept(self, "fitting"):
         self.fitting = True
@@ -254,7 +146,7 @@ def around_fit(self: AutoMixedPrecision, run: Run) -> None:
                 del self.history[start:]
         self.plans.announce(learn, training=True)
 
-# %% ../../nbs/step/mixed_precision.ipynb #adb6a59b
+# %% ../../nbs/step/mixed_precision.ipynb #66177e4c
 RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose batches this thread runs
 
 
@@ -278,8 +170,7 @@ def _epoch(self: AutoMixedPrecision) -> Iterator[Epoch]:
             RUNNING.set(outer_in_thread)
             epoch.close()
     if self.plan and outer is None:
-        plan = self.speedups.recomputing.described_in(self.plan)
-        self.plans.adopt(self.speedups.loader.described_in(plan), training=True)
+        self.plans.adopt(self.speedups.described_in(self.plan), training=True)
 
 
 @patch
@@ -290,22 +181,22 @@ def rest(self: AutoMixedPrecision) -> None:
 
 
 @patch
-def during_train(self: AutoMixedPrecision, run: Run) -> None:
+def during_train(self: AutoMixedPrecision, run: Action) -> None:
     start = len(self.history)
     with self._epoch():
         run()
     assert self.faults
     self.faults.report([batch.skipped for batch in self.history[start:]])
 
-# %% ../../nbs/step/mixed_precision.ipynb #abf3af2f
+# %% ../../nbs/step/mixed_precision.ipynb #4a08face
 @patch
-def around_validate(self: AutoMixedPrecision, run: Run) -> None:
+def around_validate(self: AutoMixedPrecision, run: Action) -> None:
     with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
         run()
 
 
 @patch
-def during_validate(self: AutoMixedPrecision, run: Run) -> None:
+def during_validate(self: AutoMixedPrecision, run: Action) -> None:
     recorder = vars(self.learn).get("recorder")
     with self._epoch() as epoch:
         run()
@@ -316,7 +207,7 @@ def during_validate(self: AutoMixedPrecision, run: Run) -> None:
     if recorder and epoch.sums and Ranks(self.learn.model).is_first and not math.isfinite(recorder.loss.total):
         explain_validation(self.learn, epoch.sums)
 
-# %% ../../nbs/step/mixed_precision.ipynb #2d04a74e
+# %% ../../nbs/step/mixed_precision.ipynb #98b6416c
 @patch
 def all_batches(self: AutoMixedPrecision) -> None:
     "What `Learner.all_batches` does, with batches that the step can fetch early"
@@ -329,7 +220,7 @@ def all_batches(self: AutoMixedPrecision) -> None:
 
 
 @patch
-def one_batch_for(self: AutoMixedPrecision, own: Run) -> Run:
+def one_batch_for(self: AutoMixedPrecision, own: Action) -> Action:
     "What to run in the place of `own`, which is the Learner's `_do_one_batch`"
     learn, epoch = self.learn, self.running
     if epoch is None:  # `one_batch` outside a fit
@@ -342,7 +233,7 @@ def one_batch_for(self: AutoMixedPrecision, own: Run) -> Run:
 
 
 @patch
-def _lone_batch(self: AutoMixedPrecision, own: Run) -> None:
+def _lone_batch(self: AutoMixedPrecision, own: Action) -> None:
     with self._epoch():
         self.one_batch_for(own)()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/own_batch.ipynb #118140c7
+# %% ../../nbs/step/own_batch.ipynb #f52b1eec
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,14 +13,16 @@ from typing import Any
 from fastcore.basics import patch, patch_to
 from torch import Tensor, nn
 
+from fastai_mpt.core.callbacks import CANCELS
 from fastai_mpt.core.layers import Wrappers, unwrap
-from fastai_mpt.core.scopes import CANCELS, Mode, Patched, Run, assigned
+from fastai_mpt.core.scopes import Action, Mode, assigned
 from fastai_mpt.step.attempt import Disagrees, NotFinite, Unchecked, next_attempt
+from fastai_mpt.step.ending import drop, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #f2f3145b
-class OwnBatch(Mode, Patched):
+# %% ../../nbs/step/own_batch.ipynb #1e11c6d8
+class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
     def __init__(self, epoch: Epoch) -> None:
@@ -29,7 +31,7 @@ class OwnBatch(Mode, Patched):
         self.run = BatchRun(epoch, epoch.begin_batch())
         self.has_predicted, self.computing = False, ExitStack()
 
-    def __call__(self, do_one_batch: Run) -> None:
+    def __call__(self, do_one_batch: Action) -> None:
         epoch = self.epoch
         self.wrapper = Wrappers([(unwrap(self.learn.model), self._forward)])
         try:
@@ -37,12 +39,13 @@ class OwnBatch(Mode, Patched):
                 self.computing.enter_context(self.run.computing())
                 do_one_batch()
         except NotFinite as problem:
-            epoch.drop(self.run, problem)
+            drop(self.run, problem)
         except CANCELS:
-            epoch.end_early(self.run)
+            end_early(self.run)
             raise
-        epoch.is_open = epoch.is_open and not self.run.is_checked  # it has taken its step
-        epoch.end_early(self.run)
+        if self.run.is_checked:  # it has taken its step
+            epoch.can_take_back = False
+        end_early(self.run)
 
     @contextmanager
     def unwrapped(self, in_callback: bool = False) -> Iterator[None]:
@@ -78,14 +81,14 @@ def _forward(self: OwnBatch, model: nn.Module, forward: Callable, /, *args: Any,
         with self.run.wrappers:
             return model.forward(*args, **kwargs)
 
-# %% ../../nbs/step/own_batch.ipynb #4fc9eb60
+# %% ../../nbs/step/own_batch.ipynb #289c492e
 @patch
 def __torch_function__(self: OwnBatch, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     kwargs = kwargs or {}
     if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
         return func(*args, **kwargs)
     learn, run = self.learn, self.run
-    with self.unwrapped(), assigned(vars(learn), "loss_grad", args[0]):
+    with self.unwrapped(), assigned(learn.__dict__, "loss_grad", args[0]):
         run.is_checked = False
         run.scaled_backward(lambda: func(learn.loss_grad, *args[1:], **kwargs), not args[0].ndim, may_repeat=False)
         run.check(may_repeat=False, keep_loss=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/plans.ipynb #537a9eb7
+# %% ../../nbs/step/plans.ipynb #c5e7ac6f
 from dataclasses import replace
 
 from fastai.learner import Learner
@@ -13,11 +13,11 @@ from fastcore.basics import patch
 
 from fastai_mpt.callback.master_weights import MasterWeights
 from fastai_mpt.choose import choose
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import LOSS_NETWORKS, layer_label, unwrap
 from fastai_mpt.core.messages import say, warn
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import Patched, learner_device
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.memory.parts import in_named_parts
 from fastai_mpt.options import Options
@@ -58,8 +58,8 @@ def _brought(learn: Learner, options: Options, now: Workload) -> Plan:
         plan, fp32_layers=layers, written=(), error=None, from_scratch=False, on_probation=(), did_not_help=()
     )
 
-# %% ../../nbs/step/plans.ipynb #e3f7b99d
-class Plans(Patched):
+# %% ../../nbs/step/plans.ipynb #5679e207
+class Plans:
     "The plan of one Learner, and which of its batches have been compared with fp32"
 
     def __init__(self, options: Options) -> None:
@@ -178,8 +178,8 @@ def announce(self: Plans, learn: Learner, training: bool) -> None:
         say(f"to_mpt: to match an export, predictions compute {shown} in fp32.")
     self.has_told_of_predictions = bool(more) or predicting.precision != plan.precision
 
-# %% ../../nbs/step/plans.ipynb #b80daaed
-def changes(before: Plan, after: Plan) -> str:
+# %% ../../nbs/step/plans.ipynb #506d18af
+def differences(before: Plan, after: Plan) -> str:
     "The reasons for what differs in `after`"
     reasons = list(dict.fromkeys(row[2] for row in after.decisions() if row not in before.decisions()))
     return "; ".join([*reasons[:3], f"and {len(reasons) - 3} more"] if len(reasons) > 3 else reasons)
@@ -199,7 +199,7 @@ def _news(learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_
     if lost:
         return f"{lost[0]} is not used, since {after.reasons[lost[0]].replace('with it,', 'with it')}"
     setups = [(plan.rounding, plan.compile, plan.memory, plan.part_size) for plan in (before, after)]
-    return f"the plan has changed: {changes(before, after)}" if is_late and setups[0] != setups[1] else None
+    return f"the plan has changed: {differences(before, after)}" if is_late and setups[0] != setups[1] else None
 
 
 @patch

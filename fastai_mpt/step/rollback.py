@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/rollback.ipynb #c25c41eb
+# %% ../../nbs/step/rollback.ipynb #35e2781e
 from itertools import chain
 from operator import is_
 
@@ -18,9 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.gradients import Gradients
 from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
-from fastai_mpt.core.scopes import Patched
 from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
-from fastai_mpt.core.tensors import map_tensors, plain, tensors_in
+from fastai_mpt.core.tensors import map_tensors, plain, retyped_like, tensors_in, versions_of
 
 # %% ../../nbs/step/rollback.ipynb #4cf4cc5c
 class Changeable:
@@ -59,20 +58,17 @@ class Changeable:
         parts = self._parts(learn)
         return len(parts) == len(self.parts) and all(map(is_, parts, self.parts)) and self._sizes(learn) == self.sizes
 
-# %% ../../nbs/step/rollback.ipynb #153a5f95
+# %% ../../nbs/step/rollback.ipynb #b410deda
 def _marks(tensors: list[Tensor], closely: bool) -> list:
     "What tells that each of `tensors` was written"
-    if not tensors:
-        return []
-    with torch._C.DisableTorchFunctionSubclass():
-        versions = [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    versions = versions_of(tensors)
     if not closely:
         return versions
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
 
-# %% ../../nbs/step/rollback.ipynb #1a99c363
-class Rollback(Patched):
+# %% ../../nbs/step/rollback.ipynb #41486a32
+class Rollback:
     "All that the batch which `learn` holds is about to change, as it is now"
 
     def __init__(self, learn: Learner, changeable: Changeable, device: torch.device, looks_closely: bool) -> None:
@@ -101,9 +97,7 @@ class Rollback(Patched):
         def fresh(original: Tensor) -> Tensor:
             if id(original) not in self.inputs:
                 return original
-            tensor = self.inputs[id(original)].clone().as_subclass(type(original))
-            vars(tensor).update(vars(original))
-            return tensor
+            return retyped_like(original, self.inputs[id(original)].clone())
 
         self.learn.xb, self.learn.yb = map_tensors(fresh, self.batch)
 

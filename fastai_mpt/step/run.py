@@ -5,45 +5,42 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/run.ipynb #92601df1
-import traceback
+# %% ../../nbs/step/run.ipynb #84a6cd71
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from fastcore.basics import patch, patch_to
 from torch import nn
 
 from fastai_mpt.callback.loss_scaling import HEADROOM
+from fastai_mpt.core.callbacks import is_stock
 from fastai_mpt.core.device import Stamp
 from fastai_mpt.core.gradients import free_graph, leaves_of
 from fastai_mpt.core.hooks import hook_places, replaced_hooks
-from fastai_mpt.core.layers import LOSS_NETWORKS, loss_networks
-from fastai_mpt.core.messages import clear_frames
-from fastai_mpt.core.scopes import Again, Patched, Run, attributes_kept, is_stock, uninterrupted
+from fastai_mpt.core.messages import Again
+from fastai_mpt.core.scopes import Action, attributes_kept, uninterrupted
 from fastai_mpt.core.tensors import all_finite, floats_in
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.verdict import Verdict, judge, without_scale
 from fastai_mpt.shadow.watch import Findings, Watch
 from fastai_mpt.step import faults
-from fastai_mpt.step.attempt import Attempt, Disagrees, Failed, NotFinite, Unchecked
+from fastai_mpt.step.attempt import Attempt, Disagrees, NotFinite, Unchecked
+from fastai_mpt.step.epoch import Epoch, QuietStep
 from fastai_mpt.step.flags import Flags, state_is_harmless
 from fastai_mpt.step.listeners import Forgiving
 
-if TYPE_CHECKING:
-    from fastai_mpt.step.epoch import Epoch
-
-# %% ../../nbs/step/run.ipynb #1bb53c80
-class BatchRun(Patched):
+# %% ../../nbs/step/run.ipynb #a53afd8d
+class BatchRun:
     "One `attempt` at the batch that the Learner of `epoch` holds"
 
-    def __init__(self, epoch: "Epoch", attempt: Attempt) -> None:
+    def __init__(self, epoch: Epoch, attempt: Attempt) -> None:
         self.epoch, self.learn, self.attempt = epoch, epoch.learn, attempt
         self.before, self.listeners = epoch.before, epoch.listeners
         self.computation = epoch.follow(attempt.plan)
-        self.scaling = epoch.scaling_for(attempt.plan)
+        self.scaling = epoch.mpt.scaling_in(attempt.plan.precision) if self.learn.training else None
         self.scale = attempt.scale or (self.scaling.scale if self.scaling else 1.0)
         self.searches = self.scaling is not None and (self.scaling.needs_search or attempt.scale is not None)
         is_eager = attempt.compare or self.searches  # neither compiled code nor a graph can repeat its backward pass
@@ -58,7 +55,7 @@ class BatchRun(Patched):
         self.hand_written = HandWritten()
         self.flags: Flags | None = None
         self.is_checked = self.is_in_backward = self.no_scale_helps = False
-        self.hooks_due: list[Run] = []
+        self.hooks_due: list[Action] = []
         self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
         self.unscaled_passes: list[bool] = []  # that somebody else has run through the predictions
         self.card_waited: bool | None = None  # for Python, if this step is one that looks
@@ -72,7 +69,7 @@ class BatchRun(Patched):
             self.computation.enter_batch(stack)
             yield
 
-# %% ../../nbs/step/run.ipynb #7c11049f
+# %% ../../nbs/step/run.ipynb #8ded2020
 @patch_to(BatchRun)
 def predict(self: BatchRun, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
     "The output of `model`, computed as the attempt says"
@@ -84,7 +81,7 @@ def predict(self: BatchRun, model: Callable, /, *args: Any, **kwargs: Any) -> An
             output = model(*args, **kwargs)
         if self._must_look():
             is_finite = all_finite(output) or (self.learn.training and self.epoch.schedule.expects_infinity)
-            if any(self.epoch.ranks.gather(not is_finite or self.epoch.has_outgrown())):
+            if any(self.epoch.ranks.gather(not is_finite or self.epoch.reaches.was_due(self.epoch.plan))):
                 raise Unchecked
     self.where = None
     if self.attempt.is_unchanged and self.attempt.failure:
@@ -110,7 +107,7 @@ def _must_look(self: BatchRun) -> bool:
     # bf16 has the range of fp32, so a NaN is hardly ever its doing.
     return precision == "bf16" and self.learn.training and "after_pred" in self.listeners.events
 
-# %% ../../nbs/step/run.ipynb #69972e31
+# %% ../../nbs/step/run.ipynb #3fd480b0
 @patch
 def _compared(self: BatchRun, call: Callable[[], Any]) -> Any:
     epoch, plan, flagged = self.epoch, self.attempt.plan, self.attempt.flagged
@@ -141,8 +138,9 @@ def _compared(self: BatchRun, call: Callable[[], Any]) -> Any:
 def _refuse(self: BatchRun, verdicts: list[Verdict]) -> None:
     "Raise the problem of a batch that these ranks found spoilt"
     plan = min((verdict.plan for verdict in verdicts), key=lambda plan: plan.precision != "fp32")
-    for verdict in verdicts if plan.precision != "fp32" else ():
-        plan = plan.keeping(verdict.plan.fp32_layers)
+    if plan.precision != "fp32":
+        for verdict in verdicts:
+            plan = plan.keeping(verdict.plan.fp32_layers)
     overflows = next((verdict.overflows for verdict in verdicts if verdict.overflows), None)
     fault = faults.overflow(self.learn.xb, self.attempt.plan, overflows) if overflows else None
     if fault and not self.epoch.may_fix:
@@ -163,7 +161,7 @@ def compute_loss(self: BatchRun) -> None:
     learn.loss = learn.loss_grad.clone()
     self.where = None
 
-# %% ../../nbs/step/run.ipynb #9cf3b35a
+# %% ../../nbs/step/run.ipynb #a3347462
 @patch
 def backward(self: BatchRun) -> None:
     "What `learn._backward` does, with gradients that are unscaled and, unless the step is quiet, checked"
@@ -182,9 +180,9 @@ def backward(self: BatchRun) -> None:
         self.check()
     self.is_in_backward = False
 
-
+# %% ../../nbs/step/run.ipynb #19016e74
 @patch
-def scaled_backward(self: BatchRun, backward: Run, search: bool, may_repeat: bool) -> None:
+def scaled_backward(self: BatchRun, backward: Action, search: bool, may_repeat: bool) -> None:
     "Run `backward` on `learn.loss_grad` times a scale, and make the flags"
     gradients, scaling = self.before.gradients, self.scaling
     self.where = "backward pass"
@@ -207,12 +205,12 @@ def scaled_backward(self: BatchRun, backward: Run, search: bool, may_repeat: boo
         raise Disagrees(without_scale(self.epoch.job(), self.attempt.plan, why))
 
 
-def _defer(due: list[Run], hook: Callable, leaf: torch.Tensor) -> None:
+def _defer(due: list[Action], hook: Callable, leaf: torch.Tensor) -> None:
     due.append(partial(hook, leaf))
 
-# %% ../../nbs/step/run.ipynb #8d12db97
+# %% ../../nbs/step/run.ipynb #e0a51226
 @patch
-def _one_pass(self: BatchRun, backward: Run, search: bool) -> Flags:
+def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
     learn, scaling, gradients = self.learn, self.scaling, self.before.gradients
     if scaling is None:
         backward()
@@ -225,7 +223,9 @@ def _one_pass(self: BatchRun, backward: Run, search: bool) -> Flags:
             learn.loss_grad = learn.loss_grad * self.scale
             backward()
         gradients.divide(self.scale)
-    done = Stamp(self.before.device) if not self.attempt.compare and self.epoch.is_timing_the_card() else None
+    mpt = self.epoch.mpt
+    is_sample = not self.attempt.compare and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
+    done = Stamp(self.before.device) if is_sample else None
     self.flags = Flags(self.before, has_overflowed=bool(scaling and scaling.hidden.has_overflowed))
     self.card_waited = done.has_passed() if done else None
     return self.flags
@@ -240,7 +240,7 @@ def _lower_scale(self: BatchRun, flags: Flags) -> float | None:
     factor = 1 / HEADROOM if self.searches else scaling.backoff_factor  # a search that could not run is no guide
     return max(self.scale * factor, scaling.min_scale)
 
-# %% ../../nbs/step/run.ipynb #a1b5cd09
+# %% ../../nbs/step/run.ipynb #2c896c38
 @patch
 def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> None:
     "Read the flags, and raise unless the batch is finite"
@@ -248,7 +248,7 @@ def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> N
     flags = self.flags = self.flags or Flags(self.before)
     flags.read()
     self.before.notice_writes()
-    if may_repeat and not self.attempt.compare and epoch.has_outgrown():
+    if may_repeat and not self.attempt.compare and epoch.reaches.was_due(epoch.plan):
         raise Unchecked
     if not flags.state_ok and (flags.loss_ok or flags.gradients_ok):
         flags.state_ok = all(epoch.ranks.gather(state_is_harmless(self.before)))
@@ -308,14 +308,15 @@ def _fault(self: BatchRun, forward_ok: bool, loss_ok: bool) -> faults.Fault:
         )
     return min(self.epoch.ranks.gather(fault), key=lambda fault: faults.CAUSES.index(fault.cause))
 
-# %% ../../nbs/step/run.ipynb #9f856c00
+# %% ../../nbs/step/run.ipynb #34836a50
 @patch
 def update(self: BatchRun) -> None:
     "What `learn._step` does. A quiet step hands the flag to the kernel, which does nothing if it is set"
+    stepper = self.computation.fused_step
     if self.is_quiet and self.flags:
         with uninterrupted():
-            if self._fused_step(self.flags.found_inf):
-                self.epoch.unread = self
+            if stepper and self._fused_step(self.flags.found_inf):
+                self.epoch.quiet_step = QuietStep(stepper, self.flags)
                 return
         self.is_quiet = False
         self.check()
@@ -335,7 +336,7 @@ def _step(self: BatchRun) -> None:
     with uninterrupted():
         self.where = "update"
         self.epoch.take_back_count()
-        self.epoch.is_open = False
+        self.epoch.can_take_back = False
         if not self._fused_step(None):
             self.learn._step()
         self.where = None
@@ -350,23 +351,3 @@ def _fused_step(self: BatchRun, unless: torch.Tensor | None) -> bool:
     has_stepped = stepper(learn.opt, unless)
     self.where = None
     return has_stepped
-
-# %% ../../nbs/step/run.ipynb #9d42356b
-def _running_layers(model: nn.Module, error: Exception) -> tuple[str, ...]:
-    names = {module: name for name, module in model.named_modules() if name}
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl"]
-    owners = [frame.f_locals.get("self") for frame in frames]
-    clear_frames(error)
-    running = [owner for owner in owners if isinstance(owner, nn.Module) and owner in names]
-    return tuple(name for module, name in names.items() if type(module) is type(running[-1])) if running else ()
-
-
-@patch
-def failure(self: BatchRun, error: Exception) -> Failed:
-    "`error`, with the layers that may be at fault"
-    if self.where == "model":
-        return Failed(error, "model", _running_layers(self.computation.model, error))
-    layers = list(self.hand_written.nodes) if self.where == "backward pass" else []
-    if loss_networks(self.learn.loss_func):
-        layers.append(LOSS_NETWORKS)
-    return Failed(error, self.where or "callback", tuple(layers))

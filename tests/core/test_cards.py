@@ -20,9 +20,9 @@ from fastai_mpt.ask.doctor import Machine, traps
 from fastai_mpt.ask.report import _system_facts
 from fastai_mpt.ask.shapes import tensor_core_share
 from fastai_mpt.callback.operations import _arithmetic
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import Download, Peak, free_bytes, has_room_to_double, upload, within_the_card
 from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
-from fastai_mpt.core.scopes import learner_device
 from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.speed import graph_capture as recorder
 from support import mlp, replays, rows, toy, watch_dtypes

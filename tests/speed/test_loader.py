@@ -147,7 +147,8 @@ def test_the_ceiling_holds_and_the_part_that_fits_is_used(files, opened):
     opened()
     learn.fit(1)
     assert 35e3 < CACHE.nbytes <= 45e3 and 8 < opened() < COUNT - 5
-    assert "did not fit" in learn.mpt.notes()["loader"] and "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
+    assert "did not fit" in learn.mpt_report().notes["loader"]
+    assert "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
 
 
 @pytest.mark.parametrize("arguments", [{"loader": False}, {"memory": "least"}, {}])
