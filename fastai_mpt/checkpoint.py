@@ -25,10 +25,8 @@ from fastai_mpt.core.scopes import assigned
 from fastai_mpt.options import DTYPES, KERNELS, Options, check_choice, check_number
 from fastai_mpt.plan import Plan, Source, Workload
 
-# %% ../nbs/checkpoint.ipynb #08bd7c73
+# %% ../nbs/checkpoint.ipynb #93e8610a
 RECORD, VERSION = "fastai_mpt", 1
-
-# %% ../nbs/checkpoint.ipynb #382055ed
 _FIELDS = ("precision", "master_weights", "channels_last", "fused")  # with the kernels, all that a file's plan decides
 _ROUNDING_OPTIONS = ("precision", "keep_fp32", "master_weights", "channels_last", "kernels")
 
@@ -60,7 +58,7 @@ def _record(mpt: Any) -> dict[str, Any]:
         }
     return record
 
-
+# %% ../nbs/checkpoint.ipynb #0d0b8f65
 @contextmanager
 def writing_record(learn: Learner) -> Iterator[None]:
     "Have the model's state dict carry the record"
@@ -76,7 +74,68 @@ def writing_record(learn: Learner) -> Iterator[None]:
     with assigned(vars(model), "state_dict", partial(state_dict, model.state_dict)):
         yield
 
-# %% ../nbs/checkpoint.ipynb #8e693df2
+# %% ../nbs/checkpoint.ipynb #c978ddad
+def _typed(value: Any, *kinds: type | None) -> Any:
+    if not any(value is None if kind is None else type(value) is kind for kind in kinds):
+        raise TypeError(f"{value!r} is not a {getattr(kinds[0], '__name__', None)}")
+    return value
+
+
+def _read_plan(record: dict[str, Any]) -> Plan | None:
+    stored, plan = record["plan"], Plan()
+    check_choice("precision", stored["precision"], DTYPES)
+    if any(_typed(kernel, str) not in KERNELS for kernel in _typed(stored["kernels"], list)):
+        return None  # another release's kernel: the record is sound, but the plan has to be made again
+    choices = record.get("choices", {})
+    reasons = stored["reasons"]
+    for name in dict.fromkeys([*choices, *reasons, "precision", *stored["kernels"]]):
+        if name not in (*_FIELDS, *KERNELS):
+            continue
+        value = name in stored["kernels"] if name in KERNELS else _typed(stored[name], type(getattr(Plan, name)))
+        why = _typed(reasons.get(name) or reasons.get("kernels", ""), str)
+        # A file without sources has its values kept as they are, so that the run goes on as it was.
+        source = "asked" if why == "as asked" else "measured"
+        if name in choices:
+            source = choices[name]["source"]
+        plan = plan.having(name, value, check_choice("source", source, get_args(Source)), why)
+    kinds = Workload.__annotations__
+    workload = stored["workload"]
+    return replace(
+        plan,
+        fp32_layers={_typed(name, str): _typed(why, str) for name, why in stored["fp32_layers"].items()},
+        error=_typed(stored["error"], float, None),
+        from_scratch=_typed(record.get("from_scratch", True), bool),  # so that an older run goes on in its type
+        written=tuple(_typed(name, str) for name in _typed(stored["written"], list)),
+        workload=workload and Workload(**{key: _typed(value, kinds[key]) for key, value in workload.items()}),
+    )
+
+# %% ../nbs/checkpoint.ipynb #46dbdb60
+def _resume(learn: Learner, record: Any) -> None:
+    if _typed(record["version"], int) > VERSION:
+        return warn(
+            f"The checkpoint's fastai_mpt record is newer (version {record['version']}) than this release reads "
+            f"({VERSION}). The weights were loaded, but not the loss scale and the plan. Upgrade fastai_mpt for those."
+        )
+    check_choice("version", record["version"], (VERSION,))
+    mpt = learn.mpt
+    scale = record["scale"]
+    plan = None if record["plan"] is None else _read_plan(record)
+    if scale is not None:
+        progress = record["good_batches"], record.get("usual_scale", scale), record.get("fitted_size", 0.0)
+        check_number("scale", scale, below=torch.finfo().max)
+        check_number("good_batches", progress[0], above=-1, whole=True)
+        check_number("usual_scale", progress[1])
+        check_number("fitted_size", progress[2], above=-1)
+    asked = _asked(mpt.options)
+    is_same = all(record["asked"].get(name, asked[name]) == asked[name] for name in _ROUNDING_OPTIONS)
+    # Loading during a fit, as lr_find and SaveModelCallback do, must not bring back a layer that overflowed.
+    if plan and plan.workload and plan.workload.hardware == hardware_of(learn).name and is_same and not mpt.fitting:
+        mpt.plans.schedule.seen.clear()
+        mpt.plans.adopt(plan, training=True)
+    if scale is not None and (scaling := mpt.scaling_in(mpt.precision) or find_callback(learn, LossScaling)):
+        scaling.resume(scale, *progress)
+
+# %% ../nbs/checkpoint.ipynb #8002afd3
 @contextmanager
 def reading_record(learn: Learner) -> Iterator[None]:
     "Resume from the record in the state dict that is loaded in the block, once the weights are in"
@@ -96,58 +155,3 @@ def reading_record(learn: Learner) -> Iterator[None]:
                 f"The checkpoint's fastai_mpt record is damaged ({first_line(error)}). The weights were loaded, "
                 "but not the loss scale and the plan. Saving again writes a good record."
             )
-
-
-def _resume(learn: Learner, record: Any) -> None:
-    if _typed(record["version"], int) > VERSION:
-        return warn(
-            f"The checkpoint's fastai_mpt record is newer (version {record['version']}) than this release reads "
-            f"({VERSION}). The weights were loaded, but not the loss scale and the plan. Upgrade fastai_mpt for those."
-        )
-    check_choice("version", record["version"], (VERSION,))
-    mpt, scale, plan = learn.mpt, record["scale"], None if record["plan"] is None else _read_plan(record)
-    if scale is not None:
-        progress = record["good_batches"], record.get("usual_scale", scale), record.get("fitted_size", 0.0)
-        check_number("scale", scale, below=torch.finfo().max)
-        check_number("good_batches", progress[0], above=-1, whole=True)
-        check_number("usual_scale", progress[1])
-        check_number("fitted_size", progress[2], above=-1)
-    asked = _asked(mpt.options)
-    is_same = all(record["asked"].get(name, asked[name]) == asked[name] for name in _ROUNDING_OPTIONS)
-    # Loading during a fit, as lr_find and SaveModelCallback do, must not bring back a layer that overflowed.
-    if plan and plan.workload and plan.workload.hardware == hardware_of(learn).name and is_same and not mpt.fitting:
-        mpt.plans.schedule.seen.clear()
-        mpt.plans.adopt(plan, training=True)
-    if scale is not None and (scaling := mpt.scaling_in(mpt.precision) or find_callback(learn, LossScaling)):
-        scaling.resume(scale, *progress)
-
-
-def _typed(value: Any, *kinds: type | None) -> Any:
-    if not any(value is None if kind is None else type(value) is kind for kind in kinds):
-        raise TypeError(f"{value!r} is not a {getattr(kinds[0], '__name__', None)}")
-    return value
-
-
-def _read_plan(record: dict[str, Any]) -> Plan | None:
-    stored, plan = record["plan"], Plan()
-    check_choice("precision", stored["precision"], DTYPES)
-    if any(_typed(kernel, str) not in KERNELS for kernel in _typed(stored["kernels"], list)):
-        return None  # another release's kernel: the record is sound, but the plan has to be made again
-    choices, reasons = record.get("choices", {}), stored["reasons"]
-    for name in dict.fromkeys([*choices, *reasons, "precision", *stored["kernels"]]):
-        if name not in (*_FIELDS, *KERNELS):
-            continue
-        value = name in stored["kernels"] if name in KERNELS else _typed(stored[name], type(getattr(Plan, name)))
-        why = _typed(reasons.get(name) or reasons.get("kernels", ""), str)
-        # A file without sources has its values kept as they are, so that the run goes on as it was.
-        source = choices[name]["source"] if name in choices else "asked" if why == "as asked" else "measured"
-        plan = plan.having(name, value, check_choice("source", source, get_args(Source)), why)
-    kinds, workload = Workload.__annotations__, stored["workload"]
-    return replace(
-        plan,
-        fp32_layers={_typed(name, str): _typed(why, str) for name, why in stored["fp32_layers"].items()},
-        error=_typed(stored["error"], float, None),
-        from_scratch=_typed(record.get("from_scratch", True), bool),  # so that an older run goes on in its type
-        written=tuple(_typed(name, str) for name in _typed(stored["written"], list)),
-        workload=workload and Workload(**{key: _typed(value, kinds[key]) for key, value in workload.items()}),
-    )

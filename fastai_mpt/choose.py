@@ -79,7 +79,7 @@ def multiplications(model: nn.Module, xb: tuple) -> int:
     weights = {p for layer in layers for p in layer.parameters(recurse=False) if not is_lazy(p) and p.ndim > 1}
     return positions * sum(p.numel() for p in weights)
 
-# %% ../nbs/choose.ipynb #76ca436c
+# %% ../nbs/choose.ipynb #36c55621
 FEWEST_MULTIPLICATIONS = 10**8  # in a batch, for 16 bits to pay on a CPU
 
 
@@ -105,7 +105,8 @@ def _likely_head(model: nn.Module, yb: tuple) -> dict[str, str]:
     for name, layer in model.named_modules():
         if has_matrix(layer):
             weights = [p for p in layer.parameters(recurse=False) if not is_lazy(p)]
-            found.work[name], found.widths[name] = sum(p.numel() for p in weights), len(weights[0])
+            found.work[name] = sum(p.numel() for p in weights)
+            found.widths[name] = len(weights[0])
     return regression_head(yb, found)
 
 # %% ../nbs/choose.ipynb #1cad2ee9

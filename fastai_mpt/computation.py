@@ -67,13 +67,14 @@ class Speedups:
         notes = {"compile": self.compiler.note, "cuda_graph": replays, "loader": self.loader.note}
         return {name: note for name, note in notes.items() if note}
 
-# %% ../nbs/computation.ipynb #ec86badc
+# %% ../nbs/computation.ipynb #3c6ab4f2
 class Computation:
     "The model of `learn`, computing as `plan` says"
 
     def __init__(self, learn: Learner, plan: Plan, speedups: Speedups) -> None:
         self.learn, self.plan, self.speedups = learn, plan, speedups
-        self.model, self.device = unwrap(learn.model), learner_device(learn)
+        self.model = unwrap(learn.model)
+        self.device = learner_device(learn)
         self.modules = list(self.model.modules())
         self.is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self.modules)
         self.own_halves = {id(buffer): buffer for buffer in self.model.buffers() if buffer.dtype in HALF_TYPES}

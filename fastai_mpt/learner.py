@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/learner.ipynb #3daf347b
+# %% ../nbs/learner.ipynb #401eeab8
 import inspect
 from collections.abc import Callable
 from functools import wraps
@@ -22,7 +22,7 @@ from fastai_mpt.callback.meters import MemoryMeter, SkippedBatches, ThroughputMe
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
 from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.half_weights import widen_weights
-from fastai_mpt.core.hardware import hardware_of
+from fastai_mpt.core.hardware import hardware_of, install_command
 from fastai_mpt.core.layers import select_layers, unwrap
 from fastai_mpt.core.messages import did_you_mean, warn
 from fastai_mpt.options import Options
@@ -70,7 +70,7 @@ def _check_plan(options: Options) -> None:
             f"precision={options.precision!r}, but the plan is for {options.plan.precision}. Drop one of them."
         )
 
-# %% ../nbs/learner.ipynb #b609b5fc
+# %% ../nbs/learner.ipynb #19bb35b4
 @patch_to(Learner)
 @_naming_replacements
 def to_mpt(
@@ -108,7 +108,8 @@ def to_mpt(
     _check_plan(options)
     hardware = hardware_of(self)
     if hardware.missing_kernels:
-        raise RuntimeError(hardware.missing_kernels)
+        fix = install_command(hardware.capability)
+        raise RuntimeError(f"{hardware.missing_kernels} Install a build that has them: {fix}")
     if options.precision != "auto" and (drawback := hardware.drawback(options.precision)):
         warn(f"{drawback}. to_mpt() without a precision picks one that suits it.")
     companions: list[Scoped] = [TensorCoreCheck(only_on_tensor_cores=True)]

@@ -35,7 +35,7 @@ from fastai_mpt.step.listeners import Forgiving, hears
 from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
 from fastai_mpt.step.recovery import interlude
 
-# %% ../nbs/seam.ipynb #261aeb45
+# %% ../nbs/seam.ipynb #8830db42
 _order = attrgetter("order")
 
 
@@ -55,30 +55,26 @@ def _with_events(stock: Callable, learn: Learner, f: Action, event_type: str, ex
         if wrapper := getattr(type(callback), f"during_{event_type}", None):
             f = partial(wrapper, callback, f)
     run = partial(stock, learn, f, event_type, ex, final)
-    for callback in ours if not is_batch else ():
+    for callback in ours:
         if wrapper := getattr(type(callback), f"around_{event_type}", None):
             run = partial(wrapper, callback, run)
     run()
 
-
-def _call(stock: Callable, learn: Learner, event_name: Any) -> None:
+# %% ../nbs/seam.ipynb #655bd254
+def _fire_event(stock: Callable, learn: Learner, event_name: Any) -> None:
     epoch = mpt.running if (mpt := mpt_of(learn)) else None
     if epoch is None or epoch.changeable is None:
         return stock(learn, event_name)
     with epoch.own_batch.unwrapped(in_callback=True) if epoch.own_batch else nullcontext():
-        if (
-            type(event_name) is str
-            and event_name in BATCH_EVENTS
-            and is_fastais(stock)
-            and is_stock(learn, "_call_one")
-        ):
+        is_batch_event = type(event_name) is str and event_name in BATCH_EVENTS
+        if is_batch_event and is_fastais(stock) and is_stock(learn, "_call_one"):
             _dispatch(learn, event_name, epoch)
         else:
             with Forgiving() if epoch.plan.departures else nullcontext():
                 stock(learn, event_name)
 
-
-def _add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
+# %% ../nbs/seam.ipynb #4886a34e
+def _add_and_wrap(stock: Callable, learn: Learner, cb: Any) -> Learner:
     add_cb(stock, learn, cb)
     board = sys.modules.get("fastai.callback.tensorboard")
     if board and not _is_wrapped(board.TensorBoardCallback.before_fit):
@@ -94,14 +90,14 @@ def _trace_at_rest(stock: Callable, callback: Any) -> None:
             del callback.learn.mixed_precision
         stock(callback)
 
-
+# %% ../nbs/seam.ipynb #177541e7
 def _validation_context(stock: Callable, learn: Learner, cbs: Any = None, inner: bool = False) -> Any:
     mpt = mpt_of(learn)
     if inner or not (mpt and mpt.fitting):
         return stock(learn, cbs=cbs, inner=inner)
     return ContextManagers([interlude(learn, partial(stock, learn, cbs=cbs, inner=True))])
 
-
+# %% ../nbs/seam.ipynb #94158250
 def _with_record(record: Callable, stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     if (mpt := mpt_of(learn)) is None:
         return stock(learn, *args, **kwargs)
@@ -119,13 +115,14 @@ def _export(stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     names = [name for name, value in vars(learn).items() if isinstance(value, (Scoped, Scaler))]
     # fastai's export also clears the batch, and loses the data and the optimizer if it fails.
     with attributes_kept(learn, "cbs", "logger", "dls", "opt", "dl", "xb", "yb", "pred", "loss", *names):
-        learn.cbs, learn.logger = L(cb for cb in learn.cbs if cb not in ours), print
+        learn.cbs = L(cb for cb in learn.cbs if cb not in ours)
+        learn.logger = print
         for name in names:
             delattr(learn, name)
         with of_one_type(learn.model):
             return stock(learn, *args, **kwargs)
 
-# %% ../nbs/seam.ipynb #33a52a37
+# %% ../nbs/seam.ipynb #e6fd54ff
 def _dispatch(learn: Learner, event: str, epoch: Epoch) -> None:
     is_the_models = hasattr(type(learn.model), event)  # fastai looks there too
     for callback in sorted(learn.cbs.items, key=_order):
@@ -136,7 +133,7 @@ def _dispatch(learn: Learner, event: str, epoch: Epoch) -> None:
             else:
                 callback(event)
 
-
+# %% ../nbs/seam.ipynb #7498e578
 def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
     # Other losses may count on getting a `TensorBase`, which also narrows float64.
     is_known = type(loss).__module__ == "fastai.losses" and type(loss.func).__module__ in _STOCK_LOSSES
@@ -153,12 +150,13 @@ def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
 
 _STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss")
 
-
+# %% ../nbs/seam.ipynb #0adf1abd
 class _OnDevice:
     "A Learner whose `to_detach` leaves tensors where they are"
 
     def __init__(self, learn: Learner) -> None:
-        self.yb, self.pred, self.loss = learn.yb, learn.pred, vars(learn).get("loss")
+        self.yb, self.pred = learn.yb, learn.pred
+        self.loss = vars(learn).get("loss")
         self.to_detach = partial(learn.to_detach, cpu=False)
 
 
@@ -175,7 +173,7 @@ def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> N
         parts = to_cpu(parts)
     metric.total = parts[0] + parts[1]
 
-
+# %% ../nbs/seam.ipynb #8d0a2000
 def _to_device(epoch: Epoch, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
     if device is None or defaults.use_cuda is False or not has_queue(device := torch.device(device)):
         return stock(batch, device, *others)
@@ -229,12 +227,12 @@ def _mpt_or_error(learn: Learner) -> AutoMixedPrecision:
         raise AttributeError("mpt")
     return mpt
 
-# %% ../nbs/seam.ipynb #6f8adf2b
+# %% ../nbs/seam.ipynb #9827595e
 def install() -> None:
     "Wrap fastai's functions, once"
     _wrap(Learner, "_with_events", _with_events)
-    _wrap(Learner, "__call__", _call)
-    _wrap(Learner, "add_cb", _add_cb)
+    _wrap(Learner, "__call__", _fire_event)
+    _wrap(Learner, "add_cb", _add_and_wrap)
     _wrap(Learner, "remove_cb", remove_cb)
     _wrap(Learner, "validation_context", _validation_context)
     _wrap(Learner, "export", _export)

@@ -28,7 +28,7 @@ from torchvision.models.resnet import BasicBlock
 
 from fastai_mpt.core.layers import has_matrix
 from fastai_mpt.options import DTYPES
-from support import assert_at_rest, silent, toy
+from support import NATIVE, assert_at_rest, described_as, silent, toy
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), dtype=np.uint8)
 
@@ -153,7 +153,8 @@ def test_every_analysis_runs_before_and_after_a_fit(device, application):
     assert learn.check_numerics().layers and learn.bs_find(max_bs=8).largest == 8
     learn.to_mpt().fit(1)
     assert learn.mpt_report().achieved_flops > 0 and learn.check_shapes().rules
-    assert learn.mpt_compare(rounds=1, emulated=True).setups[2].output_error > 0
+    described_as(NATIVE)  # without fp16, whose emulated convolutions are slow
+    assert learn.mpt_compare(rounds=1).setups[2].output_error > 0
     assert_at_rest(learn)
 
 

@@ -102,8 +102,8 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
     return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
-# %% ../../nbs/ask/advice.ipynb #c2e53142
-def _call(run: Measured, **arguments: Any) -> str:
+# %% ../../nbs/ask/advice.ipynb #b67f6ba5
+def _to_mpt_with(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
     return "learn." + call_for((run.options or Options()).arguments() | arguments)
 
@@ -117,10 +117,10 @@ def _data_changes(run: Measured) -> Iterator[Change]:
     more = min(1.1 * run.turned_away, free_host_bytes() / 2)
     if run.loads_files and (run.options is None or run.options.loader is False):
         why = "Decode each file once, and keep it in host memory."
-        yield Change(_gain(share["loader"] / 2), why, _call(run, loader="auto"))
+        yield Change(_gain(share["loader"] / 2), why, _to_mpt_with(run, loader="auto"))
     elif more > 0.2 * run.cached_bytes:
         why = "Let the loader keep more of the decoded files."
-        yield Change(_gain(share["loader"] / 2), why, _call(run, loader=format_bytes(run.cached_bytes + more)))
+        yield Change(_gain(share["loader"] / 2), why, _to_mpt_with(run, loader=format_bytes(run.cached_bytes + more)))
     if run.has_warps:
         code = (
             "tfms = learn.dls.train.after_batch\ntfms.fs = L(t for t in tfms.fs if not isinstance(t, AffineCoordTfm))"
@@ -134,7 +134,7 @@ def _data_changes(run: Measured) -> Iterator[Change]:
             _gain(per_step * (1 - run.batch_size / size)), why, f"learn.dls.train = learn.dls.train.new(bs={size})"
         )
 
-# %% ../../nbs/ask/advice.ipynb #c6ae6526
+# %% ../../nbs/ask/advice.ipynb #254d3566
 def _step_changes(run: Measured) -> Iterator[Change]:
     limits, plan = run.limits(), run.plan
     stock_step = 0.0 if plan.fused else 0.75 * run.seconds["optimizer"] / run.total
@@ -154,29 +154,27 @@ def _step_changes(run: Measured) -> Iterator[Change]:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
     elif run.options and not plan.fused:
-        yield Change(_gain(stock_step), "Fuse the optimizer step.", _call(run, fused=True))
+        yield Change(_gain(stock_step), "Fuse the optimizer step.", _to_mpt_with(run, fused=True))
     if run.can_compile and not (run.options and run.options.compile):
         why = "Merge the small operations between matrix products. It pays on long fits only."
-        yield Change(_gain(0.3 * limits["memory traffic"]), why, _call(run, compile=True))
+        yield Change(_gain(0.3 * limits["memory traffic"]), why, _to_mpt_with(run, compile=True))
     if run.hardware.kind == "cuda" and run.options is None:
         passes = (run.seconds["forward"] + run.seconds["backward"]) / run.total
         why = "Let to_mpt start the model's operations together, as a CUDA graph, if its batches keep their shape."
         yield Change(_gain(0.6 * min(limits["overhead"], passes)), why, "learn.to_mpt()")
     if run.free_bytes <= run.activations and not plan.memory:
         why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
-        yield Change(_gain(-0.3), why, _call(run, memory="least"))
+        yield Change(_gain(-0.3), why, _to_mpt_with(run, memory="least"))
     if run.padding:
         code, work = run.padding
         yield Change(_gain(limits["arithmetic"] * work * 0.3), "Pad the sizes that slow tensor cores down.", code)
 
-# %% ../../nbs/ask/advice.ipynb #fa812e0c
-def _changes(run: Measured) -> list[Change]:
-    return [*_data_changes(run), *_step_changes(run)]
-
-
+# %% ../../nbs/ask/advice.ipynb #f8c9c40a
 def changes(run: Measured) -> list[Change]:
     "At most five changes that should each gain a tenth or more, best first, or that make room where there is none"
-    worthwhile = (change for change in _changes(run) if change.gain >= 1.1 or change.gain < 1)
+    worthwhile = (
+        change for change in [*_data_changes(run), *_step_changes(run)] if change.gain >= 1.1 or change.gain < 1
+    )
     found = sorted(worthwhile, key=lambda change: -change.gain)
     repeats = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     if run.hardware.kind == "cuda" and run.could_search and not (torch.backends.cudnn.benchmark or repeats):

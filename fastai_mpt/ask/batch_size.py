@@ -27,7 +27,7 @@ from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.core.tensors import batch_size, elements, tensors_in
 from fastai_mpt.options import check_choice, check_number, parse_size
 
-# %% ../../nbs/ask/batch_size.ipynb #871e3a9d
+# %% ../../nbs/ask/batch_size.ipynb #ea35e99a
 @dataclass
 class SizeTrial:
     "One batch size that was tried"
@@ -37,7 +37,12 @@ class SizeTrial:
     peak_bytes: int | None = None  # None if it ran out of memory, or was stopped at the budget
     samples_per_second: float | None = None
 
+    def cells(self) -> list[str]:
+        "For the table"
+        speed = cell(self.samples_per_second, "{:.0f}")
+        return [str(self.size), cell(self.peak_bytes, format_bytes), speed, "yes" if self.fits else "no"]
 
+# %% ../../nbs/ask/batch_size.ipynb #94e40eec
 @dataclass(repr=False)
 class BatchSizes(Result):
     "The answer of `bs_find`"
@@ -52,15 +57,7 @@ class BatchSizes(Result):
     samples_seen: int = 0  # of which that was the largest
 
     def blocks(self) -> list[Any]:
-        rows = [
-            [
-                str(t.size),
-                cell(t.peak_bytes, format_bytes),
-                cell(t.samples_per_second, "{:.0f}"),
-                "yes" if t.fits else "no",
-            ]
-            for t in self.trials
-        ]
+        rows = [trial.cells() for trial in self.trials]
         shape = "×".join(map(str, self.sample_shape)) or "1"
         words = (
             f"The largest batch is {self.largest}, limited by {self.limited_by}. The fastest is {self.fastest}. "
@@ -88,10 +85,12 @@ class BatchSizes(Result):
             ax.legend()
         return axes
 
-# %% ../../nbs/ask/batch_size.ipynb #b951d1ed
+# %% ../../nbs/ask/batch_size.ipynb #6366bb16
 def _largest_samples(loan: Loan, samples: int) -> tuple[tuple, int]:
     "The batch whose samples are largest, and the number of samples that were read"
-    largest, seen, sizes = loan.first_batch(), 0, set()
+    largest = loan.first_batch()
+    seen = 0
+    sizes = set()
     expected = getattr(loan.loader, "bs", None) or getattr(loan.loader, "batch_size", None)
     if expected and batch_size(largest) not in (expected, samples):
         raise ValueError(
@@ -162,7 +161,7 @@ def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], 
         leader.samples_per_second = min(leader.samples_per_second or 0, time_again(leader.size))
     return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
 
-# %% ../../nbs/ask/batch_size.ipynb #3900d688
+# %% ../../nbs/ask/batch_size.ipynb #ccb1399d
 @analysis
 def bs_find(
     self: Learner,
@@ -197,7 +196,9 @@ def bs_find(
             )
         fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(loan, batch, size)))
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
-    cause = "memory" if not at_limit else "max_bs" if limit != samples else "the size of the training set"
+    cause = "memory"
+    if at_limit:
+        cause = "the size of the training set" if limit == samples else "max_bs"
     frozen = loan.training and any(not p.requires_grad for p in weights_of(self.model))
     shape = tuple(max(tensors_in(batch[0]), key=lambda tensor: tensor.numel()).shape[1:])
     return BatchSizes(fitting[-1].size, fastest, int(usable), cause, trials, frozen, shape, seen)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/borrow.ipynb #172f0537
+# %% ../../nbs/ask/borrow.ipynb #d3adb6db
 import copy
 import sys
 import threading
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from fastai.callback.channelslast import ChannelsLast
 from fastai.callback.core import Callback, CancelValidException, FetchPredsCallback
-from fastai.callback.fp16 import AMPMode, MixedPrecision, ModelToHalf, NonNativeMixedPrecision
+from fastai.callback.fp16 import MixedPrecision, ModelToHalf, NonNativeMixedPrecision
 from fastai.callback.hook import HookCallback
 from fastai.callback.training import GradientAccumulation, ShortEpochCallback
 from fastai.data.load import DataLoader
@@ -37,6 +37,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.ask.batches import Batches, as_tuple, keep_loader, loader_for
+from fastai_mpt.callback.tensor_core_check import asked_precision
 from fastai_mpt.core.callbacks import Scoped, learner_device
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.hardware import hardware_of
@@ -101,13 +102,16 @@ class _LearnerBackup(Backup):
         for p, (gradient, trains) in self.weights.items():
             p.grad, p.requires_grad = gradient, trains
 
-# %% ../../nbs/ask/borrow.ipynb #517f3f81
+# %% ../../nbs/ask/borrow.ipynb #519cacdf
 class Loan(Reversible):
     "A context after which `learn` is as it was"
 
     def __init__(self, learn: Learner, data: Any = None, inference: bool = False) -> None:
-        self.learn, self.data, self.training = learn, data, not inference
-        self.model, self.device, self.hardware = unwrap(learn.model), learner_device(learn), hardware_of(learn)
+        self.learn, self.data = learn, data
+        self.training = not inference
+        self.model = unwrap(learn.model)
+        self.device = learner_device(learn)
+        self.hardware = hardware_of(learn)
         self.mpt = learn.mpt if hasattr(learn, "mpt") else None
         self.options: Options = self.mpt.options if self.mpt else Options()
         self.callbacks = [callback for callback in learn.cbs if shapes_a_step(callback)]
@@ -163,7 +167,7 @@ def first_batch(self: Loan, finite: bool = True) -> tuple:
         self.training = False
     return batch
 
-# %% ../../nbs/ask/borrow.ipynb #73350f75
+# %% ../../nbs/ask/borrow.ipynb #4d9be76c
 PLAIN: dict[str, Any] = {}
 
 
@@ -182,7 +186,8 @@ def own(self: Loan, **changes: Any) -> dict[str, Any] | None:
     "The set-up of the Learner's next fit, with `changes` to its arguments and its plan"
     if self.mpt is None:
         return None
-    plan, precision = self.mpt.plan or self.options.plan, self.options.precision
+    plan = self.mpt.plan or self.options.plan
+    precision = self.options.precision
     if plan is None:
         return self.asking(precision, **changes)
     return self.asking("auto" if precision == "auto" else plan.precision, plan=replace(plan, **changes), **changes)
@@ -224,7 +229,7 @@ def _set_up(self: Loan, setup: dict[str, Any] | None, left_out: tuple[type, ...]
     if setup:
         learn.to_mpt(**setup | {"meters": False, "verbose": False, "loader": False})
 
-# %% ../../nbs/ask/borrow.ipynb #e5fec501
+# %% ../../nbs/ask/borrow.ipynb #60d05f58
 @dataclass
 class Outcome:
     "What is left of a run"
@@ -249,8 +254,7 @@ def _outcome(learn: Learner, training: bool) -> Outcome:
 
 def _stock_plan(learn: Learner) -> Plan:
     "How a Learner without `to_mpt` computes; `to_fp16()` does nothing without CUDA"
-    stock = next((callback for callback in learn.cbs if isinstance(callback, MixedPrecision)), None)
-    precision = AMPMode(stock.amp_mode).value if stock and learner_device(learn).type == "cuda" else "fp32"
+    precision = asked_precision(learn) if learner_device(learn).type == "cuda" else "fp32"
     return Plan(precision=precision, channels_last=hasattr(learn, "channels_last"))
 
 # %% ../../nbs/ask/borrow.ipynb #85e60768

@@ -112,7 +112,7 @@ class Comparison(Result):
         ax.legend()
         return ax
 
-# %% ../../nbs/ask/compare.ipynb #d68cbd31
+# %% ../../nbs/ask/compare.ipynb #a0f95ef3
 def _with_final_plan(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
     "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
     batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * batch_size(batch), loan.device)
@@ -125,11 +125,15 @@ def _with_final_plan(loan: Loan, setup: Setup, arguments: dict[str, Any], batch:
 
 def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
     "The rows, each with its arguments of `to_mpt`"
-    hardware, rows, variants = loan.hardware, [(Setup("fp32"), PLAIN)], []
+    hardware = loan.hardware
+    rows = [(Setup("fp32"), PLAIN)]
+    variants = []
     convolves = any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules())
     has_layouts = convolves and hardware.kind in ("cpu", "cuda")  # elsewhere channels-last is not known to be right
     for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
-        setup, arguments, plan = Setup(name), loan.asking(precision), Plan()
+        setup = Setup(name)
+        arguments = loan.asking(precision)
+        plan = Plan()
         has_masters = arguments.pop("master_weights", False)
         if emulated or precision in ("fp32", hardware.candidate, *hardware.native):
             try:
@@ -147,7 +151,7 @@ def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, d
             variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not plan.channels_last}))
     return rows + variants
 
-# %% ../../nbs/ask/compare.ipynb #f66cdc8b
+# %% ../../nbs/ask/compare.ipynb #3d1ec4b0
 class _Keep(Callback):
     "Keep a few thousand outputs of each sample, the gradients, and the predicted classes"
 
@@ -164,10 +168,10 @@ class _Keep(Callback):
 
     def after_batch(self) -> None:
         pred, loss = self.learn.pred, self.learn.loss_func
-        # The first batch is the one that is checked, and gets fp32's outputs.
-        for output in floats_in(plain(pred)) if self.learn.iter else ():
-            rows = output.detach().reshape(batch_size(output), -1)
-            self.outputs.append(rows[:, :: rows.shape[1] // 2**12 | 1].to("cpu", torch.float32, copy=True))
+        if self.learn.iter > 0:  # the first batch is the one that is checked, and gets fp32's outputs
+            for output in floats_in(plain(pred)):
+                rows = output.detach().reshape(batch_size(output), -1)
+                self.outputs.append(rows[:, :: rows.shape[1] // 2**12 | 1].to("cpu", torch.float32, copy=True))
         if self.learn.training or not isinstance(pred, Tensor):
             return
         if hasattr(loss, "decodes"):
@@ -177,7 +181,7 @@ class _Keep(Callback):
         if not decoded.is_floating_point():
             self.classes.append(plain(decoded).flatten().cpu())
 
-
+# %% ../../nbs/ask/compare.ipynb #91a37e60
 def _size(tensors: Any) -> float:
     return math.hypot(*(float(tensor.abs().double().norm()) for tensor in tensors))
 
@@ -186,16 +190,18 @@ def _add_errors(setup: Setup, got: _Keep, exact: _Keep) -> None:
     spread = _size(t - t.mean(0) if len(t) > 1 else t for t in exact.outputs) or _size(exact.outputs)
     setup.output_error = _size(a - b for a, b in zip(got.outputs, exact.outputs, strict=True)) / (spread or 1)
     if exact.gradients and got.gradients:
-        pairs, size = list(zip(got.gradients, exact.gradients, strict=True)), _size(exact.gradients)
+        pairs = list(zip(got.gradients, exact.gradients, strict=True))
+        size = _size(exact.gradients)
         setup.gradient_error = _size(a - b for a, b in pairs) / (size or 1)
         setup.underflow = any(not a.any() and _size([b]) > 1e-3 * size for a, b in pairs)
     if exact.classes:
         setup.differing = float((torch.cat(got.classes) != torch.cat(exact.classes)).float().mean())
 
-# %% ../../nbs/ask/compare.ipynb #d540b6d1
+# %% ../../nbs/ask/compare.ipynb #05baca7f
 def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple, rounds: int) -> None:
     "Fill in the figures of each row"
-    exact, seconds = None, {setup.name: list[float]() for setup, _ in rows}
+    exact = None
+    seconds = {setup.name: list[float]() for setup, _ in rows}
     for setup, arguments in with_progress(rows + rows[::-1], loan.learn):
         if setup.skipped:
             continue
@@ -220,12 +226,14 @@ def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple,
         setup.samples_per_second = batch_size(batch) / median(seconds[setup.name])
         if not rows[0][0].skipped:
             ratios = [base / own for base, own in zip(seconds["fp32"], seconds[setup.name], strict=True)]
-            setup.speedup, setup.spread = median(ratios), (min(ratios), max(ratios))
+            setup.speedup = median(ratios)
+            setup.spread = (min(ratios), max(ratios))
 
-# %% ../../nbs/ask/compare.ipynb #b793a807
+# %% ../../nbs/ask/compare.ipynb #da4fdfbe
 def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str, float | None]:
     "For batches of `size`: the verdict, the call that it advises, and the gain to expect"
-    base, what = setups[0], "predictions" if inference else "a fit"
+    base = setups[0]
+    what = "predictions" if inference else "a fit"
     if not base.samples_per_second:
         return f"No gain was measured, since fp32 did not run: {base.skipped}.", "", None
     sound = [s for s in setups if s.speedup and not s.underflow and (s.output_error or 0) < 1]  # NaN is not
@@ -237,10 +245,12 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
             best = setup
     before = size / base.samples_per_second
     after = before / (best.speedup or 1)
-    gain, waiting = loading.step(before) / loading.step(after), 1 - after / loading.step(after)
+    gain = loading.step(before) / loading.step(after)
+    waiting = 1 - after / loading.step(after)
     low = max((s for s in sound if not s.name.startswith("fp32")), key=lambda s: s.speedup or 0, default=None)
     if not best.name.startswith("fp32"):
-        low, text = best, f"Expect {what} to run {gain:.2f}x as fast in {best.name}"
+        low = best
+        text = f"Expect {what} to run {gain:.2f}x as fast in {best.name}"
     elif low and best is not base:
         text = f"Expect {what} to run {gain:.2f}x as fast in {best.name}; {low.name} only reaches {low.speedup:.2f}x"
     elif low:
@@ -265,10 +275,11 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
     return ". ".join(sentences) + ".", best.call or "", gain
 
-# %% ../../nbs/ask/compare.ipynb #bfdb07de
+# %% ../../nbs/ask/compare.ipynb #220cd232
 def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
     "Train each of `runs` on the same batches, and validate it on up to 2,048 samples"
-    valid, names = loan.learn.dls.valid, ["valid_loss", *loan.learn.metrics[:1].attrgot("name")]
+    valid = loan.learn.dls.valid
+    names = ["valid_loss", *loan.learn.metrics[:1].attrgot("name")]
     for name, arguments in with_progress(({"before": PLAIN} | runs | {OTHER_SEED: PLAIN}).items(), loan.learn):
         batches = Batches(loan.loader, Endless(loan.loader, int(name == OTHER_SEED)), steps, loan.device)
         try:
@@ -282,7 +293,7 @@ def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, res
         if outcome.losses:
             result.losses[name] = outcome.losses
 
-
+# %% ../../nbs/ask/compare.ipynb #f1f5fda3
 def _learning_verdict(result: Comparison, steps: int, lr: Any) -> str:
     "Whether each 16-bit run ends as well as an fp32 run does"
     loss = {name: scores["valid_loss"] for name, scores in result.scores.items()}

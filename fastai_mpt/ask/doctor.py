@@ -49,8 +49,8 @@ class Machine:
     cards: int | None = None  # how many the driver has
     system: str = "linux"  # as `sys.platform`
 
-# %% ../../nbs/ask/doctor.ipynb #56430cf0
-def _version(distribution: str) -> str | None:
+# %% ../../nbs/ask/doctor.ipynb #80713eb7
+def _installed_version(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -65,7 +65,7 @@ def _machine() -> Machine:
         os.environ.get("CUDA_VISIBLE_DEVICES"),
         shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
         has_compiler=any(map(shutil.which, [os.environ.get("CXX", compilers[0]), *compilers])),
-        has_old_pynvml=_version("pynvml") is not None,
+        has_old_pynvml=_installed_version("pynvml") is not None,
         has_triton=find_spec("triton") is not None,
         capability=first_card_capability(),
         cards=card_count(),
@@ -139,12 +139,12 @@ def _cannot_compile(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
         fix = fixes.get(machine.system, "Install g++ or clang.")
         yield Trap(False, "There is no C++ compiler, so compile=True falls back to eager.", fix)
 
-# %% ../../nbs/ask/doctor.ipynb #413d2ed3
+# %% ../../nbs/ask/doctor.ipynb #815a530c
 def traps(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
     "The traps that apply, worst first"
     if missing := hardware.missing_kernels:
         driver = int(str(machine.driver or 580).partition(".")[0])
-        yield Trap(True, missing.partition(" Install a build")[0], install_command(hardware.capability, driver))
+        yield Trap(True, missing, install_command(hardware.capability, driver))
     if machine.driver and hardware.kind != "cuda":
         yield from _unseen_card(machine)
     yield from _slow_types(hardware)
@@ -171,7 +171,7 @@ def _crash(test: str, ending: str, machine: Machine) -> Trap:
         usual += f" Keep other CUDA libraries out of {'PATH' if machine.system == 'win32' else 'LD_LIBRARY_PATH'}."
     return Trap(True, f"The {test} test {ending}.", next((fixes[key] for key in fixes if key in ending), usual))
 
-# %% ../../nbs/ask/doctor.ipynb #f9280f23
+# %% ../../nbs/ask/doctor.ipynb #62e9d60e
 _TESTS = ("matmul", "conv")
 
 
@@ -212,11 +212,11 @@ class Checkup(Result):
 
 
 def _paragraph(finding: Trap) -> Text:
-    words, pip, command = finding.fix.partition(
-        "pip install --force-reinstall " if "--index-url" in finding.fix else "\n"
-    )
     opening = f"Problem: {finding.what} Fix:" if finding.problem else f"Note: {finding.what}"
-    return Text(f"{opening} {words}", pip + command)  # a command stays on one line, so that it can be pasted
+    if "--index-url" not in finding.fix:
+        return Text(f"{opening} {finding.fix}")
+    words, pip, rest = finding.fix.partition("pip install")
+    return Text(f"{opening} {words}", pip + rest)  # a command stays on one line, so that it can be pasted
 
 # %% ../../nbs/ask/doctor.ipynb #e2e835d0
 def _test_type(checkup: Checkup, machine: Machine, precision: str, native: bool, timeout: float) -> None:
@@ -236,7 +236,7 @@ def _test_type(checkup: Checkup, machine: Machine, precision: str, native: bool,
             fix = "Update the driver and torch. Until then use to_mpt('fp32')."
             checkup.findings.append(Trap(native, f"The {precision} {test} test gave wrong results.", fix))
 
-# %% ../../nbs/ask/doctor.ipynb #eb6fcb9c
+# %% ../../nbs/ask/doctor.ipynb #51ba8865
 def doctor(
     timeout: float = 120,  # Seconds for each test
     progress: bool = True,  # Show a progress bar
@@ -246,7 +246,9 @@ def doctor(
     check_choice("progress", progress, (True, False))
     machine = _machine()
     versions = {"python": platform.python_version(), "CUDA of torch": machine.torch_cuda, "driver": machine.driver}
-    versions |= {name: _version(name) for name in ("torch", "torchvision", "fastai", "fastai_mpt", "nvidia-ml-py")}
+    versions |= {
+        name: _installed_version(name) for name in ("torch", "torchvision", "fastai", "fastai_mpt", "nvidia-ml-py")
+    }
     try:
         facts = probe.in_child(probe.__file__, "facts", timeout=timeout)
     except probe.ProbeFailure as failure:
@@ -257,7 +259,9 @@ def doctor(
     else:
         hardware = describe(torch.device(facts["device"]))
     checkup = Checkup(versions, facts | {"name": hardware.name}, findings=list(traps(hardware, machine)))
-    precisions = [] if hardware.missing_kernels else list(DTYPES)
-    for precision in progress_bar(precisions, leave=False) if progress and precisions else precisions:
+    if hardware.missing_kernels:  # no test could run
+        return checkup
+    precisions = progress_bar(list(DTYPES), leave=False) if progress else list(DTYPES)
+    for precision in precisions:
         _test_type(checkup, machine, precision, precision in ("fp32", *hardware.native), timeout)
     return checkup

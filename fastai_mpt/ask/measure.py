@@ -118,7 +118,7 @@ class NewTensors(TorchDispatchMode):
         if is_copy:
             self.copies += size
 
-# %% ../../nbs/ask/measure.ipynb #2a17355f
+# %% ../../nbs/ask/measure.ipynb #63843528
 def weight_bytes(model: nn.Module) -> int:
     "The bytes of the weights and buffers of `model`"
     return storage_bytes((weights_of(model), list(model.buffers())))
@@ -126,7 +126,8 @@ def weight_bytes(model: nn.Module) -> int:
 
 def step_peak(loan: Loan, setup: dict[str, Any] | None, batch: tuple, limit: float = math.inf) -> tuple[int, Plan]:
     "The most that tensors take in a fit's first two steps, weights included, and its plan. A host stops at `limit`"
-    at_rest, card = weight_bytes(loan.model), allocator(loan.device)
+    at_rest = weight_bytes(loan.model)
+    card = allocator(loan.device)
     # The first step is compared with fp32, and the second has the optimizer's state.
     run = partial(loan.run, setup, loan.ready(batch, 2), accumulate=False)
     if not card:
@@ -144,12 +145,13 @@ def step_peak(loan: Loan, setup: dict[str, Any] | None, batch: tuple, limit: flo
     plan = run().plan
     return at_rest + card.max_memory_allocated(loan.device) - before, plan
 
-# %% ../../nbs/ask/measure.ipynb #f0cdd73b
+# %% ../../nbs/ask/measure.ipynb #a085de99
 class _Weigh(Scoped):
     order = 100
 
     def __init__(self, model: nn.Module) -> None:
-        self.weights, self.sizes = weights_of(model), {"weights": weight_bytes(model)}
+        self.weights = weights_of(model)
+        self.sizes = {"weights": weight_bytes(model)}
 
     def during_batch(self, run: Action) -> None:
         with NewTensors(weights=self.weights) as self.counter:

@@ -32,7 +32,7 @@ from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
 from fastai_mpt.options import DTYPES, call_for, check_choice, check_number, parse_precision
 from fastai_mpt.shadow.verdict import HEAD
 
-# %% ../../nbs/ask/numerics.ipynb #15a04d09
+# %% ../../nbs/ask/numerics.ipynb #0fae7c89
 @dataclass
 class LayerNumerics:
     "How one layer fares"
@@ -42,6 +42,11 @@ class LayerNumerics:
     underflow: float | None  # the share of the non-zero gradients at its output that round to zero
     error: float | None  # of its output against fp32, the layers before it included
 
+    def cells(self) -> list[str]:
+        "For the table"
+        lost = cell(self.underflow, "{:.1%}")
+        return [self.layer or "(model)", _format_headroom(self.headroom), lost, cell(self.error, format_error)]
+
 
 def _format_headroom(factor: float) -> str:
     if factor >= 1e6:
@@ -50,7 +55,7 @@ def _format_headroom(factor: float) -> str:
         return f"{factor:,.0f}x"
     return f"{factor:.2f}x" if factor >= 0.01 else "none"
 
-# %% ../../nbs/ask/numerics.ipynb #2e7de75d
+# %% ../../nbs/ask/numerics.ipynb #06cc85bb
 @dataclass(repr=False)
 class NumericsReport(Result):
     "The answer of `check_numerics`"
@@ -71,15 +76,7 @@ class NumericsReport(Result):
         concerns: list[Callable] = [lambda r: r.headroom, lambda r: -(r.underflow or 0), lambda r: -(r.error or 0)]
         worst = {row.layer for concern in concerns for row in sorted(self.layers, key=concern)[:5]}
         shown = [row for row in self.layers if row.layer in worst or len(self.layers) <= 15]
-        rows = [
-            [
-                r.layer or "(model)",
-                _format_headroom(r.headroom),
-                cell(r.underflow, "{:.1%}"),
-                cell(r.error, format_error),
-            ]
-            for r in shown
-        ]
+        rows = [row.cells() for row in shown]
         title = (
             f"The worst {len(shown)} of {len(self.layers)} layers" if len(shown) < len(self.layers) else "Each layer"
         )
@@ -92,7 +89,7 @@ class NumericsReport(Result):
         blocks = [Text(self.verdict, self.call), *map(Text, self.notes), *kept]
         return [*blocks, Details(title, [table, Text(key)])] if rows else blocks
 
-# %% ../../nbs/ask/numerics.ipynb #f60a72be
+# %% ../../nbs/ask/numerics.ipynb #bdf79487
 _SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive numbers
 
 
@@ -100,7 +97,8 @@ _SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive nu
 def plot(self: NumericsReport, ax: Any = None) -> Any:
     "Plot the gradients' exponents against the ranges of fp16 and bf16"
     ax = ax or plt.subplots(figsize=(7, 3))[1]
-    total, shift = sum(self.exponents.values()), math.log2(self.loss_scale)
+    total = sum(self.exponents.values())
+    shift = math.log2(self.loss_scale)
     shares = [100 * count / total for count in self.exponents.values()]
     left = min([*self.exponents, -24]) - 4
     right = max([*(exponent + shift for exponent in self.exponents), 16]) + 4
@@ -159,9 +157,11 @@ class _Ranges(Callback):
         if not all_finite([p.grad for p in weights_of(self.learn.model)]):
             self.not_finite.append("gradients are")
 
-# %% ../../nbs/ask/numerics.ipynb #6ffebd1e
+# %% ../../nbs/ask/numerics.ipynb #c904992c
 def _layer_numerics(name: str, exact: _Ranges, low: _Ranges, precision: str, scale: float) -> LayerNumerics:
-    counts, reference, sample = exact.exponents.get(name), exact.samples[name], low.samples.get(name)
+    counts = exact.exponents.get(name)
+    reference = exact.samples[name]
+    sample = low.samples.get(name)
     lost_below = max(0, round(_SMALLEST[precision] - 1 - math.log2(scale)) + _OFFSET)
     error = None
     if sample is not None and sample.shape == reference.shape:
@@ -173,8 +173,8 @@ def _layer_numerics(name: str, exact: _Ranges, low: _Ranges, precision: str, sca
         math.inf if error is not None and math.isnan(error) else error,
     )
 
-# %% ../../nbs/ask/numerics.ipynb #da13496a
-def _run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
+# %% ../../nbs/ask/numerics.ipynb #1ba50364
+def _lossy_run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
     "A run that may lose all of its batches"
     try:
         return loan.run(setup, loan.ready(batch, count), [NoDropout(), *cbs], accumulate=False)
@@ -191,12 +191,12 @@ def _own_fault(loan: Loan, batch: tuple, exact: _Ranges) -> str | None:
         return None
     if not all_finite(batch):
         return "The batch itself holds NaN or infinity. Clean the data."
-    fault = _run(loan, {"precision": "fp32"}, batch, 1, []).fault
+    fault = _lossy_run(loan, {"precision": "fp32"}, batch, 1, []).fault
     if fault:
         return f"Not safe in any type: {fault.what}. {fault.fix}"
     return f"The {exact.not_finite[0]} not finite even in fp32."
 
-# %% ../../nbs/ask/numerics.ipynb #31e547ce
+# %% ../../nbs/ask/numerics.ipynb #51aaae31
 _BATCHES = 3  # enough for a fit to have moved the layers that it will
 
 
@@ -220,7 +220,8 @@ class _Search(Callback):
 
 def _judge_scale(report: NumericsReport, highest: float) -> str:
     "Words about the scale, for the verdict. The advice goes into the notes"
-    scale, safe = report.loss_scale, max(1.0, highest / HEADROOM)
+    scale = report.loss_scale
+    safe = max(1.0, highest / HEADROOM)
     if not highest:
         report.notes.append("The gradients overflow even unscaled. Normalise the targets, or use bf16.")
         return "overflows at any loss scale"
@@ -241,14 +242,15 @@ def _judge_scale(report: NumericsReport, highest: float) -> str:
         return f"is safe at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
     return f"is safe at a loss scale of {scale:g}"
 
-# %% ../../nbs/ask/numerics.ipynb #58cece0a
-def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
+# %% ../../nbs/ask/numerics.ipynb #5ebdb78c
+def _safety_verdict(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
     plan, precision = outcome.plan, report.precision
     if plan.precision != precision:
         return f"This model cannot run in {precision}: {plan.reasons.get('precision')}."
     if outcome.fault and highest != 0:
         return f"{precision} is not safe: {outcome.fault.what}. {outcome.fault.fix}"
-    report.keep_fp32, report.reasons = list(plan.keep_fp32), dict(plan.fp32_layers)
+    report.keep_fp32 = list(plan.keep_fp32)
+    report.reasons = dict(plan.fp32_layers)
     if highest is not None:
         fate = _judge_scale(report, highest)
     else:
@@ -263,18 +265,18 @@ def _judge(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float 
     return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
 
 
-def _in_fp32(loan: Loan, batch: tuple) -> tuple[_Ranges, tuple]:
+def _exact_ranges(loan: Loan, batch: tuple) -> tuple[_Ranges, tuple]:
     "The step in fp32, and as much of `batch` as fits there"
     while True:
         try:
-            _run(loan, PLAIN, batch, 1, [watch := _Ranges()])
+            _lossy_run(loan, PLAIN, batch, 1, [watch := _Ranges()])
             return watch, batch
         except Exception as error:
             if not is_out_of_memory(error) or batch_size(batch) <= 2:
                 raise
         batch = resized(batch, max(2, batch_size(batch) // 2))
 
-# %% ../../nbs/ask/numerics.ipynb #2e7d01c3
+# %% ../../nbs/ask/numerics.ipynb #2bb7a3b8
 @analysis
 def check_numerics(
     self: Learner,
@@ -283,18 +285,21 @@ def check_numerics(
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> NumericsReport:
     "How close each layer comes to the limits of a 16-bit type, on one training batch"
-    mpt, present = getattr(self, "mpt", None), asked_precision(self)
+    mpt = getattr(self, "mpt", None)
+    present = asked_precision(self)
     precision = parse_precision(precision or (present if present in ("fp16", "bf16") else "fp16"))
     check_choice("precision", precision, ("fp16", "bf16"))
     is_in_use = mpt is not None and present == precision
-    if loss_scale is None:
-        loss_scale = self.mpt.loss_scale if is_in_use else 2.0**16 if precision == "fp16" else 1.0
+    if loss_scale is None and is_in_use:
+        loss_scale = self.mpt.loss_scale
+    elif loss_scale is None:
+        loss_scale = 2.0**16 if precision == "fp16" else 1.0
     check_number("loss_scale", loss_scale)
     report = NumericsReport(precision, float(loss_scale))
     with Loan(self, data) as loan:
         kept = self.mpt.plan.keep_fp32 if is_in_use and self.mpt.plan else loan.options.keep_fp32
         report.already_kept = list(kept)
-        exact, batch = _in_fp32(loan, loan.first_batch(finite=False))
+        exact, batch = _exact_ranges(loan, loan.first_batch(finite=False))
         counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
         report.exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
         report.verdict = _own_fault(loan, batch, exact) or ""
@@ -304,9 +309,9 @@ def check_numerics(
         start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
         low, search = _Ranges(), _Search(start)
         setup = {"precision": precision, "keep_fp32": kept, "memory": loan.options.memory}
-        outcome = _run(loan, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
+        outcome = _lossy_run(loan, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
         report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
-        report.verdict = _judge(loan, report, outcome, search.highest)
+        report.verdict = _safety_verdict(loan, report, outcome, search.highest)
     if mpt and mpt.last_fault:
         report.verdict = f"The fit skipped a batch: {mpt.last_fault.what}. On the batch checked here: {report.verdict}"
     return report

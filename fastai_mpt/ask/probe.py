@@ -56,14 +56,15 @@ def facts() -> dict[str, Any]:
         "memory": card.total_memory,
     }
 
-# %% ../../nbs/ask/probe.ipynb #cb90f04c
+# %% ../../nbs/ask/probe.ipynb #92980faa
 def _rate(operation: Callable, shapes: Callable, flops: Callable, device: str, dtype: torch.dtype) -> dict[str, Any]:
     small = [torch.randn(shape) for shape in shapes(64)]
     exact = operation(*small)
     error = float((operation(*(t.to(device, dtype) for t in small)).cpu().float() - exact).norm() / exact.norm())
     best = 0.0
     for size in (128, 256, 512, 1024, 2048, 4096):
-        operands, seconds = [torch.randn(shape, device=device).to(dtype) for shape in shapes(size)], math.inf
+        operands = [torch.randn(shape, device=device).to(dtype) for shape in shapes(size)]
+        seconds = math.inf
         for _ in range(4):
             start = time.perf_counter()
             operation(*operands)[0].flatten()[0].item()  # waits for any kind of device

@@ -91,7 +91,7 @@ class Report(Result):
         rows += [[part, cell(size, format_bytes)] for part, size in self.memory.items() if part not in HELD]
         return [row for row in rows if row[1]]
 
-# %% ../../nbs/ask/report.ipynb #148c1138
+# %% ../../nbs/ask/report.ipynb #15c0621f
 @patch
 def _against_fp32(self: Report) -> tuple[str, str]:
     "A sentence about the speed, and one about the memory"
@@ -99,7 +99,8 @@ def _against_fp32(self: Report) -> tuple[str, str]:
     if self.speedup is None or self.fp32_memory is None:
         return ("" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."), ""
     speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
-    own, stock = {part: self.memory[part] or 0 for part in HELD}, self.fp32_memory
+    own = {part: self.memory[part] or 0 for part in HELD}
+    stock = self.fp32_memory
     staying = own["weights"] + own["gradients"] + own["optimizer state"]
     memory = (
         f"A step holds {format_bytes(sum(own.values()))}, against {format_bytes(sum(stock.values()))} in plain fp32. "
@@ -127,7 +128,7 @@ def _picture(self: Report) -> Bars:
     megabytes = {bar: {part: size / 1e6 for part, size in parts.items()} for bar, parts in sizes.items()}
     return Bars({"Time of a step (ms)": times, "Memory (MB)": megabytes})
 
-# %% ../../nbs/ask/report.ipynb #8bcc7301
+# %% ../../nbs/ask/report.ipynb #e2ec6890
 @patch
 def blocks(self: Report) -> list[Any]:
     lost = [Text(self.lost)] if self.lost else []
@@ -160,13 +161,13 @@ def blocks(self: Report) -> list[Any]:
     return [
         *lost,
         Text(" ".join([*filter(None, opening), self.precision_note])),
-        *map(Text, filter(None, [memory])),
+        *([Text(memory)] if memory else []),
         self._picture(),
         *(advice or [Text("No change is likely to gain a tenth or more.")]),
         Details("The plan, the layers' types and other figures", details, in_text_only=bars),
     ]
 
-# %% ../../nbs/ask/report.ipynb #31ca515d
+# %% ../../nbs/ask/report.ipynb #f99ae5b4
 _PASSES = ("forward", "backward", "optimizer")
 
 
@@ -179,7 +180,8 @@ def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
 def _steady_step(loan: Loan, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
     "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
     # The best step, since other programs only ever add time.
-    total, shares = min(step_seconds(loan, setup, batch, 5)), {"forward": 1.0}
+    total = min(step_seconds(loan, setup, batch, 5))
+    shares = {"forward": 1.0}
     if loan.training:
         loan.run(setup, loan.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
         shares = {part: seconds for part, seconds in meter.seconds.items() if part != "data"}
@@ -191,7 +193,8 @@ def _compare_with_fp32(report: Report, loan: Loan, batch: tuple, loading: Loadin
     if 3 * (report.memory["activations"] or 0) > free_bytes(loan.device):
         return
     try:
-        stock, memory = _steady_step(loan, PLAIN, batch, loading), held_bytes(loan, PLAIN, batch)
+        stock = _steady_step(loan, PLAIN, batch, loading)
+        memory = held_bytes(loan, PLAIN, batch)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -271,7 +274,7 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
     return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the card, by the driver": used}
 
-# %% ../../nbs/ask/report.ipynb #bed8b3ab
+# %% ../../nbs/ask/report.ipynb #fa021794
 def _lost_batches(mpt: Any) -> str:
     if not (mpt and mpt.n_skipped):
         return ""
@@ -286,7 +289,8 @@ def _lost_batches(mpt: Any) -> str:
 def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: int, slowdown: float) -> None:
     "Add the verdict and the changes to `report`"
     plan, hardware, mpt = report.plan, loan.hardware, loan.mpt
-    flops, activations = sum(op.flops for op in ops), report.memory["activations"] or 0
+    flops = sum(op.flops for op in ops)
+    activations = report.memory["activations"] or 0
     convolves = sum(op.flops for op in ops if op.kind == "conv") > flops / 2
     best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
     peak, best_peak = (matrix_peak(loan.device, DTYPES[str(name)], convolves) for name in (plan.precision, best))
@@ -311,18 +315,22 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
     if plan.precision != "fp32" and (findings := slow_sizes(ops, hardware, plan.precision, size, loan.model)):
         worst = findings[0]
         run.padding = f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share
-    (report.limit, report.verdict), report.limits, report.changes = verdict(run), run.limits(), changes(run)
+    (report.limit, report.verdict) = verdict(run)
+    report.limits = run.limits()
+    report.changes = changes(run)
     report.precision_ceiling, report.precision_note = precision_ceiling(run)
-    report.achieved_flops, report.peak_flops = flops / run.total, peak
+    report.achieved_flops = flops / run.total
+    report.peak_flops = peak
 
-# %% ../../nbs/ask/report.ipynb #013c8e6f
+# %% ../../nbs/ask/report.ipynb #8efa4b84
 @analysis
 def mpt_report(
     self: Learner,
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> Report:
     "After a fit: what ran, how fast, in how much memory, what limits it and what to change"
-    meter, mpt = find_callback(self, ThroughputMeter), getattr(self, "mpt", None)
+    meter = find_callback(self, ThroughputMeter)
+    mpt = getattr(self, "mpt", None)
     meter = meter if meter and meter.batches and meter.seconds and data is None else None
     # get_preds and validate wipe the recorder, but not the loss that it left on the Learner.
     has_fit = "smooth_loss" in vars(self) if mpt is None else bool(mpt.history)

@@ -31,7 +31,7 @@ from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size, noise
 from fastai_mpt.options import DTYPES, check_choice
 
-# %% ../../nbs/ask/shapes.ipynb #43bc1f39
+# %% ../../nbs/ask/shapes.ipynb #b80b6500
 @dataclass(repr=False)
 class ShapeReport(Result):
     "The answer of `check_shapes`"
@@ -53,7 +53,8 @@ class ShapeReport(Result):
             [f.layer or "(model)", f.dimension, str(f.size), str(f.suggested), f"{f.share:.0%}", f.problem]
             for f in shown
         ]
-        table, notes = Table("", columns, "llrrrl", rows), [self.rules]
+        table = Table("", columns, "llrrrl", rows)
+        notes = [self.rules]
         if self.timed_on:
             rows = [[*row, cell(f.speedup, "{:.2f}x")] for row, f in zip(rows, shown, strict=True)]
             table = Table("", [*columns, "gain"], "llrrrlr", rows)
@@ -91,8 +92,8 @@ def _on_the_card(card: Hardware, precision: str, half: float, tf32: float, verb:
         return text + ". This Learner computes in fp32; to_mpt() chooses a type."
     return text + (". The rest is in depthwise layers, or stays in fp32." if half < 0.5 else ".")
 
-# %% ../../nbs/ask/shapes.ipynb #954b8db5
-def _verdict(report: ShapeReport, on_the_card: str, no_card: Hardware | None, half: float) -> str:
+# %% ../../nbs/ask/shapes.ipynb #ba7e461e
+def _answer(report: ShapeReport, on_the_card: str, no_card: Hardware | None, half: float) -> str:
     "The answer, how it is known, and the worst size"
     sizes, worst = "", ""
     if report.findings:
@@ -102,9 +103,11 @@ def _verdict(report: ShapeReport, on_the_card: str, no_card: Hardware | None, ha
     if no_card:
         return f"No: {no_card.name} has no tensor cores. By rule, {on_the_card}{worst}"
     measured = report.tensor_core_share
-    answer = "No" if not report.arithmetic_share or measured == 0 else "Yes" if half >= 0.5 else "Partly"
     source = "by rule" if measured is None else f"for {measured:.0%} of the card's working time"
-    return f"{answer}, {source}{'' if answer == 'No' else sizes}: {on_the_card}{worst}"
+    if not report.arithmetic_share or measured == 0:
+        return f"No, {source}: {on_the_card}{worst}"
+    answer = "Yes" if half >= 0.5 else "Partly"
+    return f"{answer}, {source}{sizes}: {on_the_card}{worst}"
 
 # %% ../../nbs/ask/shapes.ipynb #9264a56e
 _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)
@@ -132,21 +135,26 @@ class _Profile(Scoped):
         events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
         self.kernels = [(event.key, event.self_device_time_total) for event in events]
 
-# %% ../../nbs/ask/shapes.ipynb #14eb8723
+# %% ../../nbs/ask/shapes.ipynb #b33edc06
 def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype: torch.dtype) -> float:
     "The time of the forward and backward pass of an operation with these `sizes`"
-    rows, inputs, count = sizes["rows"], sizes.get("inputs", 0), sizes.get("count", 1)
+    rows = sizes["rows"]
+    inputs = sizes.get("inputs", 0)
+    count = sizes.get("count", 1)
     function: Callable = F.linear
     shapes: list[tuple[int, ...]]
     if kind == "attention":
         function = F.scaled_dot_product_attention
         shapes = [(1, count, length, sizes["head"]) for length in (rows, sizes["keys"], sizes["keys"])]
     elif kind == "conv":
-        side, width, groups = math.isqrt(rows), math.isqrt(sizes["taps"]), sizes["groups"]
+        side = math.isqrt(rows)
+        width = math.isqrt(sizes["taps"])
+        groups = sizes["groups"]
         function = partial(F.conv2d, padding=width // 2, groups=groups)
         shapes = [(1, inputs, side, side), (sizes["outputs"], inputs // groups, width, width)]
     elif kind == "bmm":
-        function, shapes = torch.bmm, [(count, rows, inputs), (count, inputs, sizes["outputs"])]
+        function = torch.bmm
+        shapes = [(count, rows, inputs), (count, inputs, sizes["outputs"])]
     elif kind == "rnn":  # as the matrix product that its gates amount to
         shapes = [(rows, inputs + sizes["hidden"]), (4 * sizes["hidden"], inputs + sizes["hidden"])]
     else:
@@ -170,7 +178,7 @@ def _plan_on(loan: Loan, card: Hardware, batch: tuple) -> tuple[str, Collection[
     plan = choose(card, loan.model, split_batch(loan.learn, batch), loan.options)
     return plan.precision, plan.keep_fp32
 
-# %% ../../nbs/ask/shapes.ipynb #f776222c
+# %% ../../nbs/ask/shapes.ipynb #6a2c9cbc
 @analysis
 def check_shapes(
     self: Learner,
@@ -181,7 +189,8 @@ def check_shapes(
 ) -> ShapeReport:
     "Whether tensor cores run, and the sizes that slow them down, ranked by their share of the work"
     check_choice("measure", measure, (True, False))
-    is_named, (card, precision, rules) = precision is not None, rules_for(self, gpu, precision)
+    is_named = precision is not None
+    card, precision, rules = rules_for(self, gpu, precision)
     with Loan(self, data) as loan:
         batch, here = loan.first_batch(), loan.hardware
         setup = loan.own(compile=False)
@@ -192,8 +201,9 @@ def check_shapes(
         if is_real:
             half, tf32 = _shares(ops, card, lambda op: op.dtype in HALF_TYPES)
         else:
-            planned, kept = (precision, loan.options.keep_fp32) if is_named else _plan_on(loan, card, batch)
-            used, kept = planned, (outcome.plan.keep_fp32 if planned == used else kept)
+            used, kept = (precision, loan.options.keep_fp32) if is_named else _plan_on(loan, card, batch)
+            if used == outcome.plan.precision:  # a real batch knows better than the rules
+                kept = outcome.plan.keep_fp32
             half, tf32 = _shares(ops, card, lambda op: used != "fp32" and not within(str(op.layer), kept))
         if is_real and card.tensor_cores and loan.device.type == "cuda":
             loan.run(setup, loan.ready(batch, 2), [profiled := _Profile()])
@@ -201,7 +211,7 @@ def check_shapes(
     if card.tensor_cores and (used == "fp16" or card.has_tf32):
         report.arithmetic_share = half + tf32
     text = _on_the_card(card, used, half, tf32, "run" if is_real else "would run")
-    report.verdict = _verdict(report, text, here if gpu is None and here.kind != "cuda" else None, half)
+    report.verdict = _answer(report, text, here if gpu is None and here.kind != "cuda" else None, half)
     if measure and report.findings:
         timed_in = precision if precision in here.native else "fp32"
         report.timed_on = f"in {timed_in} on {here.name}"

@@ -232,7 +232,7 @@ def search(self: LossScaling, loss: Tensor, leaves: list[Tensor], start: float) 
         scale /= 2 ** math.ceil(math.log2(largest * HEADROOM / 65504))
     return max(scale, self.min_scale)
 
-# %% ../../nbs/callback/loss_scaling.ipynb #f7da49fe
+# %% ../../nbs/callback/loss_scaling.ipynb #95d446a6
 @patch
 def succeeded(self: LossScaling, scale: float, size: float) -> None:
     "Note a batch that trained at `scale`, and whose gradients had this `size`"
@@ -245,7 +245,8 @@ def succeeded(self: LossScaling, scale: float, size: float) -> None:
     if scale < self.scale:
         if not is_first:
             self.usual_scale = max(scale, self.usual_scale * self.backoff_factor)
-        self.scale, self.fitted_size, self.good_batches = scale, size, 0
+        self.scale, self.fitted_size = scale, size
+        self.good_batches = 0
     elif self.scale < self.usual_scale and size * HEADROOM < self.fitted_size:
         room = 2 ** math.floor(math.log2(self.fitted_size / size)) if size else math.inf
         self._grow(min(room, self.usual_scale / self.scale))
@@ -257,7 +258,8 @@ def succeeded(self: LossScaling, scale: float, size: float) -> None:
 
 @patch
 def _grow(self: LossScaling, factor: float) -> None:
-    self.scale, self.fitted_size = float(min(self.scale * factor, self.max_scale)), self.fitted_size / factor
+    self.scale = float(min(self.scale * factor, self.max_scale))
+    self.fitted_size = self.fitted_size / factor
     self.usual_scale = max(self.usual_scale, self.scale)
 
 
@@ -266,8 +268,12 @@ def resume(self: LossScaling, scale: float, good_batches: int, usual_scale: floa
     "Go on from a checkpoint, within the limits; a fixed scale stays as it is"
     if self.dynamic:
         self.scale = float(min(max(scale, self.min_scale), self.max_scale))
-        self.usual_scale, self.fitted_size = min(max(usual_scale, self.scale), self.max_scale), fitted_size
-        self.good_batches, self.is_chosen, self.needs_search, self.met_outlier = good_batches, True, False, False
+        self.usual_scale = min(max(usual_scale, self.scale), self.max_scale)
+        self.fitted_size = fitted_size
+        self.good_batches = good_batches
+        self.is_chosen = True
+        self.needs_search = False
+        self.met_outlier = False
 
 # %% ../../nbs/callback/loss_scaling.ipynb #6cb7dca4
 @patch

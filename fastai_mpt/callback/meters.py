@@ -40,7 +40,7 @@ def _tell_dashboards(learn: Learner, figures: dict[str, float]) -> None:
         elif wandb and isinstance(callback, wandb.WandbCallback) and callback.run:
             wandb.wandb.log(figures, commit=False)  # with the step that the callback is about to log
 
-# %% ../../nbs/callback/meters.ipynb #667cbfd9
+# %% ../../nbs/callback/meters.ipynb #48d762a4
 class Column(Scoped):
     "A figure for each epoch. The first of a Learner's columns logs them all"
 
@@ -50,6 +50,9 @@ class Column(Scoped):
     def _columns(self) -> list["Column"]:
         columns = {cb.title: cb for cb in self.learn.cbs.sorted("order") if isinstance(cb, Column) and cb.run}
         return list(columns.values()) if "recorder" in vars(self.learn) else []
+
+    def _logs_all(self) -> bool:
+        return self._columns()[:1] == [self]
 
     @contextmanager
     def _titles_shown(self) -> Iterator[None]:
@@ -69,9 +72,10 @@ class Column(Scoped):
 
     def around_fit(self, run: Action) -> None:
         with ExitStack() as self.headers:
-            for logger in filter(_is_logger, self.learn.cbs if self._columns()[:1] == [self] else ()):
-                write = partial(self._write_header, logger.before_fit)
-                self.headers.enter_context(assigned(vars(logger), "before_fit", write))
+            if self._logs_all():
+                for logger in filter(_is_logger, self.learn.cbs):
+                    write = partial(self._write_header, logger.before_fit)
+                    self.headers.enter_context(assigned(vars(logger), "before_fit", write))
             run()
 
     def during_fit(self, run: Action) -> None:
@@ -90,7 +94,7 @@ class Column(Scoped):
     def around_epoch(self, run: Action) -> None:
         self.value = None
         with attributes_kept(learn := self.learn, "logger"):
-            if self._columns()[:1] == [self]:
+            if self._logs_all():
                 learn.logger = partial(self._write_row, learn.logger)
             run()
 
@@ -113,7 +117,7 @@ class SkippedBatches(Column):
         finally:
             self.value = self.learn.mpt.n_skipped - before if hasattr(self.learn, "mpt") else None
 
-# %% ../../nbs/callback/meters.ipynb #9b38edab
+# %% ../../nbs/callback/meters.ipynb #82550e54
 class ThroughputMeter(Column):
     "Log training samples per second, over all ranks, and note where the time goes"
 
@@ -136,7 +140,8 @@ class ThroughputMeter(Column):
         device = learner_device(self.learn)
         self.sensors = Sensors(device)
         self.samples, self.batches, self.seconds = 0, 0, {}
-        self.readings, self.read_at = [self.sensors.read()], time.perf_counter()
+        self.readings = [self.sensors.read()]
+        self.read_at = time.perf_counter()
         self.timeline = timeline = Timeline(device)
         try:
             run()
@@ -186,7 +191,7 @@ def after_batch(self: ThroughputMeter) -> None:
         self._read_sensors()
     self._mark("other")
 
-# %% ../../nbs/callback/meters.ipynb #798787cd
+# %% ../../nbs/callback/meters.ipynb #377ccba3
 class MemoryMeter(Column):
     "Log each epoch's peak memory, in MB: allocated on a GPU, resident on a CPU; the largest of all ranks"
 
@@ -195,16 +200,17 @@ class MemoryMeter(Column):
     def __init__(self) -> None:
         self.peak: int | None = None  # of the last epoch, with its planning and validation, in bytes
         self.reserved: int | None = None  # by CUDA's allocator
-        self.watch: Peak | None = None
+        self.gauge: Peak | None = None
 
     def during_epoch(self, run: Action) -> None:
-        with attributes_kept(self, "watch"):
-            self.peak, self.watch = None, (watch := Peak(learner_device(self.learn)))
+        with attributes_kept(self, "gauge"):
+            self.peak = None
+            self.gauge = gauge = Peak(learner_device(self.learn))
             run()
-        self.peak = watch.read()
-        self.reserved = card.max_memory_reserved(watch.device) if (card := allocator(watch.device)) else None
+        self.peak = gauge.read()
+        self.reserved = card.max_memory_reserved(gauge.device) if (card := allocator(gauge.device)) else None
         self.value = max(Ranks(self.learn.model).gather(self.peak or 0)) / 1e6 or None
 
     def after_loss(self) -> None:
-        if self.watch:
-            self.watch.sample()  # with every activation alive
+        if self.gauge:
+            self.gauge.sample()  # with every activation alive

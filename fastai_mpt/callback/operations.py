@@ -35,7 +35,7 @@ class Op:
     seconds: float = 0.0
     weights: torch.dtype | None = None  # the type of the layer's own weights at that moment
 
-# %% ../../nbs/callback/operations.ipynb #f7dbbb0f
+# %% ../../nbs/callback/operations.ipynb #4ccc2c51
 def _matmul(a: Tensor, b: Tensor) -> tuple[str, int, dict[str, int]]:
     sizes = {"rows": a.shape[-2], "inputs": a.shape[-1], "outputs": b.shape[-1]}
     if a.ndim == 3:
@@ -56,7 +56,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, int, dic
 
 
 def _rnn(x: Tensor, weights: list[Tensor]) -> tuple[str, int, dict[str, int]]:
-    matrices, rows = [weight for weight in weights if weight.ndim == 2], x.numel() // x.shape[-1]
+    matrices = [weight for weight in weights if weight.ndim == 2]
+    rows = x.numel() // x.shape[-1]
     sizes = {"rows": rows, "inputs": x.shape[-1], "hidden": matrices[1].shape[1]}
     return "rnn", 2 * rows * sum(matrix.numel() for matrix in matrices), sizes
 
@@ -84,12 +85,13 @@ def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str
         return "other", 0, {}
     return kind, flops * (2 if backward else 1), sizes
 
-# %% ../../nbs/callback/operations.ipynb #852efca5
-class _Recorder(TorchDispatchMode):
+# %% ../../nbs/callback/operations.ipynb #a415b10e
+class _OperationLog(TorchDispatchMode):
     def __init__(self, model: nn.Module, timed_on: torch.device | None) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self.names, self.timed_on = {id(module): name for name, module in model.named_modules()}, timed_on
+        self.names = {id(module): name for name, module in model.named_modules()}
+        self.timed_on = timed_on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if is_aside():
@@ -99,7 +101,8 @@ class _Recorder(TorchDispatchMode):
         seconds = now(self.timed_on) - start if self.timed_on else 0.0
         name = func.overloadpacket.__name__ if hasattr(func, "overloadpacket") else ""
         if name and not func.is_view and not name.startswith(("empty", "_unsafe_view", "_record")):
-            outputs, (layer, weights) = tensors_in(result), self._layer()
+            outputs = tensors_in(result)
+            (layer, weights) = self._layer()
             moved = sum(stored_values(t).nbytes for t in (*tensors_in(args), *outputs))
             kind, flops, sizes = _arithmetic(name, args, result)
             self.ops.append(
@@ -119,5 +122,5 @@ class _Recorder(TorchDispatchMode):
 @contextmanager
 def operations_of(model: nn.Module, timed_on: torch.device | None = None) -> Iterator[list[Op]]:
     "Collect the operations that run inside the block; with a device, time each of them"
-    with _Recorder(model, timed_on) as recorder:
-        yield recorder.ops
+    with _OperationLog(model, timed_on) as log:
+        yield log.ops

@@ -25,7 +25,7 @@ from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.options import DTYPES, check_choice, parse_precision
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #0f0a7fa6
+# %% ../../nbs/callback/tensor_core_check.ipynb #1829a1e5
 @dataclass
 class SlowSize:
     "One size of one layer that costs speed"
@@ -41,7 +41,7 @@ class SlowSize:
     sizes: dict[str, int] = field(default_factory=dict)  # of the operation
     padded: dict[str, int] = field(default_factory=dict)
 
-
+# %% ../../nbs/callback/tensor_core_check.ipynb #22aabe4a
 def _round_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
@@ -61,15 +61,17 @@ def _dimensions(op: Op, is_last: bool, vocabularies: Collection[int]) -> Iterato
     elif op.kind == "rnn":
         yield from (("input features", "inputs"), ("hidden size", "hidden"))
     else:
-        noun = "features" if op.kind == "matmul" else "channels" if sizes["groups"] == 1 else "channels per group"
+        noun = "features"
+        if op.kind == "conv":
+            noun = "channels" if sizes["groups"] == 1 else "channels per group"
         yield f"input {noun}", "inputs"
         if is_last and op.kind == "matmul" and sizes["outputs"] in vocabularies:
             yield "vocabulary", "outputs"
         elif not (is_last and sizes["outputs"] <= 128):
             yield f"output {noun}", "outputs"
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #3052b9a4
-def _judge(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str] | None:
+# %% ../../nbs/callback/tensor_core_check.ipynb #da966846
+def _better_size(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str] | None:
     "The size to use and what is wrong with `size`, if anything is"
     multiple = 4 if precision == "fp32" else 8
     tile = 8 * multiple if card.capability in ((8, 0), (9, 0), (10, 0)) and op.kind == "matmul" else multiple
@@ -102,27 +104,31 @@ def _argument(model: nn.Module, layer: str) -> str | None:
             return "" if layer.startswith("(") else _ARGUMENTS[type(module).__name__]
     return ""
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #4030dae6
+# %% ../../nbs/callback/tensor_core_check.ipynb #083f21a2
 def slow_sizes(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[SlowSize]:
     "The findings for the forward operations `ops`, largest share of the work first"
+    if not card.tensor_cores:
+        return []
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     dense = [op for op in ops if op.flops and op.layer is not None]
-    total, found = sum(op.flops for op in dense), dict[tuple, SlowSize]()
+    total = sum(op.flops for op in dense)
+    found = dict[tuple, SlowSize]()
 
-    def add(op: Op, layer: str, dimension: str, size: int, key: str, factor: int, verdict: tuple[int, str]) -> None:
-        padded = op.sizes | {key: verdict[0] * factor}
+    def add(op: Op, layer: str, dimension: str, size: int, key: str, factor: int, better: tuple[int, str]) -> None:
+        padded = op.sizes | {key: better[0] * factor}
         if (argument := _argument(model, layer)) is None:
             return
-        problem = f"{verdict[1]}; set by {argument}" if argument else verdict[1]
-        new = SlowSize(layer, dimension, size, verdict[0], 0.0, problem, None, op.kind, op.sizes, padded)
+        problem = f"{better[1]}; set by {argument}" if argument else better[1]
+        new = SlowSize(layer, dimension, size, better[0], 0.0, problem, None, op.kind, op.sizes, padded)
         found.setdefault((layer, dimension, size), new).share += op.flops / total
 
-    for op in dense if card.tensor_cores else []:
-        groups, multiple = op.sizes.get("groups", 1), 4 if precision == "fp32" else 8
+    for op in dense:
+        groups = op.sizes.get("groups", 1)
+        multiple = 4 if precision == "fp32" else 8
         for dimension, key in _dimensions(op, op is dense[-1], vocabularies):
             size = op.sizes[key] // groups
-            if verdict := _judge(op, size, card, precision):
-                add(op, str(op.layer), dimension, size, key, groups, verdict)
+            if better := _better_size(op, size, card, precision):
+                add(op, str(op.layer), dimension, size, key, groups, better)
         if op.kind in ("matmul", "rnn") and op.sizes["rows"] % multiple and op.sizes["rows"] % batch == 0:
             tokens = op.sizes["rows"] // batch
             step = multiple // math.gcd(tokens, multiple)
@@ -143,7 +149,7 @@ def slowed_share(findings: list[SlowSize]) -> float:
     by_layer = {finding.layer: finding.share for finding in findings}
     return min(1.0, max(by_layer.pop("(all dense layers)", 0.0), sum(by_layer.values())))
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #b2c700af
+# %% ../../nbs/callback/tensor_core_check.ipynb #bccab0f1
 _ASSUMED_GPU = "RTX 3090"
 
 
@@ -158,7 +164,10 @@ def asked_precision(learn: Learner) -> str:
 def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[Hardware, str, str]:
     "The card and the type to judge sizes for, and a sentence that says so"
     present = hardware_of(learn)
-    card = gpu_named(gpu) if gpu is not None else present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
+    if gpu is not None:
+        card = gpu_named(gpu)
+    else:
+        card = present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
     if precision is None:
         precision = asked_precision(learn)
         precision = precision if precision in card.native else card.candidate or "fp16"
@@ -173,7 +182,7 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
         sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another card"
     return card, precision, sentence + "."
 
-# %% ../../nbs/callback/tensor_core_check.ipynb #6d0f020b
+# %% ../../nbs/callback/tensor_core_check.ipynb #c38b65cb
 class TensorCoreCheck(Scoped):
     "Warn, once, if a tenth of the work or more has sizes that slow tensor cores down"
 
@@ -186,7 +195,8 @@ class TensorCoreCheck(Scoped):
     ) -> None:
         if gpu is not None:
             gpu_named(gpu)
-        self.gpu, self.only_on_tensor_cores, self.checked = gpu, only_on_tensor_cores, False
+        self.gpu, self.only_on_tensor_cores = gpu, only_on_tensor_cores
+        self.checked = False
 
     def _applies(self) -> bool:
         is_on = hardware_of(self.learn).tensor_cores and asked_precision(self.learn) != "fp32"

@@ -62,12 +62,13 @@ class Stamp:
         self.wait()
         return self.time - start.time if self.event is None else start.event.elapsed_time(self.event) / 1000
 
-# %% ../../nbs/core/device.ipynb #3ae01f6f
+# %% ../../nbs/core/device.ipynb #00a08b71
 class Timeline:
     "Time on a device, split by what it was spent on"
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.seconds = device, defaultdict[str, float](float)
+        self.device = device
+        self.seconds = defaultdict[str, float](float)
         self.pending: deque[tuple[str, Stamp, Stamp]] = deque()
         self.last = Stamp(device)
 
@@ -204,12 +205,15 @@ def _idle_in_pools(device: torch.device) -> int:
         if segment["device"] == device.index and tuple(segment["segment_pool_id"]) in pools
     )
 
-# %% ../../nbs/core/device.ipynb #7b5ab95b
+# %% ../../nbs/core/device.ipynb #b743efb6
 class Peak:
     "The most memory in use from now on: allocated on a GPU, resident on a CPU"
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.largest, self.next_sample, self.samples = device, 0, 0.0, 0
+        self.device = device
+        self.largest = 0
+        self.next_sample = 0.0
+        self.samples = 0
         self.earlier_record = _resident()[1] if device.type == "cpu" else 0
         if card := allocator(device):
             card.reset_peak_memory_stats(device)
@@ -233,10 +237,11 @@ class Peak:
         self.sample()
         return max(self.largest, card.max_memory_allocated(self.device) if card else 0) or None
 
-# %% ../../nbs/core/device.ipynb #355ec963
+# %% ../../nbs/core/device.ipynb #c6623719
 def free_host_bytes() -> int:
     "What this process may still take before the OOM killer comes, container limits included"
-    room, membership = [psutil.virtual_memory().available], _text("/proc/self/cgroup")
+    room = [psutil.virtual_memory().available]
+    membership = _text("/proc/self/cgroup")
     for controller, group in re.findall(r"^\d+:(memory)?:(.*)$", membership, re.MULTILINE):
         limit_file, usage_file = ("limit_in_bytes", "usage_in_bytes") if controller else ("max", "current")
         for level in (Path(group), *Path(group).parents):  # a limit on any ancestor applies

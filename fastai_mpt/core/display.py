@@ -20,7 +20,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-# %% ../../nbs/core/display.ipynb #36d1caf9
+# %% ../../nbs/core/display.ipynb #b3da63f4
 WIDTH = 80
 
 
@@ -49,12 +49,11 @@ class Table:
     def html(self) -> str:
         side = "left" if self.align.endswith("l") else "right"  # sentences or figures
         table = pd.DataFrame(self.rows, columns=self.columns).to_html(index=False, border=0)
-        table = table.replace("<td>", f'<td style="text-align:{side}">').replace(
-            "<th>", f'<th style="text-align:{side}">'
-        )
+        for tag in ("td", "th"):
+            table = table.replace(f"<{tag}>", f'<{tag} style="text-align:{side}">')
         return f"<p><b>{html.escape(self.title)}</b></p>{table}" if self.title else table
 
-# %% ../../nbs/core/display.ipynb #7d349f72
+# %% ../../nbs/core/display.ipynb #a95d249e
 @dataclass
 class Text:
     "A paragraph, and maybe code to paste"
@@ -67,12 +66,10 @@ class Text:
         return paragraph + ("\n" + textwrap.indent(self.code, "    ") if self.code else "")
 
     def html(self) -> str:
-        code = (
-            f'<pre style="white-space:pre-wrap;margin:-0.5em 0 1.2em 2em">{html.escape(self.code)}</pre>'
-            if self.code
-            else ""
-        )
-        return f"<p>{html.escape(self.words)}</p>{code}"
+        paragraph = f"<p>{html.escape(self.words)}</p>"
+        if not self.code:
+            return paragraph
+        return f'{paragraph}<pre style="white-space:pre-wrap;margin:-0.5em 0 1.2em 2em">{html.escape(self.code)}</pre>'
 
 
 @dataclass
@@ -91,7 +88,7 @@ class Details:
             f"<details><summary>{html.escape(self.title)}</summary>{''.join(b.html() for b in self.blocks)}</details>"
         )
 
-# %% ../../nbs/core/display.ipynb #1116d3c7
+# %% ../../nbs/core/display.ipynb #1ebbca39
 @dataclass
 class Bars:
     "Charts of stacked bars, which only a notebook shows: by title, the parts of each bar"
@@ -111,7 +108,8 @@ class Bars:
             ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="x-small", frameon=False)
             ax.invert_yaxis()
         figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
-        words, data = html.escape("; ".join(self.charts)), base64.b64encode(picture.getvalue()).decode()
+        words = html.escape("; ".join(self.charts))
+        data = base64.b64encode(picture.getvalue()).decode()
         return f'<img alt="{words}" style="max-width:100%" src="data:image/png;base64,{data}">'
 
 # %% ../../nbs/core/display.ipynb #302afe57
@@ -145,10 +143,12 @@ class Result:
     def _repr_html_(self) -> str:
         return f"<div>{''.join(block.html() for block in self.blocks())}</div>"
 
-# %% ../../nbs/core/display.ipynb #e691ebdf
+# %% ../../nbs/core/display.ipynb #b589994e
 def cell(value: Any, form: str | Callable[[Any], str] = "{}") -> str:
     "`value` through a format string or function; blank if it is not known"
-    return "" if value is None else form.format(value) if isinstance(form, str) else form(value)
+    if value is None:
+        return ""
+    return form.format(value) if isinstance(form, str) else form(value)
 
 
 def format_error(error: float) -> str:
@@ -158,5 +158,7 @@ def format_error(error: float) -> str:
 
 def format_rate(flops: float) -> str:
     "FLOP/s in a fitting unit"
-    unit, size = ("T", 1e12) if flops >= 1e12 else ("G", 1e9) if flops >= 1e9 else ("M", 1e6)
-    return f"{flops / size:.1f} {unit}FLOP/s"
+    for unit, size in (("T", 1e12), ("G", 1e9)):
+        if flops >= size:
+            return f"{flops / size:.1f} {unit}FLOP/s"
+    return f"{flops / 1e6:.1f} MFLOP/s"

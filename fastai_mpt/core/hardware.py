@@ -104,7 +104,7 @@ def gpu_named(name: str) -> Hardware:
         raise ValueError(f"gpu={name!r} is not a known card. {did_you_mean(str(name), KNOWN_GPUS)} Known: {known}.")
     return describe_gpu(re.sub(r"(?i)(?<=tx)(?=\d)|(?<=0)(?=ti)", " ", str(name)), KNOWN_GPUS[max(matches, key=len)])
 
-# %% ../../nbs/core/hardware.ipynb #c8efd020
+# %% ../../nbs/core/hardware.ipynb #ee111824
 def install_command(capability: tuple[int, int], driver: int = 580) -> str:
     "The command that installs a torch for a card, in a form that sh, cmd and PowerShell all take"
     is_old = capability < (7, 5) or (driver < 580 and capability < (10, 0))
@@ -115,7 +115,7 @@ def install_command(capability: tuple[int, int], driver: int = 580) -> str:
 
 @patch(as_prop=True)
 def missing_kernels(self: Hardware) -> str | None:
-    "The problem and its fix, if this torch cannot run on this card"
+    "The problem, if this torch cannot run on this card"
     builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
     major, minor = self.capability
     for build in builds:
@@ -125,11 +125,8 @@ def missing_kernels(self: Hardware) -> str | None:
             return None
     if not builds:
         return None
-    fix = install_command(self.capability)
-    return (
-        f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for "
-        f"{', '.join(self.built_for)}. Install a build that has them: {fix}"
-    )
+    built_for = ", ".join(self.built_for)
+    return f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for {built_for}."
 
 # %% ../../nbs/core/hardware.ipynb #a9b520fa
 def describe_cpu(name: str, flags: Collection[str], isa_limit: str = "") -> Hardware:

@@ -87,10 +87,12 @@ def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int]
             if key in table:
                 table[key] = hook
 
-# %% ../../nbs/core/hooks.ipynb #16a99acc
+# %% ../../nbs/core/hooks.ipynb #433de22d
 def own_hooks(model: nn.Module) -> list[Hook]:
     "The hooks by which the fastai layers of `model` pass activations on, as a U-Net's do"
     layers = [layer for layer in model.modules() if type(layer).__module__.startswith("fastai.vision.models.")]
-    values = [value for layer in layers for value in vars(layer).values()]
-    held = [item for value in values for item in (value if type(value) in (Hooks, list) else [value])]
+    held: list[Any] = []
+    for layer in layers:
+        for value in vars(layer).values():
+            held += list(value) if type(value) in (Hooks, list) else [value]
     return list({id(item): item for item in held if type(item) is Hook}.values())

@@ -91,16 +91,24 @@ def refill(container: Any, content: Any) -> None:
     else:
         container.extend(content)
 
-# %% ../../nbs/core/tensors.ipynb #9499b89e
-def tensors_in(value: Any) -> list[Tensor]:
+# %% ../../nbs/core/tensors.ipynb #39ccfdd8
+def tensors_in(value: Any, depth: int = 8) -> list[Tensor]:
     "Every tensor nested in `value`, in order"
+    if isinstance(value, Tensor):
+        return [value]
+    # The arguments of each watched operation come by here, so the usual containers take a short way.
+    if type(value) in (tuple, list, dict) and len(value) <= 256 and depth:
+        items = value.values() if type(value) is dict else value
+        return [
+            tensor for item in items if not isinstance(item, (int, float)) for tensor in tensors_in(item, depth - 1)
+        ]
     found: list[Tensor] = []
 
     def collect(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    map_tensors(collect, value)
+    map_tensors(collect, value, depth)
     return found
 
 

@@ -105,7 +105,7 @@ class TapeBlock:
         "What it has to compute again"
         return [saved for ref in self.saved if (saved := ref()) and saved.box is None]
 
-# %% ../../nbs/memory/blocks.ipynb #1886589c
+# %% ../../nbs/memory/blocks.ipynb #01e44ee8
 @patch
 def replay(self: TapeBlock, wanted: set[Value]) -> dict[Value, Tensor]:
     "Compute the values `wanted` again"
@@ -124,7 +124,7 @@ def replay(self: TapeBlock, wanted: set[Value]) -> dict[Value, Tensor]:
             for old, _ in call.written:
                 if old not in last_reads:  # it will be read again, so the write goes to a copy
                     given[old] = whole(given[old]).clone()
-            results = _run(call, given)
+            results = _run_again(call, given)
             known.update((value, results[position]) for position, value in call.made if value in needed)
             known.update((new, given[old]) for old, new in call.written if new in needed)
             for value in last_reads:
@@ -132,18 +132,18 @@ def replay(self: TapeBlock, wanted: set[Value]) -> dict[Value, Tensor]:
             del given, results
     return known
 
-# %% ../../nbs/memory/blocks.ipynb #b8a0e0f4
-def _filled(argument: Any, given: dict[Value, Tensor]) -> Any:
+# %% ../../nbs/memory/blocks.ipynb #cd6b9b0d
+def _with_tensors(argument: Any, given: dict[Value, Tensor]) -> Any:
     if type(argument) is Place:
         return argument.within(given[argument.value])
     if type(argument) is not list:
         return argument
-    return [_filled(item, given) if type(item) in (Place, list) else item for item in argument]
+    return [_with_tensors(item, given) if type(item) in (Place, list) else item for item in argument]
 
 
-def _run(call: Call, given: dict[Value, Tensor]) -> Any:
-    args = _filled(call.args, given)
-    kwargs = {name: _filled(value, given) for name, value in call.kwargs.items()}
+def _run_again(call: Call, given: dict[Value, Tensor]) -> Any:
+    args = _with_tensors(call.args, given)
+    kwargs = {name: _with_tensors(value, given) for name, value in call.kwargs.items()}
     if call.random is None:
         return results_of(call.op(*args, **kwargs))
     (get_state, set_state), then = call.random

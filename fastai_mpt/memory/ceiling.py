@@ -56,7 +56,7 @@ def weights_advice(fixed: float) -> str:
         "Use freeze(), a smaller model, or 8-bit Adam, as in the guide 'It does not fit'."
     )
 
-# %% ../../nbs/memory/ceiling.ipynb #44d840d3
+# %% ../../nbs/memory/ceiling.ipynb #033eb57e
 class Recomputing:
     "What the forward passes of one Learner have shown about its memory"
 
@@ -80,20 +80,23 @@ class Recomputing:
 
     def give_up(self, obstacle: str) -> None:
         "Run this batch again, and all later ones, without recomputing"
-        self.obstacle, self.last = obstacle, replace(self.last, blocks=0)
+        self.obstacle = obstacle
+        self.last = replace(self.last, blocks=0)
         warn(f"to_mpt: no block is recomputed, since {obstacle}.")
         raise Again
 
-# %% ../../nbs/memory/ceiling.ipynb #76700b36
+# %% ../../nbs/memory/ceiling.ipynb #1169c9ed
 class Saving:
     "The batches of `learn` on the tape, and under the ceiling of `plan`"
 
     def __init__(self, learn: Learner, plan: Plan, known: Recomputing, parts: Parts) -> None:
         self.learn, self.known, self.parts = learn, known, parts
-        self.ceiling, self.in_16_bits = plan.memory.ceiling if plan.memory else 0, plan.precision != "fp32"
+        self.ceiling = plan.memory.ceiling if plan.memory else 0
+        self.in_16_bits = plan.precision != "fp32"
         self.fixed = fixed_bytes(unwrap(learn.model), learn.opt, self.in_16_bits)
         self.tape = Tape()
-        self.logits, self.until_backward = LeanLogits(self.tape), ExitStack()
+        self.logits = LeanLogits(self.tape)
+        self.until_backward = ExitStack()
 
     @contextmanager
     def in_batch(self) -> Iterator[None]:
@@ -121,39 +124,39 @@ class Saving:
         "What `forward` gives, with as few activations kept as the ceiling asks for"
         return self.logits.widening(partial(self._recorded, is_watched, model, forward), *args, **kwargs)
 
-# %% ../../nbs/memory/ceiling.ipynb #8e44f13b
+# %% ../../nbs/memory/ceiling.ipynb #432bdfd6
 @patch_to(Saving)
 def _recorded(self: Saving, is_watched: bool, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     known, tape = self.known, self.tape
-    if known.obstacle or tape.recording or not (tape.is_on and torch.is_grad_enabled()) or is_transformed():
+    if known.obstacle or tape.taped or not (tape.is_on and torch.is_grad_enabled()) or is_transformed():
         return forward(*args, **kwargs)
     size = elements((args, kwargs))
     fixed = self.fixed + 2 * storage_bytes((self.learn.xb, self.learn.yb))  # the step keeps a copy of the batch
     is_new = size > known.seen[0] or is_watched
     room = 0 if is_new or self.parts.is_running else max(0, self.ceiling - fixed - WORKING * known.seen[1])
-    recording = TapedPass(tape, room, cuts=not self.parts.is_running)
-    recording.sums = [] if is_watched else None
+    taped = TapedPass(tape, room, cuts=not self.parts.is_running)
+    taped.sums = [] if is_watched else None
     if self.ceiling > fixed and is_new and batch_size((args, kwargs)) > 1:
         if has_batch_statistics(list(model.modules())):
             known.no_parts = BATCH_STATISTICS
         if not known.no_parts:
             # The shadow's twins are twice the size of the tensors that are alive.
             working = 2 * WORKING if is_watched and self.in_16_bits else WORKING
-            recording.foresee = partial(_stop_if_over, recording, self.ceiling - fixed, working)
+            taped.foresee = partial(_stop_if_over, taped, self.ceiling - fixed, working)
     try:
-        output = recording.run(forward, *args, **kwargs)
+        output = taped.run(forward, *args, **kwargs)
     except RuntimeError as error:
         if "saved tensor hooks" in str(error):
             known.give_up("the model uses torch.func.grad")
         raise
     finally:
-        recording.foresee = None
-    if not replays_truly(recording):
+        taped.foresee = None
+    if not replays_truly(taped):
         known.give_up("the model changes a tensor in a way that torch cannot see, as an extension or NumPy can")
-    known.seen = max(known.seen, (size, recording.largest))
-    least = fixed + recording.peak + WORKING * recording.largest
-    peak = max(least, min(self.ceiling, least + recording.kept_bytes))
-    known.last = replace(known.last, blocks=recording.recomputed, peak=peak)
+    known.seen = max(known.seen, (size, taped.largest))
+    least = fixed + taped.peak + WORKING * taped.largest
+    peak = max(least, min(self.ceiling, least + taped.kept_bytes))
+    known.last = replace(known.last, blocks=taped.recomputed, peak=peak)
     if 0 < self.ceiling < least and not known.has_warned:
         known.has_warned = True
         self._warn(least, fixed)
@@ -177,10 +180,10 @@ def _warn(self: Saving, least: int, fixed: int) -> None:
         f"which is used. {cause}"
     )
 
-# %% ../../nbs/memory/ceiling.ipynb #12ce67e1
+# %% ../../nbs/memory/ceiling.ipynb #d221611c
 @contextmanager
 def _young_garbage_only() -> Iterator[None]:
-    "A recording is thousands of objects that live for one batch. If they aged, they would set off full collections"
+    "A taped pass is thousands of objects that live for one batch. If they aged, they would set off full collections"
     young, middle, old = gc.get_threshold()
     try:
         gc.set_threshold(young, 2**20, old)
@@ -192,16 +195,16 @@ def _young_garbage_only() -> Iterator[None]:
                 gc.collect(1)
 
 
-def _stop_if_over(recording: TapedPass, room: int, working: int, coming: int) -> None:
-    unrecorded = recording.tape.unrecorded_bytes
+def _stop_if_over(taped: TapedPass, room: int, working: int, coming: int) -> None:
+    unrecorded = taped.tape.unrecorded_bytes
     room -= unrecorded  # parts would keep all of those too
-    needed = recording.blocks.peak() + working * max(recording.largest, coming)
+    needed = taped.blocks.peak() + working * max(taped.largest, coming)
     if unrecorded < room < needed:
         error = OverCeiling("the batch would pass the ceiling")
         error.share = room / needed
         raise error
 
-# %% ../../nbs/memory/ceiling.ipynb #12913afb
+# %% ../../nbs/memory/ceiling.ipynb #d3f2d7b4
 def with_less_memory(
     learn: Learner, plan: Plan, options: Options, error: Exception, known: Recomputing, parts: Parts
 ) -> Plan | None:
@@ -213,7 +216,8 @@ def with_less_memory(
         return parts.halved(learn, plan, options, error)
     rows = batch_size(learn.xb)
     rows = min(parts.size_in(plan, list(unwrap(learn.model).modules())) or rows, rows)
-    size, known.seen = max(1, min(rows - 1, int(0.8 * rows * error.share))), (0, 0)
+    size = max(1, min(rows - 1, int(0.8 * rows * error.share)))
+    known.seen = (0, 0)
     try:
         smaller, known.no_parts = parts.tried(learn, plan, size, rows=size // 4)  # it was stopped before its peak
     except Unsuitable as reason:

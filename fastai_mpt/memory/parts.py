@@ -65,7 +65,7 @@ def _results(model: nn.Module, outputs: list[Tensor]) -> list[Tensor]:
         outputs = [*outputs, torch.stack(sizes)] if sizes else outputs
     return [y.detach().float().nan_to_num(0, 0, 0) for y in outputs]
 
-# %% ../../nbs/memory/parts.ipynb #b99fd565
+# %% ../../nbs/memory/parts.ipynb #63bc3a17
 BATCH_STATISTICS = "BatchNorm takes its statistics from each part, which changes the result"
 
 
@@ -77,7 +77,8 @@ def has_batch_statistics(modules: list[nn.Module]) -> bool:
 def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, str | None]:
     "The model's output on the whole of `xb`, and what parts would change, as far as that pass shows"
     modules, rows = list(model.modules()), batch_size(xb)
-    before, state = _attributes(modules), Snapshot(modules).capture()
+    before = _attributes(modules)
+    state = Snapshot(modules).capture()
     with backup.writes:
         output = model(*map_tensors(torch.clone, xb))
     if any(rows in tensor.shape for key, tensor in _attributes(modules).items() if key not in before):
@@ -88,7 +89,8 @@ def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, s
         return output, BATCH_STATISTICS
     if state.has_changed() or backup.writes.written:
         return output, "what the model keeps or updates in `forward` comes from each part, which changes the result"
-    effects, inner = [], {id(getattr(module, name)) for module in modules[1:] for name in HOOK_TABLES}
+    effects = []
+    inner = {id(getattr(module, name)) for module in modules[1:] for name in HOOK_TABLES}
     if backup.random.has_drawn():
         effects.append("dropout draws other masks than for the whole batch, which changes the result")
     if any(id(table) in inner for table, _ in backup.hooks.watchers):
@@ -132,7 +134,7 @@ def effect_of_parts(learn: Learner, rows: int, is_eval: bool = False) -> str | N
             clear_frames(error)
         rows //= 2
 
-# %% ../../nbs/memory/parts.ipynb #d98b82d0
+# %% ../../nbs/memory/parts.ipynb #c93a33de
 class Parts:
     "Runs the model of one Learner on a few samples at a time"
 
@@ -146,7 +148,8 @@ class Parts:
 
     def run(self, plan: Plan, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, in the parts that `plan` says"
-        modules, rows = list(model.modules()), batch_size((args, kwargs))
+        modules = list(model.modules())
+        rows = batch_size((args, kwargs))
         size = self.size_in(plan, modules)
         count = min(math.ceil(rows / size), rows // _fewest_rows(modules)) if size else 1
         if count < 2 or not is_batch_first((args, kwargs)):
@@ -190,12 +193,13 @@ def tried(self: Parts, learn: Learner, plan: Plan, size: int, rows: int) -> tupl
             self.exact_in.add((False,) * len(modes))
     return _split(plan, size, "forced"), None
 
-# %% ../../nbs/memory/parts.ipynb #b4bf689f
+# %% ../../nbs/memory/parts.ipynb #63b139af
 @patch
 def halved(self: Parts, learn: Learner, plan: Plan, options: Options, error: Exception) -> Plan | None:
     "`plan` with parts of half the size; or None, with the reason added to `error`"
     modules = list(unwrap(learn.model).modules())
-    size, fewest = min(self.size_in(plan, modules) or math.inf, batch_size(learn.xb)), _fewest_rows(modules)
+    size = min(self.size_in(plan, modules) or math.inf, batch_size(learn.xb))
+    fewest = _fewest_rows(modules)
     if size <= fewest:
         return None
     half = max(fewest, math.ceil(size / 2))

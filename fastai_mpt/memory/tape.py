@@ -78,14 +78,14 @@ def _random_state(args: tuple, kwargs: dict, given: list[Tensor]) -> tuple[tuple
     device = kwargs.get("device") or (given[0].device if given else torch.device("cpu"))
     return (partial(generator_state, device), partial(set_generator_state, device)), generator_state(device)
 
-# %% ../../nbs/memory/tape.ipynb #5f61ecaa
+# %% ../../nbs/memory/tape.ipynb #6c5fcbf2
 class Tape(TorchDispatchMode):
     "While entered, knows the value in each piece of memory"
 
     def __init__(self) -> None:
         super().__init__()
         self.values: dict[int, Value] = {}
-        self.recording: TapedPass | None = None
+        self.taped: TapedPass | None = None
         self.unrecorded: weakref.WeakSet = weakref.WeakSet()  # memory that the model made, and no block can make again
 
     @property
@@ -118,12 +118,12 @@ class Tape(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             targets = [args[i] if i < len(args) else kwargs.get(name) for i, name in kind.writes]
             written = list(filter(_is_plain, tensors_in(targets))) if targets else []
-            if self.recording and kind.can_replay and torch.is_grad_enabled():
-                return self.recording.record(op, args, kwargs, written, kind)
+            if self.taped and kind.can_replay and torch.is_grad_enabled():
+                return self.taped.record(op, args, kwargs, written, kind)
             for tensor in written:
                 self.overwrite(tensor)
             result = op(*args, **kwargs)
-            if self.recording:
+            if self.taped:
                 made = storages_in(list(filter(_is_plain, tensors_in(result))))
                 given = storages_in(list(filter(_is_plain, tensors_in((args, kwargs)))))
                 self.unrecorded.update(set(made) - set(given))
@@ -140,7 +140,7 @@ def paused(self: Tape) -> Iterator[None]:
     finally:
         self.values.clear()
 
-# %% ../../nbs/memory/tape.ipynb #1d577a80
+# %% ../../nbs/memory/tape.ipynb #40c54cfb
 @patch
 def pack(self: Tape, tensor: Tensor) -> Any:
     "Keep `tensor` for the backward pass, as it is now"
@@ -149,8 +149,8 @@ def pack(self: Tape, tensor: Tensor) -> Any:
             return tensor.detach()
         value = self.value(tensor)
         place = Place(value, form_of(tensor))
-        if self.recording and value.index >= self.recording.first and not value.is_blank:
-            return self.recording.save(place, tensor)
+        if self.taped and value.index >= self.taped.first and not value.is_blank:
+            return self.taped.save(place, tensor)
         return Saved(place, value.boxed(tensor))
 
 # %% ../../nbs/memory/tape.ipynb #d4567d41
@@ -173,7 +173,7 @@ def unpack(saved: Saved | Tensor) -> Tensor:
             saved.block = None
         return saved.place.within(box.tensor).detach()
 
-# %% ../../nbs/memory/tape.ipynb #7909c8e4
+# %% ../../nbs/memory/tape.ipynb #227510f6
 class TapedPass:
     "One forward pass on `tape`. With `cuts`, in as many blocks as need least memory"
 
@@ -192,7 +192,7 @@ class TapedPass:
 
     def run(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives"
-        with assigned(vars(self.tape), "recording", self), saved_tensors_hooks(self.tape.pack, unpack):
+        with assigned(vars(self.tape), "taped", self), saved_tensors_hooks(self.tape.pack, unpack):
             output = forward(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # the output stays anyway
             self.outputs = [self.tape.value(t).boxed(t) for t in tensors_in(output) if _is_plain(t)]
@@ -203,7 +203,9 @@ class TapedPass:
                 saved.block = None
         self.peak = self.blocks.peak() + self.tape.unrecorded_bytes
         self.recomputed = sum(bool(block.dropped()) for block in self.blocks)
-        self.blocks, self.kept, self.outputs = TapeBlocks(), deque(), []
+        self.blocks = TapeBlocks()
+        self.kept = deque()
+        self.outputs = []
         return output
 
 # %% ../../nbs/memory/tape.ipynb #772c9d97
@@ -234,12 +236,12 @@ def _new(self: TapedPass, memory: Any, is_blank: bool = False) -> Value:
         self.tape.unrecorded.discard(memory)
     return value
 
-# %% ../../nbs/memory/tape.ipynb #ca98dbc2
+# %% ../../nbs/memory/tape.ipynb #b89974af
 @patch
 def record(self: TapedPass, op: Any, args: tuple, kwargs: dict, written: list[Tensor], kind: _Kind) -> Any:
     "Run `op`, and note how to run it again"
     tape, name = self.tape, op.__name__
-    given = [t for a in (*args, *kwargs.values()) for t in (a if type(a) is list else (a,)) if isinstance(t, Tensor)]
+    given = tensors_in((*args, *kwargs.values()))
     is_in_place = written and name.partition(".")[0].endswith("_")
     is_outside = is_in_place and all(tape.value(t).index < self.first for t in written)  # a counter, say
     if is_outside or not all(map(_is_plain, given)):
@@ -320,16 +322,16 @@ def save(self: TapedPass, place: Place, tensor: Tensor) -> Saved:
             earliest.box = None
     return saved
 
-# %% ../../nbs/memory/tape.ipynb #605f3734
+# %% ../../nbs/memory/tape.ipynb #0176dd41
 def _checksum(tensor: Tensor) -> Tensor:
     with aside():
         some = tensor.detach()[(slice(None, None, 3),) * tensor.ndim]
         return torch.linalg.vector_norm(some, 1, dtype=torch.promote_types(some.dtype, torch.float32))
 
 
-def replays_truly(recording: TapedPass) -> bool:
+def replays_truly(taped: TapedPass) -> bool:
     "After the pass: whether each block gives again what it gave, as it would not after a write that went unseen"
-    sums = [(saved, then) for ref, then in recording.sums or () if (saved := ref())]
+    sums = [(saved, then) for ref, then in taped.sums or () if (saved := ref())]
     differences = []
     for block in dict.fromkeys(saved.block for saved, _ in sums if saved.block):
         with torch._C.DisableTorchFunction(), aside():

@@ -23,7 +23,7 @@ from fastai_mpt.core.layers import stock_forward, weights_of
 from fastai_mpt.core.snapshot import Backup, RandomState
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, widen
 
-# %% ../../nbs/shadow/hand_written.ipynb #e9e65214
+# %% ../../nbs/shadow/hand_written.ipynb #6bfa99a0
 GRADIENT_LIMIT = 0.25  # a layer that holds its own activation function can be a few percent off
 
 
@@ -65,26 +65,12 @@ class HandWritten:
         is_small = name in self.nodes and (not module._modules or bool(name and module._parameters))
         if is_small:
             key = type(module), repr(module), *((t.shape, t.dtype) for t in floats_in(inputs))
-            self.calls.setdefault(key, AlikeLayers([], module, map_tensors(Tensor.detach, plain(inputs)))).names.append(
-                name
-            )
+            if key not in self.calls:
+                self.calls[key] = AlikeLayers([], module, map_tensors(Tensor.detach, plain(inputs)))
+            self.calls[key].names.append(name)
 
-    def seeing_the_scale(self, device: torch.device) -> Iterator[str]:
-        "The layers whose backward does not give twice the gradient for twice the gradient, as one that clips"
-        kinds = {type(node): (layer, node) for layer, nodes in self.nodes.items() for node in nodes}
-        for name, node in kinds.values():
-            random, results = RandomState(device), []
-            with suppress(Exception), torch.no_grad():  # the real backward pass will raise it
-                for size in (2.0**-8, 2.0**6):
-                    blanks = [torch.empty(m.shape, dtype=m.dtype, device=device) for m in node._input_metadata]
-                    found = floats_in(node.apply(*(_direction(blank) * size for blank in blanks)))
-                    results.append([gradient.float() / size for gradient in found])
-                    random.restore()
-                if _distance(*results) > 0.1:
-                    yield name
-
-# %% ../../nbs/shadow/hand_written.ipynb #39ed1d20
-def _direction(output: Tensor, period: int = 8191) -> Tensor:
+# %% ../../nbs/shadow/hand_written.ipynb #c31b5458
+def _made_up_gradient(output: Tensor, period: int = 8191) -> Tensor:
     "A gradient for `output` that is the same in every type and layout. A prime period lines up with no usual size"
     wave = torch.arange(period, device=output.device).sin().repeat(output.numel() // period + 1)
     return torch.empty_like(output).copy_(wave[: output.numel()].view(output.shape))
@@ -105,7 +91,8 @@ def _gradients(run: Callable, inputs: tuple, weights: list, in_backward: Callabl
     sources = [floats_in(leaves), weights]
     if not (outputs and any(sources)):
         return []
-    wanted, directions = [*sources[0], *weights], [_direction(y) for y in outputs]
+    wanted = [*sources[0], *weights]
+    directions = [_made_up_gradient(y) for y in outputs]
     with in_backward():
         found = iter(torch.autograd.grad(outputs, wanted, directions, materialize_grads=True))
     return [[next(found).to_dense() for _ in group] for group in sources]
@@ -132,6 +119,22 @@ def gradient_error(computation: Computation, module: nn.Module, inputs: tuple[tu
     if computation.plan.precision != "fp16" and all_finite(exact) and not all_finite(planned):
         return math.inf
     return max([0.0, *(error for error in map(_distance, planned, exact) if not math.isnan(error))])
+
+# %% ../../nbs/shadow/hand_written.ipynb #d09c2e75
+@patch
+def seeing_the_scale(self: HandWritten, device: torch.device) -> Iterator[str]:
+    "The layers whose backward does not give twice the gradient for twice the gradient, as one that clips"
+    kinds = {type(node): (layer, node) for layer, nodes in self.nodes.items() for node in nodes}
+    for name, node in kinds.values():
+        random, results = RandomState(device), []
+        with suppress(Exception), torch.no_grad():  # the real backward pass will raise it
+            for size in (2.0**-8, 2.0**6):
+                blanks = [torch.empty(m.shape, dtype=m.dtype, device=device) for m in node._input_metadata]
+                found = floats_in(node.apply(*(_made_up_gradient(blank) * size for blank in blanks)))
+                results.append([gradient.float() / size for gradient in found])
+                random.restore()
+            if _distance(*results) > 0.1:
+                yield name
 
 # %% ../../nbs/shadow/hand_written.ipynb #936242de
 def _are_finite(gradients: tuple) -> Tensor | None:

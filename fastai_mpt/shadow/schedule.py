@@ -41,7 +41,7 @@ class Reach:
         peaks = [max(-low, high) for low, high in zip(ends[::2], ends[1::2], strict=True)]
         return [elements(self.xb), *(peak if math.isfinite(peak) else 0.0 for peak in peaks)]
 
-# %% ../../nbs/shadow/schedule.ipynb #39322d17
+# %% ../../nbs/shadow/schedule.ipynb #d2bd1725
 class Schedule:
     "What the shadow has seen of one Learner"
 
@@ -60,7 +60,8 @@ class Schedule:
 
     def note(self, training: bool, plan: Plan, reach: Reach | None) -> None:
         "A batch has been watched"
-        key, figures = (training, plan.rounding), reach.get() if reach else []
+        key = (training, plan.rounding)
+        figures = reach.get() if reach else []
         seen = self.seen.get(key, figures)
         self.seen[key] = list(map(max, seen, figures)) if len(seen) == len(figures) else figures
 

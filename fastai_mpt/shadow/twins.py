@@ -62,7 +62,7 @@ def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
 def _are_logits(result: Tensor, argument: Tensor) -> bool:
     return result.ndim > 1 and result.shape[-1] >= 1024 and result.numel() > 8 * argument.numel()
 
-# %% ../../nbs/shadow/twins.ipynb #52b79e0d
+# %% ../../nbs/shadow/twins.ipynb #762d5e0e
 class Twins:
     "The fp32 twins of the tensors that are alive"
 
@@ -72,8 +72,10 @@ class Twins:
 
     def batch_to_cut(self, given: list[Tensor], vast: Tensor | None) -> int:
         "The size of the batch, if a call on `given` makes something `vast` or meets a short twin; otherwise 0"
+        if vast is not None:
+            return len(vast)
         short = [tensor for tensor in given if (twin := self.get(tensor)) is not None and twin.shape != tensor.shape]
-        return len(vast) if vast is not None else len(short[0]) if short else 0
+        return len(short[0]) if short else 0
 
     def cut(self, tensor: Tensor) -> Tensor:
         "The samples of `tensor` that the present call is followed on"
@@ -123,13 +125,15 @@ class Twins:
 
         return map_tensors(correct, output)
 
-# %% ../../nbs/shadow/twins.ipynb #133376ad
+# %% ../../nbs/shadow/twins.ipynb #1642bb0b
 class Shadow(Mode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
     def __init__(self, device: torch.device, on_call: Callable[..., None] = lambda *call: None) -> None:
         super().__init__()
-        self.device, self.twins, self.is_partial = device, Twins(), False
+        self.device = device
+        self.twins = Twins()
+        self.is_partial = False
         self.is_frugal = False  # if so, vast feature maps get short twins, and a language model's logits none
         self.too_many, self.input_size = math.inf, 0  # elements: of those logits, and of the first input
         self.on_call = on_call  # gets each call's name, its arguments' tensors, its results, and whether it was lost
@@ -157,10 +161,11 @@ class Shadow(Mode):
             given = tensors_in((args, kwargs))
             written = written_by(getattr(function, "overloadpacket", function), args, kwargs)
             is_rounded = any([self.twins.get(tensor) is not None for tensor in given])
-            for target in written if is_rounded else ():
-                if _is_plain_float(target) and self.twins.get(target) is None:
+            for target in written:
+                if is_rounded and _is_plain_float(target) and self.twins.get(target) is None:
                     self.twins.table[target] = target.detach().to(torch.float32, copy=True)
-            versions, random = versions_of(given), generator_state(self.device)
+            versions = versions_of(given)
+            random = generator_state(self.device)
         result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction(), aside():
             written += [t for t, old, new in zip(given, versions, versions_of(given), strict=True) if old != new]
@@ -192,42 +197,39 @@ class _BelowPython(TorchDispatchMode):
             _push_mode(self)
         super().__exit__(*error)
 
-# %% ../../nbs/shadow/twins.ipynb #68099b0f
+# %% ../../nbs/shadow/twins.ipynb #7f909c9e
 @patch
-def _follow(
-    self: Shadow, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
-) -> None:
-    name, is_safe = getattr(function, "__name__", ""), all(self.twins.get(t) is not None for t in written)
-    exact, count = None, sum(tensor.numel() for tensor in made)
+def _has_room(self: Shadow, given: list[Tensor], made: list[Tensor]) -> bool:
+    "Whether a call that makes `made` of `given` is followed; notes on how many samples"
+    if not self.is_frugal:
+        return True
+    count = sum(tensor.numel() for tensor in made)
     self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
-    if self.is_frugal and made and given and _are_logits(made[0], given[0]):
+    if made and given and _are_logits(made[0], given[0]):
         self.too_many = min(self.too_many, count)
     if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
-        self.is_partial = True
-        return
-    if self.is_frugal:  # otherwise no twin is short
-        is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
-        self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
-    batch, cut = self.twins.batch, self.twins.cut
-    if has_drawn and name in _DROPOUTS and is_safe and (share := kwargs.get("p", 1)) < 1:
-        exact = self.twins.argument(args[0]) * (cut(made[0]) != 0) / (1 - share)
-    elif "empty" in name:
-        exact = [torch.zeros_like(cut(tensor), dtype=torch.float32) for tensor in made]
-    elif is_safe and not has_drawn and _may_repeat(function, kwargs) and all(map(_is_plain_float, made[:1])):
-        if not (batch and "batch_norm" in name and kwargs.get("training")):  # its statistics need every sample
-            exact = self._in_fp32(_WIDENED.get(function, function), args, kwargs)
-    if batch and [t.shape for t in tensors_in(exact)] != [cut(t).shape for t in made]:
-        exact = None
-    for tensor in written if batch and exact is not None else ():
-        self.twins.table[tensor] = cut(self.twins.table[tensor])  # its other samples were not followed
-    is_lost = exact is None
-    if exact is None:
-        self.is_partial = True
-        for tensor in written:
-            self.twins.table.pop(tensor, None)
-        exact = [cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
-    self.twins.pair(made, tensors_in(exact), given)
-    self.on_call(name, given, made + written, is_lost)
+        return False
+    is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
+    self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
+    return True
+
+# %% ../../nbs/shadow/twins.ipynb #7f2f2c46
+@patch
+def _exact(
+    self: Shadow, function: Callable, args: tuple, kwargs: dict, made: list, written: list, has_drawn: bool
+) -> list[Tensor] | None:
+    name, twins = getattr(function, "__name__", ""), self.twins
+    if "empty" in name:
+        return [torch.zeros_like(twins.cut(tensor), dtype=torch.float32) for tensor in made]
+    if any(twins.get(tensor) is None for tensor in written):  # the repeated write would go to the real tensor
+        return None
+    if has_drawn and name in _DROPOUTS and (share := kwargs.get("p", 1)) < 1:
+        return [twins.argument(args[0]) * (twins.cut(made[0]) != 0) / (1 - share)]
+    if has_drawn or not _may_repeat(function, kwargs) or (made and not _is_plain_float(made[0])):
+        return None
+    if twins.batch and "batch_norm" in name and kwargs.get("training"):  # its statistics need every sample
+        return None
+    return self._in_fp32(_WIDENED.get(function, function), args, kwargs)
 
 
 @patch
@@ -242,6 +244,30 @@ def _in_fp32(self: Shadow, function: Callable, args: tuple, kwargs: dict) -> lis
         return None
     finally:
         torch._C._set_cudnn_enabled(uses_cudnn)
+
+# %% ../../nbs/shadow/twins.ipynb #db2567e4
+@patch
+def _follow(
+    self: Shadow, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
+) -> None:
+    if not self._has_room(given, made):
+        self.is_partial = True
+        return
+    twins = self.twins
+    exact = self._exact(function, args, kwargs, made, written, has_drawn)
+    if exact is not None and twins.batch and [t.shape for t in exact] != [twins.cut(t).shape for t in made]:
+        exact = None
+    is_lost = exact is None
+    if exact is None:
+        self.is_partial = True
+        for tensor in written:
+            twins.table.pop(tensor, None)
+        exact = [twins.cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
+    elif twins.batch:
+        for tensor in written:
+            twins.table[tensor] = twins.cut(twins.table[tensor])  # its other samples were not followed
+    twins.pair(made, exact, given)
+    self.on_call(getattr(function, "__name__", ""), given, made + written, is_lost)
 
 # %% ../../nbs/shadow/twins.ipynb #e4b001b6
 def saving_aliases() -> torch.autograd.graph.saved_tensors_hooks:

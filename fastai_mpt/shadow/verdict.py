@@ -181,7 +181,7 @@ def _first_layers(found: Findings, plan: Plan) -> list[str]:
         first.pop()
     return [name for name in first if not within(name, plan.fp32_layers) and name not in plan.did_not_help]
 
-# %% ../../nbs/shadow/verdict.ipynb #12f0ba07
+# %% ../../nbs/shadow/verdict.ipynb #99dbbdc9
 def _trying(plan: Plan, layers: list[str], why: str) -> Verdict:
     return Verdict(replace(plan.keeping(dict.fromkeys(layers, why)), on_probation=tuple(layers)), needs_twins=True)
 
@@ -195,7 +195,8 @@ def _with_error(plan: Plan, error: float) -> Plan:
 
 
 def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
-    is_auto, why = job.options.precision == "auto", f"{plan.precision} outputs are {error:.0%} off those of fp32"
+    is_auto = job.options.precision == "auto"
+    why = f"{plan.precision} outputs are {error:.0%} off those of fp32"
     sources = dict.fromkeys(_source_of(job, found, name) for name in found.leaps)
     leaping = [name for name in sources if not within(name, plan.fp32_layers) and name not in plan.did_not_help]
     if cheap := _affordable(found, plan, leaping, max(BUDGET, found.cost(plan.fp32_layers))):

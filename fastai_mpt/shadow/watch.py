@@ -26,7 +26,7 @@ from fastai_mpt.core.tensors import floats_in, is_dense, is_transformed, plain, 
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.twins import Shadow, saving_aliases
 
-# %% ../../nbs/shadow/watch.ipynb #e0aee115
+# %% ../../nbs/shadow/watch.ipynb #c1208790
 def sampled(tensor: Tensor, count: int) -> Tensor:
     "About `count` of the values of each sample in `tensor`, in fp32"
     each = count ** (1 / max(1, tensor.ndim - 1))
@@ -34,15 +34,50 @@ def sampled(tensor: Tensor, count: int) -> Tensor:
     return plain(tensor).detach()[(slice(None), *steps) if tensor.ndim else None].float()
 
 
-def errors(output: Tensor, exact: Tensor) -> Tensor:
-    "Relative to the spread of `exact`, and relative to its size; stays on the device"
+def distances(output: Tensor, exact: Tensor) -> list[Tensor]:
+    "From `exact` to `output`, to its own mean over the batch, and to zero; they stay on the device"
     finite = exact.nan_to_num(0, 0, 0)
-    counts = exact.isfinite() & ((finite > -1e3) | (finite > finite.amax(-1, keepdim=True) - 1e3))
-    exact, axis = finite * counts, 0 if len(exact) > 1 else None
-    spread = ((exact - exact.sum(axis) / counts.sum(axis).clamp(min=1)) * counts).norm()
-    size = torch.where((size := exact.norm()) > 0, size, 1)
-    distance = torch.where(counts, output - exact, 0).norm().nan_to_num(math.inf, math.inf)
-    return distance / torch.stack([torch.where(spread > 1e-5 * size, spread, size), size])
+    masked_below = finite.amax(-1, keepdim=True).clamp(max=0) - 1e3
+    counts = (finite == exact) & (finite > masked_below)
+    exact = finite * counts
+    axis = 0 if len(exact) > 1 else None
+    mean = exact.sum(axis) / counts.sum(axis).clamp(min=1)
+    return [torch.where(counts, output - exact, 0).norm(), ((exact - mean) * counts).norm(), exact.norm()]
+
+# %% ../../nbs/shadow/watch.ipynb #0fc65400
+class Figures(NamedTuple):
+    "Of one tensor. A NaN in it makes both of its ends NaN"
+
+    lowest: float
+    highest: float
+    twin_highest: float | None = None  # None if it has no twin
+    distance: float = 0.0
+    spread: float = 0.0
+    size: float = 0.0
+
+    @property
+    def has_nan(self) -> bool:
+        "Or infinity, other than the -inf of a mask"
+        return not self.highest < math.inf
+
+    def errors(self) -> tuple[float, float]:
+        "Relative to the spread of the twin, and relative to its size"
+        has_overflowed = self.has_nan and self.twin_highest is not None and self.twin_highest < math.inf
+        if has_overflowed or not self.distance < math.inf:  # an overflow counts wherever the sample fell
+            return math.inf, math.inf
+        size = self.size or 1.0
+        spread = self.spread if self.spread > 1e-5 * size else size
+        return self.distance / spread, self.distance / size
+
+
+def measure(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
+    "The fields of its `Figures`, with distances from about `count` values of each sample"
+    tensor = tensor.detach()
+    ends = [tensor.amin(), tensor.amax()]
+    if twin is None:
+        return ends
+    followed = tensor if tensor.shape == twin.shape else tensor[: len(twin)]
+    return [*ends, twin.detach().amax(), *distances(sampled(followed, count), sampled(twin, count))]
 
 # %% ../../nbs/shadow/watch.ipynb #ba8c2e25
 LEAP, FLOOR = 6, 0.05  # a leap is to more than FLOOR, and LEAP times the error that went in
@@ -115,38 +150,26 @@ def find_leaps(crossings: list[Crossing]) -> dict[str, float]:
             running.append(_OpenLayer(crossing.layer, crossing.of_spread, crossing.of_spread, crossing.of_size))
     return running[0].leaps
 
-# %% ../../nbs/shadow/watch.ipynb #abb26828
-def _soundness(tensor: Tensor) -> Tensor:
-    "2 if `tensor` is finite, 1 if it is apart from -inf, and otherwise 0"
-    return (tensor.detach().amax() < math.inf) * (1 + (tensor.detach().amin() > -math.inf))
-
-
-def _figures(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
-    "Its two errors, from `count` values of each sample, its `_soundness`, and whether it has a twin"
-    pair, soundness = tensor.new_zeros(2, dtype=torch.float32), _soundness(tensor)
-    if twin is not None:
-        tensor = tensor if tensor.shape == twin.shape else tensor[: len(twin)]
-        is_comparable = (soundness > 0) | (_soundness(twin) == 0)  # an overflow counts wherever the sample fell
-        pair = torch.where(is_comparable, errors(sampled(tensor, count), sampled(twin, count)), math.inf)
-    return [*pair, soundness, torch.full_like(soundness, twin is not None)]
-
-# %% ../../nbs/shadow/watch.ipynb #d3c3d4d2
+# %% ../../nbs/shadow/watch.ipynb #3d744fbf
 class Watch:
     "One forward pass under `computation`, with the shadow"
 
     def __init__(self, computation: Computation, keeps_aliases: bool = True) -> None:
-        self.computation, self.keeps_aliases = computation, keeps_aliases and bool(computation.plan.departures)
-        self.shadow, self.found = Shadow(computation.device, self._note_call), Findings()
+        self.computation = computation
+        self.keeps_aliases = keeps_aliases and bool(computation.plan.departures)
+        self.shadow = Shadow(computation.device, self._note_call)
+        self.found = Findings()
         self.shadow.is_frugal = computation.plan.memory is not None
-        self.layers, self.running = python_layers(computation.model), [""]
+        self.layers = python_layers(computation.model)
+        self.running = [""]
         self.hand_written, self.has_rounded = HandWritten(), False
-        self.figures: list[Tensor] = []  # all on the device, to be read together
-        self.places: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of a tensor's figures among those
-        self.events: list[tuple[str, bool, list[int]]] = []  # layer, whether it is entered, and its values' places
+        self.numbers: list[Tensor] = []  # all on the device, to be read together
+        self.places: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of a tensor's `Figures` among those
+        self.events: list[tuple[str, bool, list[slice]]] = []  # layer, whether it is entered, and its values' places
         self.compared = 0  # the events before the shadow first left a result out
-        self.lost: list[int] = []  # the places of the tensors that went into a call that could not be followed
-        self.peaks: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the place of the largest value of an fp16 tensor
-        self.calls: list[tuple[str, int, list[int]]] = []  # layer, and the peaks of a result and of its arguments
+        self.lost: list[slice] = []  # the places of the tensors that went into a call that could not be followed
+        self.ends: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the place of the ends of an fp16 tensor's twin
+        self.calls: list[tuple[str, slice, list[slice]]] = []  # layer, and the ends of a result and of its arguments
         large = [buffer for buffer in computation.model.buffers() if type(buffer) is Tensor and buffer.numel() > SMALL]
         self.writes = CopyOnWrite([*weights_of(computation.model), *large])
 
@@ -165,7 +188,7 @@ class Watch:
             stack.enter_context(self.writes)
             return self._layer("", computation.model, call)
 
-# %% ../../nbs/shadow/watch.ipynb #cd07ee3e
+# %% ../../nbs/shadow/watch.ipynb #b9aa9e4d
 @patch_to(Watch)
 def _layer(self: Watch, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     if is_transformed():
@@ -199,21 +222,21 @@ def _note_values(self: Watch, name: str, is_entering: bool, value: Any) -> None:
 
 
 @patch
-def _places(self: Watch, tensors: list[Tensor], count: int) -> list[int]:
-    "Where the `_figures` of those of `tensors` are that can have any"
+def _places(self: Watch, tensors: list[Tensor], count: int) -> list[slice]:
+    "Where the `Figures` of those of `tensors` are that can have any"
     tensors = [t for t in tensors if is_dense(t) and t.numel() and t.device == self.computation.device]
     for tensor in tensors:
         if self.places.get(tensor, (0, 0))[1] < count:
-            self.places[tensor] = self._add(*_figures(tensor, self.shadow.twins.get(tensor), count)), count
+            self.places[tensor] = self._add(measure(tensor, self.shadow.twins.get(tensor), count)), count
     return [self.places[tensor][0] for tensor in tensors]
 
 
 @patch
-def _add(self: Watch, *figures: Tensor) -> int:
-    self.figures += [figure.float() for figure in figures]
-    return len(self.figures) - len(figures)
+def _add(self: Watch, numbers: list[Tensor]) -> slice:
+    self.numbers += numbers
+    return slice(len(self.numbers) - len(numbers), len(self.numbers))
 
-# %% ../../nbs/shadow/watch.ipynb #e1e2f320
+# %% ../../nbs/shadow/watch.ipynb #895bb8ea
 @patch
 def _note_call(self: Watch, function: str, given: list[Tensor], made: list[Tensor], is_lost: bool) -> None:
     if function in ("scaled_dot_product_attention", "multi_head_attention_forward") and len(given) > 1:
@@ -223,40 +246,65 @@ def _note_call(self: Watch, function: str, given: list[Tensor], made: list[Tenso
     if is_lost:
         with torch._C._DisableAutocast():
             self.lost += self._places([t for t in given[:1] if self.shadow.twins.get(t) is not None], 128)
-    sources = [self.peaks[tensor] for tensor in given if tensor in self.peaks]
+    sources = [self.ends[tensor] for tensor in given if tensor in self.ends]
     for tensor in made:
         self.places.pop(tensor, None)
         twin = self.shadow.twins.get(tensor) if tensor.dtype == torch.float16 else None
         if twin is not None and twin.numel() and twin.device == self.computation.device:
-            self.peaks[tensor] = place = self._add(torch.maximum(twin.detach().amax(), -twin.detach().amin()))
+            self.ends[tensor] = place = self._add([twin.detach().amin(), twin.detach().amax()])
             self.calls.append((self.running[-1], place, sources))
 
-# %% ../../nbs/shadow/watch.ipynb #43394f67
+# %% ../../nbs/shadow/watch.ipynb #655951b7
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 
 @patch
+def _overflows(self: Watch, values: list[float]) -> list[str]:
+    "The layers in which a twin was finite, and too large for fp16"
+
+    def largest(place: slice) -> float:
+        lowest, highest = values[place]
+        return max(-lowest, highest)
+
+    layers = []
+    for name, place, sources in self.calls:
+        if _FP16_LIMIT < largest(place) < math.inf:
+            # A layer that only passes such values on will do so in fp32, once the one before it does.
+            was_given_such = any(largest(source) > _FP16_LIMIT for source in sources)
+            if has_matrix(self.layers[name]) or not was_given_such:
+                layers.append(name)
+    return list(dict.fromkeys(layers))
+
+# %% ../../nbs/shadow/watch.ipynb #88832153
+@patch
+def _output_error(self: Watch, by_event: list[list[Figures]], lost: list[Figures]) -> float | None:
+    counted = [figures for figures in by_event[-1] if figures.twin_highest is not None]
+    if not counted or self.compared < len(by_event):
+        earlier = [each for event in by_event[: self.compared] for each in event if each.twin_highest is not None]
+        counted += earlier[-1:]
+    return max((figures.errors()[0] for figures in counted + lost), default=None)
+
+
+def _crossing(layer: str, is_entering: bool, figures: list[Figures]) -> Crossing:
+    errors = [(0.0, 0.0), *(each.errors() for each in figures)]
+    of_spread, of_size = map(max, zip(*errors, strict=True))
+    return Crossing(layer, is_entering, of_spread, of_size, not any(each.has_nan for each in figures))
+
+# %% ../../nbs/shadow/watch.ipynb #5e0cc5fb
+@patch
 def findings(self: Watch) -> Findings:
     "Read the figures, which waits for the device"
-    values, found = torch.stack(self.figures).tolist() if self.figures else [], self.found
-    outputs = self.events[-1][2]
-    counted = [place for place in outputs if values[place + 3]]
-    if not counted or self.compared < len(self.events):
-        counted += [place for *_, places in self.events[: self.compared] for place in places if values[place + 3]][-1:]
-    found.error = max((values[place] for place in counted + self.lost), default=None)
-    soundness = min((values[place + 2] for place in outputs), default=2)
-    found.is_finite, found.has_nan, found.is_partial = soundness == 2, soundness == 0, self.shadow.is_partial
+    values = torch.stack(self.numbers).tolist() if self.numbers else []
+    by_event = [[Figures(*values[place]) for place in places] for *_, places in self.events]
+    found, outputs = self.found, by_event[-1]
+    found.error = self._output_error(by_event, [Figures(*values[place]) for place in self.lost])
+    found.has_nan = any(output.has_nan for output in outputs)
+    found.is_finite = not found.has_nan and all(output.lowest > -math.inf for output in outputs)
+    found.is_partial = self.shadow.is_partial
     found.is_unknown = found.error is None and self.has_rounded and bool(outputs)
     found.written = self.writes.names_in(self.computation.model)
-    crossings = []
-    for name, is_entering, places in self.events:
-        of_spread, of_size = (max((values[place + k] for place in places), default=0.0) for k in (0, 1))
-        crossings.append(Crossing(name, is_entering, of_spread, of_size, all(values[place + 2] for place in places)))
+    crossings = [_crossing(*event[:2], figures) for event, figures in zip(self.events, by_event, strict=True)]
     found.leaps = find_leaps(crossings)
     found.first_bad = next((c.layer for c in crossings if not (c.is_entering or c.is_finite)), None)
-    for name, place, sources in self.calls:
-        # A layer that only passes such values on will do so in fp32, once the one before it does.
-        is_passed_on = any(values[source] > _FP16_LIMIT for source in sources) and not has_matrix(self.layers[name])
-        if _FP16_LIMIT < values[place] < math.inf and not is_passed_on and name not in found.overflows:
-            found.overflows.append(name)
+    found.overflows = self._overflows(values)
     return found

@@ -23,12 +23,12 @@ import torch
 from fastcore.basics import patch
 from PIL import Image, ImageFile
 
-# %% ../../nbs/speed/cache.ipynb #a12edd4f
-BLOCK = 2**26  # bytes
+# %% ../../nbs/speed/cache.ipynb #6627f945
+SEGMENT = 2**26  # bytes
 _HEAD = struct.Struct("qqq")  # the last fit that read a record, and the sizes of its label and its data
 
 
-class Block:
+class Segment:
     "Records that one process appends"
 
     def __init__(self, size: int) -> None:
@@ -62,19 +62,19 @@ class Block:
             yield pickle.loads(label)[0], start
             start += _HEAD.size + len(label) + len(data)
 
-# %% ../../nbs/speed/cache.ipynb #40c2e408
+# %% ../../nbs/speed/cache.ipynb #02b54dbc
 class Cache:
     "Values by name, each for one version of what it was made from"
 
     def __init__(self) -> None:
-        self.places: dict[Hashable, tuple[Block, int]] = {}
-        self.blocks: list[Block] = []
+        self.places: dict[Hashable, tuple[Segment, int]] = {}
+        self.segments: list[Segment] = []
         self.lock = threading.RLock()  # among the main process's writers
 
     @property
     def nbytes(self) -> int:
         "How much is held"
-        return sum(block.used for block in self.blocks)
+        return sum(segment.used for segment in self.segments)
 
     def get(self, fit: int, name: Hashable, version: Hashable) -> tuple[Any, memoryview] | None:
         "The description and the data under `name`, unless its `version` has changed"
@@ -87,32 +87,32 @@ class Cache:
         struct.pack_into("q", place[0].memory, place[1], fit)
         return description, data
 
-    def adopt(self, block: Block) -> None:
-        "Take in the records of `block`"
+    def adopt(self, segment: Segment) -> None:
+        "Take in the records of `segment`"
         with self.lock:
-            if block not in self.blocks:
-                self.blocks.append(block)
-            self.places.update({name: (block, start) for name, start in block.names()})
+            if segment not in self.segments:
+                self.segments.append(segment)
+            self.places.update({name: (segment, start) for name, start in segment.names()})
 
-    def shrink(self, size: float, fit: int | None, among: list[Block] | None = None) -> bool:
+    def shrink(self, size: float, fit: int | None, among: list[Segment] | None = None) -> bool:
         "Drop what `fit` has not read until at most `size` bytes are held; False if that is not enough"
         with self.lock:
-            for block in list(self.blocks if among is None else among):
-                if self.nbytes > size and block in self.blocks:
-                    self._sift(block, fit)
+            for segment in list(self.segments if among is None else among):
+                if self.nbytes > size and segment in self.segments:
+                    self._sift(segment, fit)
             return self.nbytes <= size
 
-    def _sift(self, block: Block, fit: int | None) -> None:
-        every = list(block.names())
-        current = {name: start for name, start in every if self.places.get(name) == (block, start)}
-        kept = [record for record in map(block.read, current.values()) if record[0] == fit]
+    def _sift(self, segment: Segment, fit: int | None) -> None:
+        every = list(segment.names())
+        current = {name: start for name, start in every if self.places.get(name) == (segment, start)}
+        kept = [record for record in map(segment.read, current.values()) if record[0] == fit]
         if len(kept) == len(every):
             return
         for name in current:
             del self.places[name]
-        self.blocks.remove(block)
+        self.segments.remove(segment)
         if kept:
-            smaller = Block(sum(_HEAD.size + len(label) + len(data) for _, label, data in kept))
+            smaller = Segment(sum(_HEAD.size + len(label) + len(data) for _, label, data in kept))
             for record in kept:
                 smaller.append(*record)
             self.adopt(smaller)
@@ -120,7 +120,7 @@ class Cache:
 
 CACHE = Cache()
 
-# %% ../../nbs/speed/cache.ipynb #8f7ed891
+# %% ../../nbs/speed/cache.ipynb #2fafd4ac
 KEEPS, CALLS, HITS, TURNED_AWAY = range(4)
 
 
@@ -128,19 +128,20 @@ class Visit:
     "The use that some batches of `fit` make of `cache`, which may hold `limit` bytes"
 
     def __init__(self, cache: Cache, fit: int, limit: int, workers: int = 0, keeps: bool = True) -> None:
-        self.cache, self.fit, self.limit, self.process = cache, fit, limit, os.getpid()
+        self.cache, self.fit, self.limit = cache, fit, limit
+        self.process = os.getpid()
         self.counts = np.frombuffer(mmap.mmap(-1, 32), np.int64)  # shared with the workers, so only nearly exact
         self.counts[KEEPS] = keeps and limit > 0
-        self.blocks: list[Block] = []  # that this process writes
-        self.inboxes: list[tuple[Any, list[Block]]] = []  # for each worker, a claim and its blocks
+        self.segments: list[Segment] = []  # that this process writes
+        self.inboxes: list[tuple[Any, list[Segment]]] = []  # for each worker, a claim and its segments
         self.is_full = False
         if not cache.shrink(limit, fit):
             cache.shrink(limit, None)
         share = (limit - cache.nbytes) // max(1, workers)
         with suppress(OSError, MemoryError):
             for _ in range(workers if keeps and share > 0 else 0):
-                blocks = [Block(min(BLOCK, share - start)) for start in range(0, share, BLOCK)]
-                self.inboxes.append((multiprocessing.get_context("fork").Lock(), blocks))
+                segments = [Segment(min(SEGMENT, share - start)) for start in range(0, share, SEGMENT)]
+                self.inboxes.append((multiprocessing.get_context("fork").Lock(), segments))
 
     def get(self, name: Hashable, version: Hashable) -> tuple[Any, memoryview] | None:
         "As `Cache.get`"
@@ -159,46 +160,47 @@ class Visit:
             if not is_kept:
                 self.counts[TURNED_AWAY] += _HEAD.size + len(label) + len(data)
 
-# %% ../../nbs/speed/cache.ipynb #969154d8
+# %% ../../nbs/speed/cache.ipynb #b7a3b2ef
 @patch
 def _put_here(self: Visit, name: Hashable, label: bytes, data: bytes) -> bool:
-    cache, size = self.cache, _HEAD.size + len(label) + len(data)
+    cache = self.cache
+    size = _HEAD.size + len(label) + len(data)
     with cache.lock:
         self.is_full = self.is_full or not cache.shrink(self.limit - size, self.fit)
         if self.is_full:
             return False
-        last = self.blocks[-1] if self.blocks and self.blocks[-1] in cache.blocks else None
+        last = self.segments[-1] if self.segments and self.segments[-1] in cache.segments else None
         if last is None or (start := last.append(self.fit, label, data)) is None:
-            self.blocks.append(last := Block(max(size, min(BLOCK, self.limit))))
-            cache.blocks.append(last)
+            self.segments.append(last := Segment(max(size, min(SEGMENT, self.limit))))
+            cache.segments.append(last)
             start = last.append(self.fit, label, data)
         cache.places[name] = last, start  # type: ignore[assignment]
     return True
 
-# %% ../../nbs/speed/cache.ipynb #76f0422c
+# %% ../../nbs/speed/cache.ipynb #0b7f6f0d
 @patch
 def _put_in_inbox(self: Visit, label: bytes, data: bytes) -> bool:
     if (worker := torch.utils.data.get_worker_info()) and worker.id < len(self.inboxes):
-        claim, blocks = self.inboxes[worker.id]
-        if self.blocks is blocks or claim.acquire(block=False):  # for good: another loader may have this id too
-            self.blocks = blocks
-            return any(block.append(self.fit, label, data) is not None for block in blocks)
+        claim, segments = self.inboxes[worker.id]
+        if self.segments is segments or claim.acquire(block=False):  # for good: another loader may have this id too
+            self.segments = segments
+            return any(segment.append(self.fit, label, data) is not None for segment in segments)
     return False
 
-# %% ../../nbs/speed/cache.ipynb #574c0bc7
+# %% ../../nbs/speed/cache.ipynb #c40eae9f
 @patch
 def close(self: Visit, keeps: bool = True) -> None:
     "Adopt what the workers wrote, or drop all that this visit added"
     with suppress(OSError, MemoryError):
-        for block in (block for _, blocks in self.inboxes for block in blocks if keeps and block.used):
-            self.cache.adopt(block)
+        for segment in (segment for _, segments in self.inboxes for segment in segments if keeps and segment.used):
+            self.cache.adopt(segment)
         if keeps:  # so that the next workers have room
             self.cache.shrink(self.limit - int(self.counts[TURNED_AWAY]), self.fit)
         else:
-            self.cache.shrink(0, None, among=self.blocks)
-    self.inboxes, self.blocks, self.counts[KEEPS] = [], [], False
+            self.cache.shrink(0, None, among=self.segments)
+    self.inboxes, self.segments, self.counts[KEEPS] = [], [], False
 
-# %% ../../nbs/speed/cache.ipynb #3a9ee6d8
+# %% ../../nbs/speed/cache.ipynb #de345165
 VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)  # of this thread; forked workers inherit it
 _PLAIN_MODES = ("RGB", "RGBA", "L", "I", "F")  # the others have a palette, or bytes that do not restore them exactly
 
@@ -207,7 +209,8 @@ def _version(path: Any) -> tuple | None:
     "What changes when the image at `path` would; None if it is not a file's path"
     with suppress(OSError, ValueError):
         if isinstance(path, (str, Path)):
-            file, opener = os.stat(path), (id(Image.open), repr(Image.open), ImageFile.LOAD_TRUNCATED_IMAGES)
+            file = os.stat(path)
+            opener = (id(Image.open), repr(Image.open), ImageFile.LOAD_TRUNCATED_IMAGES)
             return file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns, opener
     return None
 

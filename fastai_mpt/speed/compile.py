@@ -22,11 +22,11 @@ from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/speed/compile.ipynb #017d03ec
+# %% ../../nbs/speed/compile.ipynb #74c8ebf3
 _NUMBERS = count()
 
 
-def _call(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _call_forward(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 # %% ../../nbs/speed/compile.ipynb #0a8b5ba4
@@ -67,7 +67,7 @@ class Compiler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"function": None}
 
-# %% ../../nbs/speed/compile.ipynb #62ace6ab
+# %% ../../nbs/speed/compile.ipynb #ff3de035
 @patch_to(Compiler)
 def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     "What `forward` gives, from compiled code if this batch is one that it serves"
@@ -75,7 +75,7 @@ def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kw
         return forward(*args, **kwargs)
     if self.function is None:
         # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
-        code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
+        code = _call_forward.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
         self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
     if self.is_new and self.verbose:
         say("to_mpt: compiling the model, which can take a minute or two.")

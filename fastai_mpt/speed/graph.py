@@ -74,7 +74,7 @@ class Replay:
         finally:
             self.running = False
 
-# %% ../../nbs/speed/graph.ipynb #7a907a42
+# %% ../../nbs/speed/graph.ipynb #62cfe17a
 @patch
 def _prepare(self: Replay, forward: Callable, inputs: tuple) -> None:
     "Drop a recording that is out of date, and make one if it is time"
@@ -91,7 +91,7 @@ def _prepare(self: Replay, forward: Callable, inputs: tuple) -> None:
         if self.recording is None and self.alike >= self.patience:
             # Its many short-lived objects would set off a full collection, which takes as long as several steps.
             with uninterrupted(), collection_paused():
-                self.recording = self._taken_over(forward) or _record(self.subject, device, forward, inputs)
+                self.recording = self._taken_over(forward) or _new_recording(self.subject, device, forward, inputs)
     except Exception as error:  # if it is the model's own fault, the call in Python raises it again
         is_known = isinstance(error, CannotReplay)
         self.tally.obstacle = str(error) if is_known else f"recording failed ({first_line(error)})"
@@ -102,7 +102,9 @@ def _prepare(self: Replay, forward: Callable, inputs: tuple) -> None:
 def _taken_over(self: Replay, forward: Callable) -> Recording | None:
     if (earlier := self.earlier) is None:
         return None
-    recording, earlier.recording, self.earlier = earlier.recording, None, None
+    recording = earlier.recording
+    earlier.recording = None
+    self.earlier = None
     if recording is None or recording.shortfall or earlier.key != self.key:
         return None
     return recording if recording.resume(self.subject, forward) else None
@@ -113,10 +115,12 @@ def _drop(self: Replay) -> None:
     if self.recording:
         self.recording.graphs = None
         self.dropped.append(self.recording)
-    self.recording, self.alike, self.patience = None, 0, 4 * self.patience
+    self.recording = None
+    self.alike = 0
+    self.patience = 4 * self.patience
 
 
-def _record(subject: Subject, device: torch.device, forward: Callable, inputs: tuple) -> Recording:
+def _new_recording(subject: Subject, device: torch.device, forward: Callable, inputs: tuple) -> Recording:
     if device.type not in RECORDERS:
         raise CannotReplay("there is no CUDA device")
     if torch.is_inference_mode_enabled():
@@ -144,7 +148,7 @@ def _obstacle(learn: Learner, plan: Plan) -> str | None:
         return f"there are fewer than {needed} batches"
     return None
 
-# %% ../../nbs/speed/graph.ipynb #4b0a0d9c
+# %% ../../nbs/speed/graph.ipynb #1afa87e8
 class CudaGraph:
     "One Learner's use of graphs"
 
@@ -156,7 +160,8 @@ class CudaGraph:
 
     def replay_for(self, learn: Learner, plan: Plan, in_backward: Callable[[], AbstractContextManager]) -> Replay:
         "For the epoch or the validation that `learn` is running"
-        subject, self.tally = Subject(unwrap(learn.model), plan, in_backward), Tally(obstacle=_obstacle(learn, plan))
+        subject = Subject(unwrap(learn.model), plan, in_backward)
+        self.tally = Tally(obstacle=_obstacle(learn, plan))
         will_record = self.tally.obstacle is None
         if learn.training != will_record:  # nobody will take it over, or another is made: graphs are freed together
             self.release()

@@ -123,12 +123,13 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # one for all, as each gets a cuBLAS workspace that is never freed
 
-# %% ../../nbs/speed/graph_capture.ipynb #fc7540f1
+# %% ../../nbs/speed/graph_capture.ipynb #0827c869
 class GraphRecorder:
     "Records graphs that share their memory, and so must be replayed in the order of recording"
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.device = device
+        self.pool = torch.cuda.graph_pool_handle()
         self.generator = torch.cuda.default_generators[device.index]
 
     @contextmanager
@@ -154,7 +155,8 @@ class GraphRecorder:
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         "A function that replays `work`, and the result of `work`, whose tensors each replay fills"
-        graph, siblings = torch.cuda.CUDAGraph(), _SIBLINGS.setdefault(self.device, _Siblings())
+        graph = torch.cuda.CUDAGraph()
+        siblings = _SIBLINGS.setdefault(self.device, _Siblings())
         siblings.append(graph)
         GRAPH_POOLS[graph] = self.pool
         with self._on_own_stream(), collection_paused(), warnings.catch_warnings():

@@ -21,10 +21,11 @@ from fastai_mpt.core.layers import own_forward, stock_forward
 from fastai_mpt.core.scopes import Mode, Reversible
 from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
 
-# %% ../../nbs/speed/kernels.ipynb #be9f3d99
+# %% ../../nbs/speed/kernels.ipynb #88f396c8
 def pointwise_matmul(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
     "A 1×1 convolution over few pixels, as a matrix product"
-    (rows, columns), channels = conv.stride, conv.in_channels + conv.out_channels
+    (rows, columns) = conv.stride
+    channels = conv.in_channels + conv.out_channels
     is_last = input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last)
     if not is_last or input.numel() > 2 * channels * conv.in_channels * rows * columns:
         return forward(input)
@@ -105,7 +106,7 @@ def depthwise_backward(conv: Any, forward: Callable, /, input: Tensor) -> Tensor
             bias = bias.to(dtype)
     return call_plainly(_Depthwise.apply, x, weight, bias, conv.stride, conv.padding)
 
-# %% ../../nbs/speed/kernels.ipynb #6c0e9132
+# %% ../../nbs/speed/kernels.ipynb #3295a404
 def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     "The hidden and the cell states, from the given ones on, and each step's gates"
     hiddens, cells = [hidden], [cell]
@@ -113,7 +114,10 @@ def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tup
     for from_input in widen(inflow):
         # For a small batch, oneDNN is faster with the weights on the left.
         admit, keep, fresh, emit = (from_input + (weight @ hiddens[-1].T).T).chunk(4, dim=1)
-        admit, keep, fresh, emit = admit.sigmoid(), keep.sigmoid(), fresh.tanh(), emit.sigmoid()
+        admit = admit.sigmoid()
+        keep = keep.sigmoid()
+        fresh = fresh.tanh()
+        emit = emit.sigmoid()
         cells.append(torch.addcmul(keep * cells[-1], admit, fresh))
         hiddens.append((emit * cells[-1].tanh()).to(weight.dtype))
         gates.extend([admit, keep, fresh, emit])

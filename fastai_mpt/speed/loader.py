@@ -32,7 +32,7 @@ from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.cache import CACHE, CALLS, HITS, KEEPS, TURNED_AWAY, VISIT, Visit
 
-# %% ../../nbs/speed/loader.ipynb #6b829409
+# %% ../../nbs/speed/loader.ipynb #fddf15da
 WORTH, WORTH_SAYING = 0.05, 0.25  # the shares of the time that steps must wait
 
 
@@ -42,7 +42,8 @@ class Waiting:
     def __init__(self, learn: Learner, visit: Visit | None, workers: int, pays: bool, may_judge: bool) -> None:
         self.timeline = Timeline(learner_device(learn))
         self.total = len(learn.dl) if hasattr(learn.dl, "__len__") else 0
-        self.visit, self.workers, self.pays, self.batches = visit, workers, pays, 0
+        self.visit, self.workers, self.pays = visit, workers, pays
+        self.batches = 0
         self.has_batch = False
         self.may_judge = may_judge
 
@@ -117,13 +118,14 @@ def _may_read_files(dataset: Any) -> bool:
         return _names_a_file(dataset.items)
     return _names_a_file(attributes or dataset)
 
-# %% ../../nbs/speed/loader.ipynb #5c4a19b7
+# %% ../../nbs/speed/loader.ipynb #dc1d7503
 def _advice_for_files(dataset: Any) -> str:
     pipelines = getattr(dataset, "__dict__", {}).get("tls")
     names = [tfm.name.rpartition(".")[2] for tfm in pipelines[0].tfms.fs] if pipelines else []
     functions = [name for name in names if name.isidentifier() and name.islower() and name not in ("noop", "create")]
     if len(functions) == 1:
-        reader, advice = functions[0], f"If {functions[0]} only reads a file, keep its results on disk"
+        reader = functions[0]
+        advice = f"If {functions[0]} only reads a file, keep its results on disk"
     else:
         reader, advice = "read_file", "If your files are slow to read, do that in one function, and keep its results"
     return f"{advice}:\n{reader} = joblib.Memory('cache', verbose=0).cache({reader})"
@@ -156,7 +158,7 @@ class Loader:
         self.turned_away = {True: 0, False: 0}  # bytes, in the last epoch and the last validation
         self.is_serving = self.has_explained = False
 
-# %% ../../nbs/speed/loader.ipynb #c46cfbe3
+# %% ../../nbs/speed/loader.ipynb #4e48c510
 def _start_worker(stock: Callable[[int], None], index: int) -> None:
     gc.freeze()  # a collection would copy every page of the parent's objects
     stock(index)
@@ -172,8 +174,12 @@ def serving(self: Loader, learn: Learner, options: Options) -> Iterator[Waiting 
         yield None
         return
     if not self.fit or (learn.training and id(dl.dataset) != self.data):
-        self.fit, self.data, self.pays = next(_FITS), id(dl.dataset), None
-    workers, start_method, is_asked = loader.num_workers, _start_method(loader), options.loader != "auto"
+        self.fit = next(_FITS)
+        self.data = id(dl.dataset)
+        self.pays = None
+    workers = loader.num_workers
+    start_method = _start_method(loader)
+    is_asked = options.loader != "auto"
     with ExitStack() as undo:
         visit = None
         if start_method == "fork":

@@ -51,7 +51,7 @@ def _batch_transforms(loader: Any) -> list[Any]:
         return []
     return list(after_batch.fs) if type(after_batch).__name__ == "Pipeline" else [after_batch]
 
-# %% ../../nbs/speed/prefetch.ipynb #403b3912
+# %% ../../nbs/speed/prefetch.ipynb #32a16cd7
 @cache
 def _second_stream(device: torch.device) -> Any:
     # One for all fits, since each stream has memory of its own. It goes first, because Python waits for it.
@@ -61,7 +61,8 @@ def _second_stream(device: torch.device) -> Any:
 @contextmanager
 def _beside_the_step(device: torch.device, step_began: Any, made: list[Any]) -> Iterator[None]:
     "Run the block on the second stream, and hand what it adds to `made` over to the step"
-    backend, second = torch.get_device_module(device), _second_stream(device)
+    backend = torch.get_device_module(device)
+    second = _second_stream(device)
     first = backend.current_stream(device)
     second.wait_event(step_began)
     try:
@@ -81,12 +82,14 @@ class FetchTimer(Protocol):
 
     def after_fetch(self) -> None: ...
 
-# %% ../../nbs/speed/prefetch.ipynb #00445161
+# %% ../../nbs/speed/prefetch.ipynb #e3edff80
 class Prefetcher:
     "The batches of `loader`, of which the next can be fetched early"
 
     def __init__(self, loader: Iterable[Any], timers: Iterable[FetchTimer] = ()) -> None:
-        self.loader, self.batches, self.timers = loader, iter(loader), list(timers)
+        self.loader = loader
+        self.batches = iter(loader)
+        self.timers = list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
         self.error: Exception | None = None  # what the loader raised instead
         self.has_ended = False
@@ -130,14 +133,15 @@ class Prefetcher:
         error, self.error = self.error, None
         raise error or StopIteration
 
-# %% ../../nbs/speed/prefetch.ipynb #8a0b5a36
+# %% ../../nbs/speed/prefetch.ipynb #3a49c0e8
 @patch
 def allow_second_stream(self: Prefetcher, device: torch.device) -> None:
     "Let the next fetch run beside whatever is queued on `device` from now on"
     if not (has_queue(device) and is_stock(self.loader, "__iter__") and hasattr(self.loader, "after_batch")):
         return
     if (transforms := _batch_transforms(self.loader)) != self.transforms:
-        self.transforms, self.are_fastais = transforms, _runs_only_fastai(transforms, set())
+        self.transforms = transforms
+        self.are_fastais = _runs_only_fastai(transforms, set())
     stream = torch.get_device_module(device).current_stream(device)
     if self.are_fastais and isinstance(stream, torch.Stream):  # `record_stream` takes no other
         self.step_began = stream, stream.record_event()

@@ -79,7 +79,7 @@ class Attempt:
     remedies: tuple[Plan, ...] = ()  # that have yet to be tried for it
     is_unchanged: bool = False  # it only shows whether that error comes again
 
-# %% ../../nbs/step/attempt.ipynb #e3ae7949
+# %% ../../nbs/step/attempt.ipynb #662c4961
 ROUNDS = 8  # moving one layer to fp32 can hand an overflow to the next
 
 
@@ -103,7 +103,7 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
             fallback, ran_out = attempt.fallback or attempt.plan, attempt.ran_out_of_memory or not problem.is_planned
             return replace(attempt, plan=smaller, fallback=fallback, ran_out_of_memory=ran_out)
         case OutOfMemory(or_else=Failed() as failure) if attempt.plan.precision != "fp32":
-            plan = _in_fp32(attempt.fallback or attempt.plan, failure)[0]  # without the savings, which did not help
+            plan = _wider_plans(attempt.fallback or attempt.plan, failure)[0]  # without the savings, which did not help
             return replace(attempt, plan=plan, fallback=None, failure=failure, ran_out_of_memory=False)
     return None
 
@@ -120,7 +120,7 @@ def _after_nan(attempt: Attempt, problem: NotFinite) -> Attempt | None:
         )
     return None
 
-# %% ../../nbs/step/attempt.ipynb #6bc2b09f
+# %% ../../nbs/step/attempt.ipynb #3438de2d
 _ABOUT_TYPES = re.compile(r"Half|BFloat16|float16|same (scalar |d)?type", re.I)
 _ABOUT_LAYOUT = re.compile(r"size and stride|contiguous")
 
@@ -129,7 +129,7 @@ def _what(failure: Failed) -> str:
     return f"the {failure.where} fails ({first_line(failure.error)})"
 
 
-def _in_fp32(plan: Plan, failure: Failed) -> list[Plan]:
+def _wider_plans(plan: Plan, failure: Failed) -> list[Plan]:
     "`plan` with the layers of `failure` in fp32, if that is news, and with all"
     why = f"in {plan.precision}, {_what(failure)}"
     new = [name for name in failure.layers if not within(name, plan.fp32_layers)]
@@ -139,7 +139,7 @@ def _in_fp32(plan: Plan, failure: Failed) -> list[Plan]:
 
 def _remedies(plan: Plan, failure: Failed) -> list[Plan]:
     text, why = str(failure.error), f"with it, {_what(failure)}"
-    wider = _in_fp32(plan, failure) if plan.precision != "fp32" else []
+    wider = _wider_plans(plan, failure) if plan.precision != "fp32" else []
     if failure.where != "model":
         if wider and _ABOUT_TYPES.search(text):
             return wider

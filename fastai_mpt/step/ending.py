@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/ending.ipynb #be4899bb
+# %% ../../nbs/step/ending.ipynb #bd4c735d
 import gc
 import traceback
 from typing import NoReturn
 
-import torch
 from fastai.callback.core import CancelBatchException
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import find_bs

@@ -49,21 +49,22 @@ def bad_input(xb: tuple, yb: tuple) -> Fault | None:
                 return Fault("input", what, "Fill or drop those values, and check the transforms that make them.")
     return None
 
-# %% ../../nbs/step/faults.ipynb #118e1742
+# %% ../../nbs/step/faults.ipynb #bde4c9c2
 def _to_keep(plan: Plan, *layers: str) -> str:
     return "Use to_mpt('fp32')." if "" in layers else f"Use to_mpt(keep_fp32={[*plan.fp32_layers, *layers]!r})."
 
 
 def overflow(xb: tuple, plan: Plan, layers: dict[str, str]) -> Fault:
     "The fault of `layers`, each with how it left the range of 16 bits"
-    (layer, what), fix = next(iter(layers.items())), _to_keep(plan, *layers)
+    (layer, what) = next(iter(layers.items()))
+    fix = _to_keep(plan, *layers)
     for index, tensor in enumerate(tensors_in(xb)):
         if floats_in(tensor) and tensor.numel() and (largest := float(tensor.abs().max())) > 65504:
             what, fix = f"{what}, because input {index} reaches {largest:.3g}", f"Normalise that input. Or: {fix}"
             break
     return Fault("forward", what, fix, layer)
 
-
+# %% ../../nbs/step/faults.ipynb #cb91c786
 def _with_bad_gradients(model: nn.Module) -> list[str]:
     "Those layers, the last first: the backward pass reached it first"
     names = [name.rpartition(".")[0] for name, p in model.named_parameters() if not all_finite(p.grad)]
@@ -108,7 +109,7 @@ def backward_fault(model: nn.Module, layer: str | None, scale: float | None) -> 
         what += f", in {layer_label(model, last[0])}; the cause lies there or after it"
     return Fault("backward", what, "Look for a sqrt, log or division at 0.")
 
-# %% ../../nbs/step/faults.ipynb #75d8037a
+# %% ../../nbs/step/faults.ipynb #1ada4d9a
 PATIENCE = 10  # dropped batches in a row before a NonFiniteError
 
 
@@ -136,7 +137,8 @@ class Faults:
             if self.in_a_row >= 3:  # skipped batches change no weight, so the search cannot recover
                 raise CancelFitException
             return
-        self.last, where = fault, f"batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}"
+        self.last = fault
+        where = f"batch {self.learn.iter} of epoch {vars(self.learn).get('epoch', 0)}"
         if self.on_nonfinite == "raise":
             raise NonFiniteError(f"In {where}, {fault.what}. The weights are as before that batch.\n{self._fix(fault)}")
         if self.in_a_row >= PATIENCE:

@@ -72,10 +72,11 @@ def _is_read(before: Rollback) -> bool:
             results[index] = _runs_finite(before.learn, before.changeable.loss_owners, training)
     return not all(results)
 
-# %% ../../nbs/step/flags.ipynb #383d834a
+# %% ../../nbs/step/flags.ipynb #ba40d5fc
 def state_is_harmless(before: Rollback) -> bool:
     "Whether the batch can be trained on although the flag of its state is set"
-    changeable, constants = before.changeable, set(map(id, before.snapshot.unchanged()))
+    changeable = before.changeable
+    constants = set(map(id, before.snapshot.unchanged()))
     norms = [m for m in changeable.modules if isinstance(m, nn.modules.batchnorm._NormBase)]
     # An extra pass runs no callbacks, and an infinite variance gives finite outputs.
     always_read = {id(table) for m in (*changeable.of_callbacks, *norms) for table in (m._buffers, m._parameters)}

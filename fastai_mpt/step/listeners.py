@@ -69,10 +69,12 @@ class Listeners:
         "Whether a callback could notice that a batch runs again after its backward pass"
         return not self.events.isdisjoint({"after_pred", "after_loss", "before_backward"})
 
-# %% ../../nbs/step/listeners.ipynb #b5bd2401
+# %% ../../nbs/step/listeners.ipynb #ccb23759
 def listeners_of(learn: Learner, modules: list[nn.Module]) -> Listeners:
     "Of the batches that `learn` is running through `modules`"
-    events, callbacks, accumulates = set(), set(), False
+    events = set()
+    callbacks = set()
+    accumulates = False
     for callback in learn.cbs.items:
         heard = {event for event in BATCH_EVENTS if hears(callback, event)}
         if isinstance(callback, Scoped) or not heard:

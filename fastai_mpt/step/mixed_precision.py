@@ -38,7 +38,7 @@ from fastai_mpt.step.plans import Plans
 from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 
-# %% ../../nbs/step/mixed_precision.ipynb #bde9ba15
+# %% ../../nbs/step/mixed_precision.ipynb #3350d99b
 class AutoMixedPrecision(Scoped, MixedPrecision):
     "The callback behind `to_mpt()`"
 
@@ -48,7 +48,9 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
 
     def __init__(self, options: Options, companions: list[Scoped]) -> None:
         self.options, self.companions = options, companions  # those callbacks come and go with this one
-        self.plans, self.speedups, self.history = Plans(options), Speedups(), list[BatchRecord]()
+        self.plans = Plans(options)
+        self.speedups = Speedups()
+        self.history = list[BatchRecord]()
         self.seen_written: WeakIdKeyDictionary = WeakIdKeyDictionary()  # large tensors that batches have changed
         self.faults: Faults | None = None  # of the running fit, or the last
         self.running: Epoch | None = None
@@ -109,7 +111,7 @@ def plot_scale(self: AutoMixedPrecision, ax: Any = None) -> Any:
     "Plot the loss scale and the skipped batches"
     return plot_history(self.history, ax)
 
-# %% ../../nbs/step/mixed_precision.ipynb #3b3f5dce
+# %% ../../nbs/step/mixed_precision.ipynb #3f364ff5
 @patch
 def refuse_rivals(self: AutoMixedPrecision) -> None:
     "Raise if something else would decide how the model computes"
@@ -128,7 +130,8 @@ def refuse_rivals(self: AutoMixedPrecision) -> None:
 def around_fit(self: AutoMixedPrecision, run: Action) -> None:
     learn, speedups = self.learn, self.speedups
     self.refuse_rivals()
-    start, is_search = len(self.history), find_callback(learn, LRFinder)
+    start = len(self.history)
+    is_search = find_callback(learn, LRFinder)
     self.plans.begin_fit()
     speedups.begin_fit()
     self.faults = Faults(learn, self.options.on_nonfinite)
@@ -146,7 +149,7 @@ def around_fit(self: AutoMixedPrecision, run: Action) -> None:
                 del self.history[start:]
         self.plans.announce(learn, training=True)
 
-# %% ../../nbs/step/mixed_precision.ipynb #66177e4c
+# %% ../../nbs/step/mixed_precision.ipynb #d7d2662d
 RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose batches this thread runs
 
 
@@ -155,7 +158,9 @@ RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose
 def _epoch(self: AutoMixedPrecision) -> Iterator[Epoch]:
     self.rest()  # a callback may be validating in the middle of a batch
     self.faults = self.faults or Faults(self.learn, self.options.on_nonfinite)
-    epoch, outer, outer_in_thread = Epoch(self), self.running, RUNNING.get()
+    epoch = Epoch(self)
+    outer = self.running
+    outer_in_thread = RUNNING.get()
     try:
         self.running = epoch
         RUNNING.set(epoch)

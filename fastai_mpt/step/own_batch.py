@@ -21,13 +21,14 @@ from fastai_mpt.step.ending import drop, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #1e11c6d8
+# %% ../../nbs/step/own_batch.ipynb #994efba1
 class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
     def __init__(self, epoch: Epoch) -> None:
         super().__init__()
-        self.epoch, self.learn, self.in_callback = epoch, epoch.learn, False
+        self.epoch, self.learn = epoch, epoch.learn
+        self.in_callback = False
         self.run = BatchRun(epoch, epoch.begin_batch())
         self.has_predicted, self.computing = False, ExitStack()
 

@@ -26,7 +26,7 @@ from fastai_mpt.shadow.schedule import Schedule
 from fastai_mpt.speed.fused_step import with_fused_step
 from fastai_mpt.step.faults import Fault
 
-# %% ../../nbs/step/plans.ipynb #f1e5fd59
+# %% ../../nbs/step/plans.ipynb #f30dec40
 def _still_known(plan: Plan | None, now: Workload) -> Plan:
     if plan is None or plan.workload is None:
         return Plan()
@@ -39,7 +39,7 @@ def _still_known(plan: Plan | None, now: Workload) -> Plan:
     lasting = ("precision", "math_attention") if then.is_like(now) else ()
     return plan.without(*(name for name in by_rule if name not in lasting))
 
-
+# %% ../../nbs/step/plans.ipynb #8e81d9f0
 def _without_passing(plan: Plan) -> Plan:
     "`plan` without the graph that a clock chose, and without parts that were only known to be exact in one fit"
     return plan.without(*(name for name in ("cuda_graph", "part_size") if plan.source(name) != "asked"))
@@ -122,7 +122,7 @@ def _chosen(self: Plans, learn: Learner) -> Plan:
     is_same_work = then is not None and known.workload is not None and then.is_like(now)
     return replace(plan, workload=then if is_same_work and then and then.trainable == now.trainable else now)
 
-# %% ../../nbs/step/plans.ipynb #7c408bd2
+# %% ../../nbs/step/plans.ipynb #b1f0a262
 def _for_all_ranks(plans: list[Plan]) -> Plan:
     plan = plans[0]
     for other in plans[1:]:
@@ -136,11 +136,15 @@ def _for_all_ranks(plans: list[Plan]) -> Plan:
 @patch
 def review(self: Plans, learn: Learner, steps: int, is_final: bool) -> Plan:
     "The plan for the epoch or validation that begins, after so many `steps`; `is_final` if no training will follow"
-    model, before, ranks = unwrap(learn.model), self.plan, Ranks(learn.model)
+    model = unwrap(learn.model)
+    before = self.plan
+    ranks = Ranks(learn.model)
     mine = self._chosen(learn) if ranks.is_first else before or Plan()
     plan = _for_all_ranks(ranks.gather(mine))
-    layers, self.layers = self.layers, tuple(map(type, model.modules()))
-    then, now = before.workload if before else None, plan.workload
+    layers = self.layers
+    self.layers = tuple(map(type, model.modules()))
+    then = before.workload if before else None
+    now = plan.workload
     if layers != self.layers or not (
         then and now and (then.parameters, then.training) == (now.parameters, now.training)
     ):
@@ -156,7 +160,7 @@ def review(self: Plans, learn: Learner, steps: int, is_final: bool) -> Plan:
         return replace(plan, did_not_help=())  # with BatchNorm's stored statistics, those layers may help
     return self.for_predictions or plan
 
-# %% ../../nbs/step/plans.ipynb #37c287fa
+# %% ../../nbs/step/plans.ipynb #af2c4df6
 @patch
 def announce(self: Plans, learn: Learner, training: bool) -> None:
     "Print what is news of the plan"
@@ -165,7 +169,8 @@ def announce(self: Plans, learn: Learner, training: bool) -> None:
         return
     pin = plan.pin(self.options)
     if pin != self.announced and (training or self.announced is None):
-        self.announced, choice = pin, f"to_mpt: {plan.precision} ({plan.reasons.get('precision')})."
+        self.announced = pin
+        choice = f"to_mpt: {plan.precision} ({plan.reasons.get('precision')})."
         say(f"{choice} To pin: {pin}" if len(choice + pin) < 92 else f"{choice}\nTo pin: {pin}")
     if training or self.has_told_of_predictions:
         return
@@ -178,7 +183,7 @@ def announce(self: Plans, learn: Learner, training: bool) -> None:
         say(f"to_mpt: to match an export, predictions compute {shown} in fp32.")
     self.has_told_of_predictions = bool(more) or predicting.precision != plan.precision
 
-# %% ../../nbs/step/plans.ipynb #506d18af
+# %% ../../nbs/step/plans.ipynb #c144bdee
 def differences(before: Plan, after: Plan) -> str:
     "The reasons for what differs in `after`"
     reasons = list(dict.fromkeys(row[2] for row in after.decisions() if row not in before.decisions()))
@@ -201,7 +206,7 @@ def _news(learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_
     setups = [(plan.rounding, plan.compile, plan.memory, plan.part_size) for plan in (before, after)]
     return f"the plan has changed: {differences(before, after)}" if is_late and setups[0] != setups[1] else None
 
-
+# %% ../../nbs/step/plans.ipynb #0e8fae8d
 @patch
 def warn_of_change(
     self: Plans, learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_late: bool, cause: str = ""

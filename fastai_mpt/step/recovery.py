@@ -25,7 +25,7 @@ from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap
 from fastai_mpt.core.scopes import attributes_kept, closing_all, uninterrupted
 from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
 
-# %% ../../nbs/step/recovery.ipynb #ef85d1f1
+# %% ../../nbs/step/recovery.ipynb #9408e0d5
 _ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFinder)
 
 
@@ -38,8 +38,10 @@ def _without_graph(tensor: Tensor) -> Tensor:
 @contextmanager
 def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
     "After any error or interrupt in the block, leave `learn` and the process as if it had not been running"
-    logger, was_parallel = learn.logger, learn.model is not unwrap(learn.model)
-    loaders, device = getattr(learn.dls, "loaders", None), learner_device(learn)
+    logger = learn.logger
+    was_parallel = learn.model is not unwrap(learn.model)
+    loaders = getattr(learn.dls, "loaders", None)
+    device = learner_device(learn)
     mpt, was_fitting, outer_epoch = learn.mpt, learn.mpt.fitting, learn.mpt.running
     try:
         with closing_all(device.type):
@@ -62,7 +64,8 @@ def recovering(learn: Learner, is_fit: bool) -> Iterator[None]:
             if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
                 learn.loss_func = mixer.old_lf
             if learn.model is not unwrap(learn.model) and not was_parallel:  # `distrib_ctx` wraps these for a fit
-                learn.model, learn.dls.loaders = unwrap(learn.model), loaders
+                learn.model = unwrap(learn.model)
+                learn.dls.loaders = loaders
             learn._end_cleanup()
             owners = [*learn.cbs, *learn.model.modules(), learn.loss_func]
             map_state(_without_graph, owners)

@@ -21,7 +21,7 @@ from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
 from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
 from fastai_mpt.core.tensors import map_tensors, plain, retyped_like, tensors_in, versions_of
 
-# %% ../../nbs/step/rollback.ipynb #4cf4cc5c
+# %% ../../nbs/step/rollback.ipynb #4794d405
 class Changeable:
     "The state and the gradients that the batches of `learn` can change, for as long as its parts stay the same"
 
@@ -31,7 +31,8 @@ class Changeable:
         written: tuple[str, ...],  # The names of the large tensors that the model's forward pass changes
         seen_written: WeakIdKeyDictionary,  # And those that batches were seen to change
     ) -> None:
-        model, self.written, self.seen_written = unwrap(learn.model), written, seen_written
+        model = unwrap(learn.model)
+        self.written, self.seen_written = written, seen_written
         self.of_callbacks = [m for cb in learn.cbs for root in modules_of(cb, depth=1) for m in root.modules()]
         of_loss = [m for root in modules_of(learn.loss_func) for m in root.modules()]
         self.modules = list(dict.fromkeys([*model.modules(), *of_loss, *self.of_callbacks]))
@@ -45,7 +46,8 @@ class Changeable:
         self.gradients = Gradients(owned + [p for group in getattr(learn.opt, "param_lists", ()) for p in group])
         tables = [table for module in self.modules for table in (module._modules, module._parameters)]
         self.views = [table.values() for table in tables if type(table) is dict]
-        self.parts, self.sizes = self._parts(learn), self._sizes(learn)
+        self.parts = self._parts(learn)
+        self.sizes = self._sizes(learn)
 
     def _parts(self, learn: Learner) -> list:
         return [learn.model, learn.opt, *learn.cbs.items, *chain.from_iterable(self.views)]
@@ -67,14 +69,16 @@ def _marks(tensors: list[Tensor], closely: bool) -> list:
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
 
-# %% ../../nbs/step/rollback.ipynb #41486a32
+# %% ../../nbs/step/rollback.ipynb #d5b05e86
 class Rollback:
     "All that the batch which `learn` holds is about to change, as it is now"
 
     def __init__(self, learn: Learner, changeable: Changeable, device: torch.device, looks_closely: bool) -> None:
         self.learn, self.changeable, self.device = learn, changeable, device
-        self.snapshot, self.random = changeable.snapshot.capture(), RandomState(device)
-        self.batch, self.loss = (learn.xb, learn.yb), vars(learn).get("loss")
+        self.snapshot = changeable.snapshot.capture()
+        self.random = RandomState(device)
+        self.batch = (learn.xb, learn.yb)
+        self.loss = vars(learn).get("loss")
         with torch._C.DisableTorchFunctionSubclass():  # one that needs a gradient has to stay the same object
             self.inputs = {id(t): t.clone() for t in tensors_in(self.batch) if not t.requires_grad}
         self.gradients = changeable.gradients

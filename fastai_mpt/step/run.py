@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/run.ipynb #84a6cd71
+# %% ../../nbs/step/run.ipynb #24aaf345
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from fastcore.basics import patch, patch_to
-from torch import nn
 
 from fastai_mpt.callback.loss_scaling import HEADROOM
 from fastai_mpt.core.callbacks import is_stock
@@ -208,7 +207,7 @@ def scaled_backward(self: BatchRun, backward: Action, search: bool, may_repeat: 
 def _defer(due: list[Action], hook: Callable, leaf: torch.Tensor) -> None:
     due.append(partial(hook, leaf))
 
-# %% ../../nbs/step/run.ipynb #e0a51226
+# %% ../../nbs/step/run.ipynb #34d47f61
 @patch
 def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
     learn, scaling, gradients = self.learn, self.scaling, self.before.gradients
@@ -217,7 +216,9 @@ def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
     else:
         if search:
             found = scaling.search(learn.loss_grad, gradients.leaves, self.scale)
-            self.searches, self.no_scale_helps, self.scale = True, found is None, found or self.scale
+            self.searches = True
+            self.no_scale_helps = found is None
+            self.scale = found or self.scale
         scaling.hidden.can_fall = not self.no_scale_helps and self.scale > scaling.min_scale
         with attributes_kept(learn, "loss_grad"), scaling.hidden.from_leaves(gradients.leaves, self.scale):
             learn.loss_grad = learn.loss_grad * self.scale

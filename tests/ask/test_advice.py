@@ -53,7 +53,9 @@ def table(folder):
 )
 @pytest.mark.parametrize("make, names", [(photographs, vision), (table, tabular)])
 def test_every_change_that_could_be_offered_runs_as_pasted(tmp_path, monkeypatch, make, names, convert):
-    monkeypatch.setattr("fastai_mpt.ask.report.changes", lambda run: list(verdict._changes(run)))
+    monkeypatch.setattr(
+        "fastai_mpt.ask.report.changes", lambda run: [*verdict._data_changes(run), *verdict._step_changes(run)]
+    )
     monkeypatch.setattr("torch.compile", lambda function: function)
     learn = convert(make(tmp_path))
     learn.fit(1)

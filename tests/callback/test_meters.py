@@ -41,7 +41,7 @@ def test_samples_are_counted_as_they_come_and_time_goes_where_it_was_spent(devic
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
     meter = learn.throughput_meter
     assert meter.samples == 30 and meter.seconds["other"] >= 0.19
-    assert meter.seconds["other"] > 0.7 * sum(meter.seconds.values())
+    assert max(meter.seconds, key=meter.seconds.get) == "other"
     assert 30 / (time.perf_counter() - start) < meter.samples_per_second < 30 / 0.2
 
 

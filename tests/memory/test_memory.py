@@ -57,7 +57,8 @@ def resnet(frozen=False):
     def model():
         body = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), *(ResBlock(1, 8, 8) for _ in range(6)))
         for layer in body.modules():
-            layer.requires_grad_(not frozen) if isinstance(layer, nn.Conv2d) else None
+            if isinstance(layer, nn.Conv2d):
+                layer.requires_grad_(not frozen)
         return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1))
 
     return toy(model=model, data=rows(64, (3, 12, 12)), bs=32)

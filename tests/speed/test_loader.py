@@ -206,7 +206,7 @@ def test_what_this_fit_has_not_read_gives_way(files, opened, tmp_path, workers):
 
 
 def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
-    monkeypatch.setattr("fastai_mpt.speed.cache.Block.__init__", raising(OSError("Cannot allocate memory")))
+    monkeypatch.setattr("fastai_mpt.speed.cache.Segment.__init__", raising(OSError("Cannot allocate memory")))
     (stock := make(files, workers=2)).fit(1)
     (ours := make(files, workers=2).to_mpt()).fit(1)
     assert_same_batches(ours, stock)

@@ -200,7 +200,8 @@ def test_a_nan_that_is_only_logged_drops_no_batch(mode, as_buffer):
             return super().forward(x)
 
     learn = toy(model=lambda: Logs(*mlp())).to_mpt(**mode)
-    learn.model.register_buffer("rare", torch.zeros(())) if as_buffer else None
+    if as_buffer:
+        learn.model.register_buffer("rare", torch.zeros(()))
     assert fit_in_16_bits(learn, 2).mpt.n_skipped == 0 and learn.model.rare.isnan()
 
 
