@@ -69,7 +69,7 @@ def dtype_name(dtype: torch.dtype | None) -> str:
     "The short name of `dtype`"
     return next((name for name in DTYPES if DTYPES[name] == dtype), str(dtype or "").removeprefix("torch."))
 
-# %% ../nbs/options.ipynb #17d98e32
+# %% ../nbs/options.ipynb #8b3fbc11
 LAYER_KERNELS = ("pointwise_matmul", "depthwise_backward", "lstm_matmul")  # they round a layer's result differently
 KERNELS = (*LAYER_KERNELS, "math_attention", "half_threads", "cuda_graph")
 
@@ -87,7 +87,7 @@ def _parse_compile(value: Any) -> bool | dict[str, Any]:
             check_choice("compile: key", key, list(inspect.signature(torch.compile).parameters)[1:])
     elif not isinstance(value, bool):
         raise ValueError(f"compile={value!r} is not allowed. Use True, False or a dict: {{'mode': ...}}.")
-    return value
+    return True if value == {} else value
 
 # %% ../nbs/options.ipynb #33eb013b
 @dataclass(frozen=True)

@@ -62,3 +62,7 @@ def test_a_wrong_argument_fails_at_the_call_and_changes_nothing(arguments, words
 def test_other_words_may_have_any_case():
     options = toy().to_mpt(" Auto", on_nonfinite="RAISE", kernels="Cuda_Graph", loss_scale="Dynamic").mpt.options
     assert (options.on_nonfinite, options.kernels, options.scaling) == ("raise", ("cuda_graph",), {})
+
+
+def test_no_arguments_for_the_compiler_still_means_compiling():
+    assert toy().to_mpt(compile={}).mpt.options.compile is True

@@ -102,7 +102,7 @@ class _LearnerBackup(Backup):
         for p, (gradient, trains) in self.weights.items():
             p.grad, p.requires_grad = gradient, trains
 
-# %% ../../nbs/ask/borrow.ipynb #519cacdf
+# %% ../../nbs/ask/borrow.ipynb #e4455a84
 class Loan(Reversible):
     "A context after which `learn` is as it was"
 
@@ -136,6 +136,7 @@ class Loan(Reversible):
             keep_loader(loader, undo)
         self.loader = loader_for(learn, self.data)
         keep_loader(self.loader, undo)
+        self.workers = getattr(self.loader, "fake_l", self.loader).num_workers  # now, since `read` does without them
 
     def read(self, count: int) -> Iterator[tuple]:
         "The first `count` batches of the loader, made in this process"

@@ -319,7 +319,7 @@ def _learning_verdict(result: Comparison, steps: int, lr: Any) -> str:
         text += f" {found}, against {exact:.4g} in fp32 ({other:.4g} with another seed)"
     return text + "."
 
-# %% ../../nbs/ask/compare.ipynb #fc1a5c00
+# %% ../../nbs/ask/compare.ipynb #90a69173
 @analysis
 def mpt_compare(
     self: Learner,
@@ -341,7 +341,7 @@ def mpt_compare(
         raise ValueError(f"lr={lr!r} is the rate at which steps= trains. Add steps=200, or drop it.")
     if lr is not None and not isinstance(lr, slice):
         check_number("lr", lr)
-    has_validation = len(self.dls.loaders) > 1 and getattr(self.dls.valid, "n", None) != 0
+    has_validation = len(self.dls.loaders) > 1 and len(self.dls.valid) > 0
     if inference and data is None and has_validation:
         data = self.dls.valid
     with Loan(self, data, inference) as loan:

@@ -41,7 +41,7 @@ def step_seconds(loan: Loan, setup: dict[str, Any] | None, batch: tuple, steps: 
     loan.run(setup, batches)
     return [end.since(start) for start, end in pairwise(batches.taken_at[warm_up:])]
 
-# %% ../../nbs/ask/measure.ipynb #f3bdfa08
+# %% ../../nbs/ask/measure.ipynb #b352e27f
 @dataclass(frozen=True)
 class Loading:
     "The seconds that a batch takes in stock fastai"
@@ -83,9 +83,8 @@ def time_loading(loan: Loan) -> Loading:
     if len(marks) > 2:
         del marks[0]  # the first batch also waits for the loader to start
     total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
-    workers = getattr(loader, "fake_l", loader).num_workers
-    sharing = 1 if hasattr(loader, "fake_l") else max(1, workers)  # torch's own loaders kept their workers
-    return Loading((total - transforms) * sharing, transforms, workers, len(shapes) == 1)
+    sharing = 1 if hasattr(loader, "fake_l") else max(1, loan.workers)  # torch's own loaders kept their workers
+    return Loading((total - transforms) * sharing, transforms, loan.workers, len(shapes) == 1)
 
 # %% ../../nbs/ask/measure.ipynb #99f03746
 class _OverBudget(BaseException):

@@ -158,7 +158,7 @@ def plot_history(history: Sequence[BatchRecord], ax: Any = None) -> Any:
     ax.legend()
     return ax
 
-# %% ../../nbs/callback/loss_scaling.ipynb #d19e248d
+# %% ../../nbs/callback/loss_scaling.ipynb #0d0f61f1
 class LossScaling(Scoped):
     "Train in mixed precision with a scaled loss; of several, the last one scales"
 
@@ -200,15 +200,6 @@ class LossScaling(Scoped):
         self.needs_search = self.dynamic  # in the next batch
         self.met_outlier = self.has_warned = False
         self.hidden = HiddenScale()
-
-    @property
-    def history(self) -> list[BatchRecord]:
-        "The scale and the fate of every training batch since `to_mpt()`"
-        return self.learn.mpt.history
-
-    def plot_scale(self, ax: Any = None) -> Any:
-        "Plot `history`"
-        return plot_history(self.history, ax)
 
 # %% ../../nbs/callback/loss_scaling.ipynb #a5dfebf8
 @patch

@@ -82,10 +82,10 @@ def describe_gpu(name: str, capability: tuple[int, int], built_for: Collection[s
     tensor_cores = capability >= (7, 0) and not cut_down
     return Hardware("cuda", name, native, capability, tensor_cores, cut_down, tuple(built_for))
 
-# %% ../../nbs/core/hardware.ipynb #909a9b87
+# %% ../../nbs/core/hardware.ipynb #4ad4b41e
 def gpu_named(name: str) -> Hardware:
     "A card that need not be in this machine"
-    squeezed = re.sub(r"[\s_-]", "", str(name)).lower()
+    squeezed = re.sub(r"[\s_-]|nvidia|geforce|tesla", "", str(name).lower())
     if re.match(r"(10|16|20|30|40|50)\d0", squeezed):  # '1080 Ti', '3090'
         squeezed = ("gtx" if squeezed[0] == "1" else "rtx") + squeezed
     if "ada" in squeezed:  # the numbers of workstation cards are not those of GeForce cards

@@ -81,12 +81,12 @@ def _change_plan(run: BatchRun, plan: Plan, is_late: bool) -> None:
     epoch.plans.adopt(plan, run.learn.training)
     epoch.plans.warn_of_change(run.learn, before, plan, attempt.suspicion or attempt.overflow, is_late, cause)
 
-# %% ../../nbs/step/ending.ipynb #6ac97299
+# %% ../../nbs/step/ending.ipynb #6a1aa7f3
 def accept(run: BatchRun) -> None:
     "Let the batch count, and go on with what it has shown"
     epoch, learn, mpt, schedule = run.epoch, run.learn, run.epoch.mpt, run.epoch.schedule
     epoch.can_take_back = False
-    epoch.quiet_step = None
+    epoch.quiet_flags = None
     if epoch.after_fetch:
         epoch.after_fetch.restore()
     plan = _plan_after(run)
@@ -203,12 +203,12 @@ def _shortage(run: BatchRun, error: Exception) -> OutOfMemory:
     smaller = with_less_memory(run.learn, plan, epoch.mpt.options, error, speedups.recomputing, speedups.parts)
     return OutOfMemory(smaller, or_else, is_planned=isinstance(error, OverCeiling))
 
-# %% ../../nbs/step/ending.ipynb #0f10c276
+# %% ../../nbs/step/ending.ipynb #5fec118e
 def _problem_of(run: BatchRun, error: Exception) -> Problem:
     learn, is_shortage = run.learn, is_out_of_memory(error)
     if run.where == "update" and is_shortage:
         add_advice(error, weights_advice(fixed_bytes(unwrap(learn.model), learn.opt, in_16_bits=False)))
-    if run.where == "update" or run.epoch.quiet_step or not run.epoch.can_take_back:
+    if run.where == "update" or run.epoch.quiet_flags or not run.epoch.can_take_back:
         raise error
     if run.where is None and (run.flags or not is_shortage):  # a callback; only a shortage before the backward pass
         raise error

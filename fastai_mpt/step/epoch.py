@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/step/epoch.ipynb #8b3dbd48
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from fastai.optimizer import Optimizer
@@ -26,7 +26,6 @@ from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.plan import Plan
 from fastai_mpt.shadow.schedule import Reach, Reaches
 from fastai_mpt.shadow.verdict import Job
-from fastai_mpt.speed.fused_step import FusedStepper
 from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
 from fastai_mpt.step.attempt import Attempt
 from fastai_mpt.step.flags import Flags
@@ -37,14 +36,7 @@ if TYPE_CHECKING:
     from fastai_mpt.step.mixed_precision import AutoMixedPrecision
     from fastai_mpt.step.own_batch import OwnBatch
 
-# %% ../../nbs/step/epoch.ipynb #cb0d317c
-class QuietStep(NamedTuple):
-    "An update whose kernel knows the flag, while the host does not yet"
-
-    stepper: FusedStepper
-    flags: Flags
-
-
+# %% ../../nbs/step/epoch.ipynb #363bbed2
 class Epoch:
     "The batches that the Learner of the callback `mpt` is running"
 
@@ -71,7 +63,7 @@ class Epoch:
         self.metrics_on_device: set[Any] = set()
         # Of the present batch:
         self.can_take_back = False
-        self.quiet_step: QuietStep | None = None
+        self.quiet_flags: Flags | None = None  # that the update's kernel has obeyed, and the host has not read
         self.after_fetch: RandomState | None = None  # to go on from, if it runs again after the next was fetched
         self.own_batch: OwnBatch | None = None  # while the Learner runs it by its own code
         self.has_hidden_recorder = False  # since it was dropped
@@ -207,13 +199,13 @@ def zero_grad(self: Epoch) -> None:
     else:
         self.before.gradients.release(weights)
 
-# %% ../../nbs/step/epoch.ipynb #0023a57a
+# %% ../../nbs/step/epoch.ipynb #1bcf8e42
 @patch
 def take_back_count(self: Epoch) -> None:
     "A quiet step's kernel has done nothing, so Adam must not count it"
-    if self.quiet_step:
-        self.quiet_step.stepper.uncount()
-    self.quiet_step = None
+    if self.quiet_flags and self.computation and self.computation.fused_step:
+        self.computation.fused_step.uncount()
+    self.quiet_flags = None
 
 
 @patch
@@ -232,13 +224,13 @@ def show_recorder(self: Epoch) -> None:
         self.learn.recorder.run = True
         self.has_hidden_recorder = False
 
-# %% ../../nbs/step/epoch.ipynb #2b77302e
+# %% ../../nbs/step/epoch.ipynb #965a1463
 @patch
 def _abandon(self: Epoch) -> None:
     "Take back a batch that an error or an interrupt has cut short"
-    if self.quiet_step:
+    if self.quiet_flags:
         with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
-            if self.quiet_step.flags.found_inf:
+            if self.quiet_flags.found_inf:
                 self.take_back_count()
             else:
                 self.can_take_back = False
@@ -258,4 +250,4 @@ def close(self: Epoch) -> None:
     for metric in self.metrics_on_device:
         if isinstance(metric.total, torch.Tensor):
             metric.total = metric.total.cpu()
-    self.prefetcher = self.quiet_step = None
+    self.prefetcher = self.quiet_flags = None

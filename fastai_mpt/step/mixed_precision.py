@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/mixed_precision.ipynb #0c99f86b
+# %% ../../nbs/step/mixed_precision.ipynb #026e4654
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -30,7 +30,7 @@ from fastai_mpt.core.tensors import HALF_TYPES, batch_size
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.prefetch import Prefetcher
-from fastai_mpt.step.batch import predict_batch, train_batch, watch_again
+from fastai_mpt.step.batch import do_one_batch, watch_again
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.faults import Fault, Faults, explain_validation
 from fastai_mpt.step.own_batch import OwnBatch
@@ -212,7 +212,7 @@ def during_validate(self: AutoMixedPrecision, run: Action) -> None:
     if recorder and epoch.sums and Ranks(self.learn.model).is_first and not math.isfinite(recorder.loss.total):
         explain_validation(self.learn, epoch.sums)
 
-# %% ../../nbs/step/mixed_precision.ipynb #98b6416c
+# %% ../../nbs/step/mixed_precision.ipynb #55215571
 @patch
 def all_batches(self: AutoMixedPrecision) -> None:
     "What `Learner.all_batches` does, with batches that the step can fetch early"
@@ -234,7 +234,7 @@ def one_batch_for(self: AutoMixedPrecision, own: Action) -> Action:
         return own
     if not is_stock(learn, "_do_one_batch") or (learn.training and not is_stock(learn, "_do_grad_opt")):
         return lambda: OwnBatch(epoch)(own)
-    return partial(train_batch if learn.training else predict_batch, epoch)
+    return partial(do_one_batch, epoch)
 
 
 @patch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/own_batch.ipynb #f52b1eec
+# %% ../../nbs/step/own_batch.ipynb #0c6985b4
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from fastai_mpt.core.callbacks import CANCELS
 from fastai_mpt.core.layers import Wrappers, unwrap
 from fastai_mpt.core.scopes import Action, Mode, assigned
-from fastai_mpt.step.attempt import Disagrees, NotFinite, Unchecked, next_attempt
-from fastai_mpt.step.ending import drop, end_early
+from fastai_mpt.step.attempt import Disagrees, NotFinite
+from fastai_mpt.step.ending import after_problem, drop, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #994efba1
+# %% ../../nbs/step/own_batch.ipynb #007e35c1
 class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
@@ -32,15 +32,17 @@ class OwnBatch(Mode):
         self.run = BatchRun(epoch, epoch.begin_batch())
         self.has_predicted, self.computing = False, ExitStack()
 
-    def __call__(self, do_one_batch: Action) -> None:
+    def __call__(self, own: Action) -> None:
         epoch = self.epoch
         self.wrapper = Wrappers([(unwrap(self.learn.model), self._forward)])
         try:
             with assigned(vars(epoch), "own_batch", self), self.wrapper, self, self.computing:
                 self.computing.enter_context(self.run.computing())
-                do_one_batch()
+                own()
         except NotFinite as problem:
             drop(self.run, problem)
+        except Disagrees as problem:  # from the backward pass, which cannot run again
+            raise ValueError(f"to_mpt: {problem.plan.reasons['precision']}. Use to_mpt('bf16').") from None
         except CANCELS:
             end_early(self.run)
             raise
@@ -61,26 +63,36 @@ class OwnBatch(Mode):
         finally:
             self.wrapper.__enter__()
 
-# %% ../../nbs/step/own_batch.ipynb #3af4ba22
+# %% ../../nbs/step/own_batch.ipynb #131a0bbd
+def _call_forward_of(model: nn.Module, args: tuple, kwargs: dict) -> Any:
+    return model.forward(*args, **kwargs)  # looked up only now, when the wrappers are on
+
+
+@patch
+def _predict(self: OwnBatch, model: nn.Module, inputs: tuple[tuple, dict]) -> Any:
+    given = inputs
+    while True:
+        try:
+            return self.run.predict(_call_forward_of, model, *given)
+        except (NotFinite, *CANCELS):
+            raise
+        except Exception as error:
+            self.computing.close()
+            self.run = BatchRun(self.epoch, after_problem(self.run, error))
+        self.computing.enter_context(self.run.computing())
+        given = self.epoch.before.as_it_came(inputs)
+
+
 @patch_to(OwnBatch)
 def _forward(self: OwnBatch, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     with self.unwrapped():
-        while not self.has_predicted:
-            try:
-                output = self.run.predict(lambda: model.forward(*args, **kwargs))
-            except (Unchecked, Disagrees) as problem:
-                attempt = next_attempt(self.run.attempt, problem)
-                assert attempt is not None
-                self.epoch.before.undo()
-                self.epoch.before.random.restore()
-                self.computing.close()
-                self.run = BatchRun(self.epoch, attempt)
-                self.computing.enter_context(self.run.computing())
-            else:
-                self.has_predicted = True
-                return output
-        with self.run.wrappers:
-            return model.forward(*args, **kwargs)
+        if self.has_predicted:
+            with self.run.wrappers:
+                return model.forward(*args, **kwargs)
+        with self.epoch.before.from_here((args, kwargs)):
+            output = self._predict(model, (args, kwargs))
+        self.has_predicted = True
+        return output
 
 # %% ../../nbs/step/own_batch.ipynb #289c492e
 @patch

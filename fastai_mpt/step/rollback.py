@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/rollback.ipynb #35e2781e
+# %% ../../nbs/step/rollback.ipynb #3666204f
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import is_
+from typing import Any
 
 import torch
 from fastai.learner import Learner
@@ -18,6 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.gradients import Gradients
 from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
+from fastai_mpt.core.scopes import attributes_kept
 from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
 from fastai_mpt.core.tensors import map_tensors, plain, retyped_like, tensors_in, versions_of
 
@@ -69,48 +74,73 @@ def _marks(tensors: list[Tensor], closely: bool) -> list:
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
 
-# %% ../../nbs/step/rollback.ipynb #d5b05e86
+# %% ../../nbs/step/rollback.ipynb #cd52096a
 class Rollback:
     "All that the batch which `learn` holds is about to change, as it is now"
 
     def __init__(self, learn: Learner, changeable: Changeable, device: torch.device, looks_closely: bool) -> None:
         self.learn, self.changeable, self.device = learn, changeable, device
-        self.snapshot = changeable.snapshot.capture()
-        self.random = RandomState(device)
-        self.batch = (learn.xb, learn.yb)
-        self.loss = vars(learn).get("loss")
-        with torch._C.DisableTorchFunctionSubclass():  # one that needs a gradient has to stay the same object
-            self.inputs = {id(t): t.clone() for t in tensors_in(self.batch) if not t.requires_grad}
+        self.snapshot, self.loss = changeable.snapshot, vars(learn).get("loss")
+        self.looks_closely = looks_closely
+        self._remember()
+        self.marks = _marks(self.snapshot.uncopied, looks_closely)
         self.gradients = changeable.gradients
         self.gradients.begin()
-        self.looks_closely = looks_closely
-        self.marks = _marks(self.snapshot.uncopied, looks_closely)
         self.writes: CopyOnWrite | None = None  # the large tensors that the shadow saw written, with their old values
         self.after_forward: list[dict] | None = None  # the attributes, before callbacks had their turn
 
-    def undo(self, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
-        "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
-        if self.writes:
-            self.writes.put_back()
-        self.snapshot.restore(self.after_forward if spare_callbacks else None)
-        self.gradients.undo(leave_zeros)
+    def _remember(self, other_inputs: Any = ()) -> None:
+        self.snapshot.capture()
+        self.random = RandomState(self.device)
+        self.batch = self.learn.xb, self.learn.yb
+        with torch._C.DisableTorchFunctionSubclass():  # one that needs a gradient has to stay the same object
+            inputs = {id(t): t for t in tensors_in((self.batch, other_inputs)) if not t.requires_grad}
+            self.inputs = {key: tensor.clone() for key, tensor in inputs.items()}
 
-    def restore_inputs(self) -> None:
-        "Give the Learner the batch as it came, in new memory: the loader may have put the next one in the old"
+# %% ../../nbs/step/rollback.ipynb #e710ca81
+@patch
+def undo(self: Rollback, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
+    "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
+    if self.writes:
+        self.writes.put_back()
+    self.snapshot.restore(self.after_forward if spare_callbacks else None)
+    self.gradients.undo(leave_zeros)
 
-        def fresh(original: Tensor) -> Tensor:
-            if id(original) not in self.inputs:
-                return original
-            return retyped_like(original, self.inputs[id(original)].clone())
 
-        self.learn.xb, self.learn.yb = map_tensors(fresh, self.batch)
+@patch
+def as_it_came(self: Rollback, inputs: Any) -> Any:
+    "`inputs` with the values that they had, in new memory: the loader may have put the next batch in the old"
 
-    def rewind(self) -> None:
-        "After `undo`: be ready to run the batch again, with the same random numbers, and free what it holds"
-        self.restore_inputs()
-        self.random.restore()
-        self.writes = self.after_forward = None
-        vars(self.learn).update(pred=None, loss=self.loss, loss_grad=None)
+    def fresh(tensor: Tensor) -> Tensor:
+        return retyped_like(tensor, self.inputs[id(tensor)].clone()) if id(tensor) in self.inputs else tensor
+
+    return map_tensors(fresh, inputs)
+
+
+@patch
+def restore_inputs(self: Rollback) -> None:
+    "Give the Learner the batch as it came"
+    self.learn.xb, self.learn.yb = self.as_it_came(self.batch)
+
+
+@patch
+def rewind(self: Rollback) -> None:
+    "After `undo`: be ready to run the batch again, with the same random numbers, and free what it holds"
+    self.restore_inputs()
+    self.random.restore()
+    self.writes = self.after_forward = None
+    vars(self.learn).update(pred=None, loss=self.loss, loss_grad=None)
+
+# %% ../../nbs/step/rollback.ipynb #60429159
+@patch
+@contextmanager
+def from_here(self: Rollback, inputs: Any) -> Iterator[None]:
+    "Within the block, go back only as far as this moment, with `inputs` too"
+    with attributes_kept(self, "snapshot", "random", "batch", "inputs"):
+        self.snapshot = copy.copy(self.snapshot)
+        self.snapshot.identities = ()  # so that it makes room for copies of its own
+        self._remember(inputs)
+        yield
 
 # %% ../../nbs/step/rollback.ipynb #050bc986
 @patch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/run.ipynb #24aaf345
+# %% ../../nbs/step/run.ipynb #65491b3f
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -27,7 +27,7 @@ from fastai_mpt.shadow.verdict import Verdict, judge, without_scale
 from fastai_mpt.shadow.watch import Findings, Watch
 from fastai_mpt.step import faults
 from fastai_mpt.step.attempt import Attempt, Disagrees, NotFinite, Unchecked
-from fastai_mpt.step.epoch import Epoch, QuietStep
+from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.flags import Flags, state_is_harmless
 from fastai_mpt.step.listeners import Forgiving
 
@@ -309,15 +309,14 @@ def _fault(self: BatchRun, forward_ok: bool, loss_ok: bool) -> faults.Fault:
         )
     return min(self.epoch.ranks.gather(fault), key=lambda fault: faults.CAUSES.index(fault.cause))
 
-# %% ../../nbs/step/run.ipynb #34836a50
+# %% ../../nbs/step/run.ipynb #b48c85d4
 @patch
 def update(self: BatchRun) -> None:
     "What `learn._step` does. A quiet step hands the flag to the kernel, which does nothing if it is set"
-    stepper = self.computation.fused_step
     if self.is_quiet and self.flags:
         with uninterrupted():
-            if stepper and self._fused_step(self.flags.found_inf):
-                self.epoch.quiet_step = QuietStep(stepper, self.flags)
+            if self._fused_step(self.flags.found_inf):
+                self.epoch.quiet_flags = self.flags
                 return
         self.is_quiet = False
         self.check()

@@ -87,3 +87,10 @@ def test_the_output_error_is_not_that_of_a_batch_that_was_checked_and_mended(inf
 
     learn = toy(model=offset, valid=rows(8))
     assert learn.mpt_compare(1, emulated=True, inference=inference).setups[2].output_error > 0.002
+
+
+def test_learning_needs_a_validation_set_of_any_kind():
+    learn = toy()
+    learn.dls.loaders[1] = torch.utils.data.DataLoader([])
+    with pytest.raises(ValueError, match="needs targets to train on and a validation set"):
+        learn.mpt_compare(1, steps=4)

@@ -122,3 +122,12 @@ def test_batches_lost_in_both_halves_of_fine_tune_open_the_report():
     learn.fine_tune(2)
     report = learn.mpt_report()
     assert str(report).startswith("3 of 12 training batches were skipped") and report.limit
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_the_advice_starts_from_the_workers_that_the_loader_has(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16), raising=False)
+    learn = data_bound("cpu").to_mpt()
+    learn.dls.loaders[0] = learn.dls.train.new(num_workers=3)
+    learn.fit(1)
+    assert "num_workers=6" in "".join(change.code for change in learn.mpt_report().changes)

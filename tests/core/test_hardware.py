@@ -34,7 +34,8 @@ def test_cards(name, capability, candidate, native, tensor_cores):
     [("v100", (7, 0), True), ("1080 Ti", (6, 1), False), ("GTX1660Ti", (7, 5), False), ("1650", (7, 5), False)]
     + [("A100", (8, 0), True), ("A10G", (8, 6), True), ("rtx-4090", (8, 9), True), ("RTX A6000", (8, 6), True)]
     + [("Quadro RTX 5000", (7, 5), True), ("RTX 2000 Ada Generation", (8, 9), True), ("T1000", (7, 5), False)]
-    + [("Quadro P1000", (6, 1), False), ("A1000", (8, 6), True), ("RTX A6000", (8, 6), True)],
+    + [("Quadro P1000", (6, 1), False), ("A1000", (8, 6), True), ("NVIDIA 1080 Ti", (6, 1), False)]
+    + [("Nvidia 4090", (8, 9), True), ("GeForce 2070", (7, 5), True), ("NVIDIA A10", (8, 6), True)],
 )
 def test_cards_by_name(name, capability, tensor_cores):
     assert (gpu_named(name).capability, gpu_named(name).tensor_cores) == (capability, tensor_cores)

@@ -227,6 +227,72 @@ def test_a_learner_with_its_own_batch_has_layers_that_overflow_moved():
     assert fit_in_16_bits(learn.to_mpt("fp16"), 1).mpt.n_skipped == 0 and "0" in learn.mpt.plan.keep_fp32
 
 
+class Mixing(Learner):
+    "It draws, and changes the targets and the model, before it calls the model"
+
+    def _do_one_batch(self):
+        share = torch.rand(())
+        self.yb = (share * self.y,)
+        self.model.gain = 1 + float(share)
+        self.pred = self.model(share * self.x)
+        self.loss = self.loss_grad = self.loss_func(self.pred, self.y)
+        if self.training:
+            self._do_grad_opt()
+
+
+class Viewing(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LeakyReLU(0.5, inplace=True), nn.Conv2d(3, 4, 3), nn.Dropout(), nn.Linear(64, 1))
+
+    def forward(self, x):
+        features = self[1](self[0](x))
+        return self.gain * self[3](self[2](features.view(len(x), -1)))
+
+
+class Differentiating(Viewing):
+    def forward(self, x):
+        slope = torch.func.grad(lambda x: x.sin().sum())(x)
+        return self.gain * self[3](self[2](self[1](slope).flatten(1)))
+
+
+@pytest.mark.parametrize("model", [Viewing, Differentiating])
+def test_the_models_call_in_a_batch_of_the_learners_own_runs_again_unnoticed(model):
+    def run(convert):
+        learn = toy(model=model, data=images(), opt_func=SGD)
+        learn.__class__ = Mixing
+        return convert(learn), moved(learn, 1), torch.rand(())
+
+    (learn, ours, drawn), (_, stock, expected) = run(lambda learn: learn.to_mpt("bf16")), run(lambda learn: learn)
+    assert_near(ours, stock, 0.05)
+    assert drawn == expected and not torch.equal(ours, stock) and learn.mpt.precision == "bf16"
+
+
+def test_a_batch_of_the_learners_own_runs_in_parts_under_a_ceiling():
+    def make():
+        blocks = (nn.Sequential(nn.Linear(16, 256), nn.Tanh(), nn.Linear(256, 16)) for _ in range(3))
+        learn = toy(model=lambda: mlp(*blocks), data=rows(1024), bs=512, opt_func=SGD)
+        learn.__class__ = OwnBatch
+        return learn
+
+    learn = make().to_mpt("fp32", memory="1.5 MB")
+    assert_near(moved(learn, 1), moved(make(), 1), 1e-4)
+    assert 0 < learn.mpt.plan.part_size < 512
+
+
+def test_what_a_learners_own_code_spoils_before_the_models_call_is_dropped_too():
+    class Peeking(OwnBatch):
+        def _do_one_batch(self):
+            self.model[:2](self.x)
+            super()._do_one_batch()
+
+    x, y = rows()
+    x[9, 0] = torch.nan
+    learn = toy(model=with_batchnorm, data=(x, y))
+    learn.__class__ = Peeking
+    assert fit_in_16_bits(learn.to_mpt("bf16"), 1).mpt.n_skipped == 1
+    assert_at_rest(learn)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("event", ["before_batch", "after_pred", "before_backward", "after_step"])
 def test_a_copy_that_is_made_in_mid_fit_can_be_scripted(event):
