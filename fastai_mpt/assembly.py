@@ -37,7 +37,7 @@ class BareMixedPrecision(AutoMixedPrecision):
         self.replaced = replaced
         self.scaled_types = ("fp16", "bf16")
 
-# %% ../nbs/assembly.ipynb #fd8e16c0
+# %% ../nbs/assembly.ipynb #7241e347
 def mpt_of(learn: Learner) -> AutoMixedPrecision | None:
     "The precision callback of `learn`, if it is ours"
     callback = vars(learn).get("mixed_precision")
@@ -59,6 +59,8 @@ def _take_out(learn: Learner, callbacks: Iterable[Callback]) -> None:
             vars(learn).pop("scaler", None)
         if callback in learn.cbs:
             Learner.remove_cb.stock(learn, callback)
+            if isinstance(callback, Scoped):
+                callback.learn = learn  # it may be wrapped around a running fit, which it has to see to its end
     for callback in reversed(learn.cbs.items):  # fastai drops the attribute even if another callback has that name
         if isinstance(callback, Scoped):
             vars(learn).setdefault(callback.name, callback)

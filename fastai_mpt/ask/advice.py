@@ -19,7 +19,7 @@ from fastai_mpt.core.messages import format_bytes
 from fastai_mpt.options import Options, call_for
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/ask/advice.ipynb #3d93d758
+# %% ../../nbs/ask/advice.ipynb #da60bcce
 @dataclass
 class Measured:
     "What the advice is based on; times are seconds for one step"
@@ -40,6 +40,7 @@ class Measured:
     most_workers: int = 0  # that this loader can use on this system
     has_warps: bool = False  # among the batch transforms, and they can be dropped
     loads_files: bool = False
+    is_language_model: bool = False
     could_search: bool = False  # whether the work is convolutions whose shapes stay the same
     cached_bytes: int = 0  # of decoded files
     turned_away: int = 0  # bytes that did not fit the cache
@@ -102,7 +103,7 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
     return gain, f"Precision alone could gain at most about {gain:.2f}x on {name}."
 
-# %% ../../nbs/ask/advice.ipynb #b67f6ba5
+# %% ../../nbs/ask/advice.ipynb #a2107008
 def _to_mpt_with(run: Measured, **arguments: Any) -> str:
     "`to_mpt` with the options that the user has, and `arguments`"
     return "learn." + call_for((run.options or Options()).arguments() | arguments)
@@ -112,7 +113,7 @@ def _data_changes(run: Measured) -> Iterator[Change]:
     share = {part: seconds / run.total for part, seconds in run.seconds.items()}
     if (workers := min(run.most_workers, max(4, 2 * run.workers))) > run.workers:
         gain = _gain(share["loader"] * (1 - max(1, run.workers) / max(2, workers)))
-        code = f"learn.dls.loaders = [dl.new(num_workers={workers}) for dl in learn.dls.loaders]"
+        code = f"learn.dls.train.fake_l.num_workers = {workers}"
         yield Change(gain, "Load batches in more processes.", code)
     more = min(1.1 * run.turned_away, free_host_bytes() / 2)
     if run.loads_files and (run.options is None or run.options.loader is False):
@@ -130,9 +131,10 @@ def _data_changes(run: Measured) -> Iterator[Change]:
     if size > run.batch_size and run.activations * (size / run.batch_size - 1) < run.free_bytes:
         per_step = min(1.0, run.limits()["overhead"] + share["optimizer"] / 2)
         why = "Spread the cost of each step over more samples; learn.bs_find() says how many fit."
-        yield Change(
-            _gain(per_step * (1 - run.batch_size / size)), why, f"learn.dls.train = learn.dls.train.new(bs={size})"
-        )
+        code = f"learn.dls.train.bs = {size}"
+        if run.is_language_model:  # its loader cuts the text by the batch size when it is made
+            code = f"learn.dls.train = learn.dls.train.new(bs={size})"
+        yield Change(_gain(per_step * (1 - run.batch_size / size)), why, code)
 
 # %% ../../nbs/ask/advice.ipynb #254d3566
 def _step_changes(run: Measured) -> Iterator[Change]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['bs_find']
 
-# %% ../../nbs/ask/batch_size.ipynb #91bb1af1
+# %% ../../nbs/ask/batch_size.ipynb #94a5c5ee
 import gc
 import math
 from collections.abc import Callable
@@ -20,10 +20,11 @@ from fastai.learner import Learner
 from fastai_mpt.ask.batches import resized
 from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
+from fastai_mpt.core.callbacks import split_batch
 from fastai_mpt.core.device import allocator, empty_cache, free_bytes, is_out_of_memory, within_the_card
 from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.messages import format_bytes
+from fastai_mpt.core.messages import NonFiniteError, format_bytes
 from fastai_mpt.core.tensors import batch_size, elements, tensors_in
 from fastai_mpt.options import check_choice, check_number, parse_size
 
@@ -161,7 +162,7 @@ def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], 
         leader.samples_per_second = min(leader.samples_per_second or 0, time_again(leader.size))
     return min(t.size for t in trials if (t.samples_per_second or 0) >= (1 - noise) * (leader.samples_per_second or 0))
 
-# %% ../../nbs/ask/batch_size.ipynb #ccb1399d
+# %% ../../nbs/ask/batch_size.ipynb #786e1001
 @analysis
 def bs_find(
     self: Learner,
@@ -195,10 +196,13 @@ def bs_find(
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
         fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(loan, batch, size)))
+        real = resized(batch, min(batch_size(batch), fitting[-1].size))
+        if fault := loan.run(loan.own(), loan.ready(real, 1)).fault:
+            raise NonFiniteError(f"bs_find cannot size a step that is skipped: {fault.what}. {fault.fix}")
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory"
     if at_limit:
         cause = "the size of the training set" if limit == samples else "max_bs"
     frozen = loan.training and any(not p.requires_grad for p in weights_of(self.model))
-    shape = tuple(max(tensors_in(batch[0]), key=lambda tensor: tensor.numel()).shape[1:])
+    shape = tuple(max(tensors_in(split_batch(self, batch)[0]), key=lambda tensor: tensor.numel()).shape[1:])
     return BatchSizes(fitting[-1].size, fastest, int(usable), cause, trials, frozen, shape, seen)

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ask/batches.ipynb #9aa8a7f9
+# %% ../../nbs/ask/batches.ipynb #cfdfab97
 import copy
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,20 +23,27 @@ from fastcore.basics import GetAttr
 from torch import Tensor
 
 from fastai_mpt.core.device import Stamp
-from fastai_mpt.core.tensors import batch_size, map_tensors, refill
+from fastai_mpt.core.tensors import batch_size, map_tensors, refill, sample_count
 
-# %% ../../nbs/ask/batches.ipynb #b0137cf3
+# %% ../../nbs/ask/batches.ipynb #b65dece4
+def _generators(loader: Any) -> list[torch.Generator]:
+    "Those that one of torch's loaders, or its samplers, shuffle with"
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
 def keep_loader(loader: Any, undo: ExitStack) -> None:
     "Have `undo` put back the order in which `loader` would have given its batches"
-    for owner in (loader, getattr(loader, "sampler", None)):
-        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-            undo.callback(generator.set_state, generator.get_state())
+    for generator in _generators(loader):
+        undo.callback(generator.set_state, generator.get_state())
     if hasattr(loader, "__dict__"):
         undo.callback(refill, vars(loader), dict(vars(loader)))
     if isinstance(loader, DataLoader):
         loader.rng = copy.copy(loader.rng)
 
-# %% ../../nbs/ask/batches.ipynb #593f9f6a
+# %% ../../nbs/ask/batches.ipynb #4edc1dc5
 def loader_for(learn: Learner, data: Any) -> Any:
     "The training loader, or one for `data`: a loader, or items as `test_dl` takes them"
     if data is None:
@@ -46,9 +52,10 @@ def loader_for(learn: Learner, data: Any) -> Any:
         return data
     if not hasattr(learn.dls, "test_dl") or type(learn.dls.train) in (DataLoader, torch.utils.data.DataLoader):
         raise TypeError(f"This Learner cannot make batches from a {type(data).__name__}. Pass a DataLoader as `data`.")
-    return learn.dls.test_dl([data] if isinstance(data, (str, Path)) else data)
+    is_one_item = isinstance(data, str) or not hasattr(data, "__len__")
+    return learn.dls.test_dl([data] if is_one_item else data)
 
-# %% ../../nbs/ask/batches.ipynb #4678917c
+# %% ../../nbs/ask/batches.ipynb #e07cee0b
 def as_tuple(batch: Any) -> tuple:
     "A batch as the Learner splits it"
     return tuple(batch) if isinstance(batch, (tuple, list)) else (batch,)
@@ -76,16 +83,20 @@ class Batches(GetAttr):
 
 def resized(batch: tuple, size: int) -> tuple:
     "`batch`, cut or repeated to `size` samples"
-    present = batch_size(batch)
+    present = sample_count(batch)
 
     def resize(tensor: Tensor) -> Tensor:
         if tensor.ndim == 0 or len(tensor) != present:
             return tensor
         return tensor[torch.arange(size, device=tensor.device) % present]
 
-    return map_tensors(resize, batch)
+    def is_per_sample(part: Any) -> bool:
+        return type(part) is list and len(part) == present != batch_size(part)
 
-# %% ../../nbs/ask/batches.ipynb #a1e9fa1a
+    positions = [index % present for index in range(size)]
+    return tuple([part[i] for i in positions] if is_per_sample(part) else map_tensors(resize, part) for part in batch)
+
+# %% ../../nbs/ask/batches.ipynb #b7d567bb
 @dataclass
 class Endless:
     "Epoch after epoch of `loader`, alike each time that it is iterated"
@@ -94,8 +105,8 @@ class Endless:
     seed: int = 0
 
     def __iter__(self) -> Iterator[Any]:
-        generator = getattr(self.loader, "generator", None) or torch
-        starts = random.seed, np.random.seed, torch.manual_seed, generator.manual_seed
+        starts: list[Callable] = [random.seed, np.random.seed, torch.manual_seed]
+        starts += [generator.manual_seed for generator in _generators(self.loader)]
         for epoch in count():
             for start in (*starts, getattr(self.loader, "rng", random).seed):
                 start(1000 * self.seed + epoch)

@@ -193,7 +193,7 @@ def own(self: Loan, **changes: Any) -> dict[str, Any] | None:
         return self.asking(precision, **changes)
     return self.asking("auto" if precision == "auto" else plan.precision, plan=replace(plan, **changes), **changes)
 
-# %% ../../nbs/ask/borrow.ipynb #27e31190
+# %% ../../nbs/ask/borrow.ipynb #150cc9a5
 def _spare_optimizer(learn: Learner) -> Any:
     "An optimizer like the Learner's, without its state; None if `fit` can make one"
     real = learn.opt or (learn.opt_func if isinstance(learn.opt_func, OptimWrapper) else None)
@@ -211,6 +211,7 @@ def _spare_optimizer(learn: Learner) -> Any:
 @patch
 def _set_up(self: Loan, setup: dict[str, Any] | None, left_out: tuple[type, ...]) -> None:
     learn = self.learn
+    self.backup.random.restore()  # reading a batch has drawn since, and every run has to draw the same
     if setup is not None:
         left_out += _FASTAIS_PRECISION
     kept = [callback for callback in self.callbacks if not isinstance(callback, left_out)]

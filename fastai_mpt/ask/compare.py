@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['mpt_compare']
 
-# %% ../../nbs/ask/compare.ipynb #e312cf01
+# %% ../../nbs/ask/compare.ipynb #3ae6eaa1
 import math
 from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
@@ -24,7 +25,7 @@ from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
 from fastai_mpt.core.messages import NonFiniteError, first_line, format_bytes
-from fastai_mpt.core.tensors import batch_size, floats_in, plain, stored_values
+from fastai_mpt.core.tensors import batch_size, floats_in, plain, sample_count, stored_values
 from fastai_mpt.options import call_for, check_choice, check_number
 from fastai_mpt.plan import Plan
 
@@ -112,10 +113,10 @@ class Comparison(Result):
         ax.legend()
         return ax
 
-# %% ../../nbs/ask/compare.ipynb #a0f95ef3
+# %% ../../nbs/ask/compare.ipynb #ea33cd31
 def _with_final_plan(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
     "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
-    batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * batch_size(batch), loan.device)
+    batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * sample_count(batch[::-1]), loan.device)
     plan = loan.run(arguments, batches).plan
     if plan.precision != arguments["precision"]:
         setup.skipped = plan.reasons["precision"]
@@ -197,7 +198,7 @@ def _add_errors(setup: Setup, got: _Keep, exact: _Keep) -> None:
     if exact.classes:
         setup.differing = float((torch.cat(got.classes) != torch.cat(exact.classes)).float().mean())
 
-# %% ../../nbs/ask/compare.ipynb #05baca7f
+# %% ../../nbs/ask/compare.ipynb #0c783e54
 def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple, rounds: int) -> None:
     "Fill in the figures of each row"
     exact = None
@@ -223,7 +224,7 @@ def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple,
                 raise  # the Learner's own fit would
             setup.skipped = f"it failed ({first_line(error)})"
     for setup in (setup for setup, _ in rows if not setup.skipped):
-        setup.samples_per_second = batch_size(batch) / median(seconds[setup.name])
+        setup.samples_per_second = sample_count(batch[::-1]) / median(seconds[setup.name])
         if not rows[0][0].skipped:
             ratios = [base / own for base, own in zip(seconds["fp32"], seconds[setup.name], strict=True)]
             setup.speedup = median(ratios)
@@ -275,7 +276,7 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
     return ". ".join(sentences) + ".", best.call or "", gain
 
-# %% ../../nbs/ask/compare.ipynb #220cd232
+# %% ../../nbs/ask/compare.ipynb #8e30cf3a
 def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
     "Train each of `runs` on the same batches, and validate it on up to 2,048 samples"
     valid = loan.learn.dls.valid
@@ -289,7 +290,8 @@ def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, res
         except NonFiniteError:
             result.scores[name] = {"valid_loss": math.nan}
             continue
-        result.scores[name] = {key: float(score) for key, score in zip(names, outcome.scores, strict=True)}
+        scores = zip(names, outcome.scores, strict=True)  # a metric may give a figure for each class
+        result.scores[name] = {key: float(score) for key, score in scores if np.ndim(score) == 0}
         if outcome.losses:
             result.losses[name] = outcome.losses
 
@@ -319,7 +321,7 @@ def _learning_verdict(result: Comparison, steps: int, lr: Any) -> str:
         text += f" {found}, against {exact:.4g} in fp32 ({other:.4g} with another seed)"
     return text + "."
 
-# %% ../../nbs/ask/compare.ipynb #90a69173
+# %% ../../nbs/ask/compare.ipynb #de1b23fb
 @analysis
 def mpt_compare(
     self: Learner,
@@ -359,7 +361,7 @@ def mpt_compare(
             result.learning = _learning_verdict(result, steps, lr)
         elif steps:
             result.learning = "Learning was not compared, since fp32 did not run."
-    verdict = _speed_verdict(result.setups, batch_size(batch), loading, result.inference)
+    verdict = _speed_verdict(result.setups, sample_count(batch[::-1]), loading, result.inference)
     result.verdict, result.call, result.fit_speedup = verdict
     if result.inference and not inference:
         result.note = "The data has no targets, so these are predictions, as with inference=True."

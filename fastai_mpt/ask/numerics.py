@@ -242,13 +242,15 @@ def _judge_scale(report: NumericsReport, highest: float) -> str:
         return f"is safe at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
     return f"is safe at a loss scale of {scale:g}"
 
-# %% ../../nbs/ask/numerics.ipynb #5ebdb78c
+# %% ../../nbs/ask/numerics.ipynb #12483ce1
 def _safety_verdict(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
     plan, precision = outcome.plan, report.precision
     if plan.precision != precision:
         return f"This model cannot run in {precision}: {plan.reasons.get('precision')}."
     if outcome.fault and highest != 0:
         return f"{precision} is not safe: {outcome.fault.what}. {outcome.fault.fix}"
+    if plan.error is None and not (plan.fp32_layers or any(layer.error for layer in report.layers)):
+        return f"{precision} changes nothing: no operation of this model runs in it."
     report.keep_fp32 = list(plan.keep_fp32)
     report.reasons = dict(plan.fp32_layers)
     if highest is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mpt_report']
 
-# %% ../../nbs/ask/report.ipynb #2d031f4c
+# %% ../../nbs/ask/report.ipynb #36ac34c9
 import math
 import os
 import shutil
@@ -39,8 +39,8 @@ from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.device import free_bytes, is_out_of_memory
 from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import Hardware, Reading
-from fastai_mpt.core.messages import NonFiniteError, format_bytes
-from fastai_mpt.core.tensors import batch_size
+from fastai_mpt.core.messages import format_bytes
+from fastai_mpt.core.tensors import sample_count
 from fastai_mpt.options import DTYPES, dtype_name
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.cache import CACHE
@@ -236,13 +236,14 @@ def _layer_types(loan: Loan, ops: list[Op]) -> list[dict[str, Any]]:
     )
     return [{"layer": k, "count": n, "weights": w, "computes": c} for (k, w, c), n in kinds.most_common()]
 
-# %% ../../nbs/ask/report.ipynb #457d5d83
+# %% ../../nbs/ask/report.ipynb #34c25405
 def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
     "Which changes this loader and this system allow"
     is_fastais = isinstance(loader, DataLoader)
     # fastai forces 0 workers on macOS and in Windows notebooks, and a table's batches are cut whole.
     has_workers = is_fastais and sys.platform != "darwin" and not (sys.platform == "win32" and imports.IN_NOTEBOOK)
     has_workers = has_workers and not type(loader).__module__.startswith("fastai.tabular")
+    has_workers = has_workers and loader.indexed  # each worker would read a stream from its start
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     warps = [t for t in getattr(vars(loader).get("after_batch"), "fs", ()) if hasattr(t, "coord_fs")]
     has_triton = find_spec("triton") is not None and hardware.capability >= (7, 0)
@@ -250,6 +251,7 @@ def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
         "most_workers": cores if has_workers else 0,
         "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
         "loads_files": is_fastais and "PILBase.create" in repr(getattr(loader.dataset, "tfms", "")),
+        "is_language_model": "seq_len" in vars(loader),
         "has_warps": bool(warps) and all(warp.size is None for warp in warps),
         "can_compile": has_triton if hardware.kind == "cuda" else sys.platform != "win32" or bool(shutil.which("cl")),
     }
@@ -322,7 +324,7 @@ def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: i
     report.achieved_flops = flops / run.total
     report.peak_flops = peak
 
-# %% ../../nbs/ask/report.ipynb #8efa4b84
+# %% ../../nbs/ask/report.ipynb #13f345d5
 @analysis
 def mpt_report(
     self: Learner,
@@ -341,10 +343,10 @@ def mpt_report(
     report.notes = mpt.speedups.notes() if mpt else {}
     with Loan(self, data) as loan:
         batch, loading = loan.first_batch(), time_loading(loan)
-        try:
-            ops, outcome = operations(loan, loan.own(compile=False), batch, timed=True)
-        except NonFiniteError as error:
-            report.verdict = f"Nothing was measured, since a step fails now. {error}"
+        size = sample_count(batch[::-1])  # the targets first: inputs may have time as their first axis
+        ops, outcome = operations(loan, loan.own(compile=False), batch, timed=True)
+        if outcome.fault:
+            report.verdict = f"Nothing was measured, since a step is skipped now: {outcome.fault.what}."
             return report
         report.plan = mpt.plan if mpt and mpt.plan else outcome.plan
         report.dtypes = _layer_types(loan, ops)
@@ -354,11 +356,11 @@ def mpt_report(
         report.time_is_estimated = meter is None
         if meter:
             report.seconds = _by_part({part: s / meter.batches for part, s in meter.seconds.items()}, loading)
-        report.samples_per_second = (meter and meter.samples_per_second) or batch_size(batch) / sum(steady.values())
+        report.samples_per_second = (meter and meter.samples_per_second) or size / sum(steady.values())
         if mpt or report.plan.precision != "fp32":
             _compare_with_fp32(report, loan, batch, loading, steady)
         if mpt and (compiler := mpt.speedups.compiler).seconds and not compiler.failure:
             report.notes["compile"] += f", and {_repayment(loan, batch, compiler.seconds)}"
         then, now = (sum(seconds[part] for part in _PASSES) for seconds in (report.seconds, steady))
-        _advise(report, loan, ops, loading, batch_size(batch), max(1.0, then / now))
+        _advise(report, loan, ops, loading, size, max(1.0, then / now))
     return report

@@ -79,7 +79,7 @@ class HiddenScale(Mode):
             self.retained = [*self.retained, args[0]]
         return func(*args, **(kwargs or {}))
 
-# %% ../../nbs/callback/loss_scaling.ipynb #30bff336
+# %% ../../nbs/callback/loss_scaling.ipynb #1a508715
 @patch
 def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
     scale = self.scale
@@ -92,9 +92,7 @@ def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
     own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
     result = hook(*given)
     if result is None:
-        if not any(tensor._version for tensor in tensors_in(given[own])):
-            return None
-        result = given[own]  # the hook has changed it in place
+        result = given[own]  # the hook may have changed it in place, and through `.data` nothing would show that
     types = (gradient.dtype for gradient in tensors_in(args[own]))
     return map_tensors(lambda g: (g * scale).to(next(types, g.dtype)), result)
 

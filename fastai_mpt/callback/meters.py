@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ThroughputMeter', 'MemoryMeter']
 
-# %% ../../nbs/callback/meters.ipynb #a2e14392
+# %% ../../nbs/callback/meters.ipynb #4f080133
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ from fastai_mpt.core.device import Peak, Timeline, allocator
 from fastai_mpt.core.hardware import Reading, Sensors
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Action, assigned, attributes_kept
-from fastai_mpt.core.tensors import batch_size
+from fastai_mpt.core.tensors import sample_count
 
 # %% ../../nbs/callback/meters.ipynb #d9ac8f1e
 def _is_logger(callback: Callback) -> bool:
@@ -176,12 +176,12 @@ class ThroughputMeter(Column):
     after_step = partialmethod(_mark, "optimizer")
     after_fetch = partialmethod(_mark, "data")
 
-# %% ../../nbs/callback/meters.ipynb #1fc3cde2
+# %% ../../nbs/callback/meters.ipynb #2c120908
 @patch
 def before_batch(self: ThroughputMeter) -> None:
     if self.timeline and self.learn.training:
         self.timeline.mark("data")
-        self.samples += batch_size((self.learn.yb, self.learn.xb))
+        self.samples += sample_count((*self.learn.yb, *self.learn.xb))
         self.batches += 1
 
 

@@ -287,7 +287,7 @@ def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
         return floats_in(args)
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
-# %% ../../nbs/core/snapshot.ipynb #b81c9032
+# %% ../../nbs/core/snapshot.ipynb #d5ee9cf3
 class CopyOnWrite(Mode):
     "While entered, keeps the values of those of `tensors` that get written"
 
@@ -309,6 +309,7 @@ class CopyOnWrite(Mode):
         return func(*args, **kwargs)
 
     def _note(self, targets: Any) -> None:
+        targets = [t for t in targets if not torch._C._functorch.is_functorch_wrapped_tensor(t)]  # they have no memory
         hit = [tensor for storage in storages_in(targets) for tensor in self.sharing.get(storage, ())]
         self.written.update(hit)
         self.keep(hit)

@@ -202,7 +202,7 @@ def storage_bytes(value: Any) -> int:
     "The bytes behind the tensors in `value`"
     return sum(storage.nbytes() for storage in storages_in(value))
 
-# %% ../../nbs/core/tensors.ipynb #f03bde6b
+# %% ../../nbs/core/tensors.ipynb #c084f4cc
 def elements(batch: Any) -> int:
     "The number of values in `batch`"
     with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses make each call ten times as slow
@@ -213,6 +213,16 @@ def batch_size(batch: Any) -> int:
     "The length of the first tensor in `batch`"
     with torch._C.DisableTorchFunctionSubclass():
         return next((tensor.shape[0] for tensor in tensors_in(batch) if tensor.ndim), 1)
+
+
+def sample_count(parts: tuple) -> int:
+    "The same for a batch of these `parts`, of which some may be lists with an entry for each sample, as in detection"
+    first = batch_size(parts)
+    if list not in map(type, parts):
+        return first
+    counts = [{batch_size(part), len(part)} if type(part) is list else {batch_size(part)} for part in parts]
+    shared = set.intersection(*counts)
+    return first if first in shared else max(shared, default=first)
 
 
 def is_batch_first(batch: Any) -> bool:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/logits.ipynb #17f1551c
+# %% ../../nbs/memory/logits.ipynb #f24e0d66
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from fastcore.basics import patch, patch_to
 from torch import Tensor
+from torch.utils import checkpoint
 
 from fastai_mpt.core.device import has_queue
 from fastai_mpt.core.scopes import Mode
@@ -60,7 +62,7 @@ class _RowLosses(torch.autograd.Function):
             return gradient, None, None, None, None
         return None, gradient, None, None, None
 
-# %% ../../nbs/memory/logits.ipynb #c07f9171
+# %% ../../nbs/memory/logits.ipynb #a670a60d
 class _Widen(torch.autograd.Function):
     "Gives the fp32 tensor, and a handle of no size through which a 16-bit gradient can arrive"
 
@@ -79,12 +81,17 @@ class _Widen(torch.autograd.Function):
         return (wide + narrow).to(ctx.dtype)
 
 
+def _in_checkpoint() -> bool:
+    "Whether `torch.utils.checkpoint` will run this call again, and expect it to save the same tensors"
+    return any(frame.f_globals is vars(checkpoint) for frame, _ in traceback.walk_stack(None))
+
+
 def _is_large(output: Tensor) -> bool:
     "Whether `output` could be logits in 16 bits"
     is_wide = output.ndim > 1 and output.numel() >= LARGE and output.shape[-1] >= 1024
     return output.dtype in HALF_TYPES and is_wide and output.requires_grad and output.is_contiguous()
 
-# %% ../../nbs/memory/logits.ipynb #ce5abbc6
+# %% ../../nbs/memory/logits.ipynb #c3595d2c
 class LeanLogits(Mode):
     "While entered, large calls of `F.cross_entropy` go chunk by chunk"
 
@@ -97,26 +104,29 @@ class LeanLogits(Mode):
 
     def forget(self) -> None:
         "Let go of the last batch"
-        self.handles: list[tuple[weakref.ref, Tensor]] = []  # of its widened tensors
+        self.handles: list[Tensor] = []  # of its widened tensors
+        self.has_hooks = False  # on one of those, or on a view of it
         self.last: tuple[weakref.ref, Tensor, int] | None = None  # a 16-bit tensor, its fp32 form, and their versions
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            self.has_hooks |= any(args[0].numel() == handle.numel() for handle in self.handles)
         if func is Tensor.float and len(args) == 1 and not is_transformed() and _is_large(args[0]):
             return self._widened(args[0])  # a model that computes its own loss
         if func is F.cross_entropy and kwargs["size_average"] is kwargs["reduce"] is None and not is_transformed():
             logits, target = args
             is_large = logits.ndim == 2 and logits.numel() >= LARGE
-            if is_large and logits.dtype == torch.float32 and target.dtype == torch.int64:
+            if is_large and logits.dtype == torch.float32 and target.dtype == torch.int64 and not _in_checkpoint():
                 self.was_used = True
                 return call_plainly(partial(self._cross_entropy, kwargs), logits, target)
         return func(*args, **kwargs)
 
-# %% ../../nbs/memory/logits.ipynb #d337c939
+# %% ../../nbs/memory/logits.ipynb #a8aeeaf5
 @patch
 def _widened(self: LeanLogits, narrow: Tensor) -> Tensor:
     wide, handle = call_plainly(_Widen.apply, narrow)
-    self.handles.append((weakref.ref(wide), plain(handle)))
+    self.handles.append(plain(handle))
     self.last = weakref.ref(narrow), wide, narrow._version + wide._version
     return wide
 
@@ -136,7 +146,7 @@ def widening(self: LeanLogits, forward: Callable, /, *args: Any, **kwargs: Any) 
     self.last = None
     return output
 
-# %% ../../nbs/memory/logits.ipynb #5588d69b
+# %% ../../nbs/memory/logits.ipynb #550cd428
 @patch
 def _handle(self: LeanLogits, logits: Tensor) -> Tensor:
     "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
@@ -146,7 +156,7 @@ def _handle(self: LeanLogits, logits: Tensor) -> Tensor:
             node = node.next_functions[0][0]
         return node
 
-    for _, handle in self.handles:
+    for handle in self.handles:
         if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
             return handle.reshape(logits.shape) if logits.is_contiguous() else logits
     return logits
@@ -155,8 +165,7 @@ def _handle(self: LeanLogits, logits: Tensor) -> Tensor:
 @patch
 def _is_direct(self: LeanLogits) -> bool:
     "Whether nobody waits for the gradient of the fp32 output"
-    outputs = [wide for output, _ in self.handles if (wide := output()) is not None]
-    return self.in_own_backward and not any(wide._backward_hooks or wide.retains_grad for wide in outputs)
+    return self.in_own_backward and not self.has_hooks
 
 # %% ../../nbs/memory/logits.ipynb #7e1e6061
 @patch

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/parts.ipynb #7bf7ebf8
+# %% ../../nbs/memory/parts.ipynb #495ec110
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,13 +28,15 @@ from fastai_mpt.core.tensors import batch_size, floats_in, is_batch_first, map_t
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan, Source
 
-# %% ../../nbs/memory/parts.ipynb #4fb80ba4
+# %% ../../nbs/memory/parts.ipynb #7630b887
 def in_parts(cuts: list[int], forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     "`forward(*args, **kwargs)`, on the samples between each two of `cuts` in turn"
     outputs = []
     for start, stop in pairwise(cuts):
         given, named = map_tensors(partial(_cut, start, stop), (args, kwargs))
         outputs.append(forward(*given, **named))
+    if not all(tensor.ndim for tensor in tensors_in(outputs[-1])):
+        raise ValueError("The model cannot run in parts, since it gives one number for a batch. Drop part_size.")
     joined = map(torch.cat, zip(*map(tensors_in, outputs), strict=True))
     return map_tensors(lambda _: next(joined), outputs[-1])
 
@@ -65,13 +69,26 @@ def _results(model: nn.Module, outputs: list[Tensor]) -> list[Tensor]:
         outputs = [*outputs, torch.stack(sizes)] if sizes else outputs
     return [y.detach().float().nan_to_num(0, 0, 0) for y in outputs]
 
-# %% ../../nbs/memory/parts.ipynb #63bc3a17
+# %% ../../nbs/memory/parts.ipynb #c595848e
 BATCH_STATISTICS = "BatchNorm takes its statistics from each part, which changes the result"
 
 
 def has_batch_statistics(modules: list[nn.Module]) -> bool:
     "Whether one of `modules` is a BatchNorm in training"
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training for module in modules)
+
+
+def _is_one_per_sample(output: Any, rows: int) -> bool:
+    "Whether the parts of `output` can be joined. A loss does not read a key-value cache, but may read anything else"
+    if isinstance(output, Tensor):
+        return output.shape[:1] == (rows,)
+    if isinstance(output, Mapping):
+        output = [value for key, value in output.items() if key != "past_key_values"]
+    elif is_dataclass(output) or isinstance(output, SimpleNamespace):
+        output = list(vars(output).values())
+    if isinstance(output, (tuple, list)):
+        return all(_is_one_per_sample(item, rows) for item in output)
+    return output is None or isinstance(output, (str, bool))
 
 
 def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, str | None]:
@@ -83,7 +100,7 @@ def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, s
         output = model(*map_tensors(torch.clone, xb))
     if any(rows in tensor.shape for key, tensor in _attributes(modules).items() if key not in before):
         raise Unsuitable("it keeps recurrent state or activations for each sample")
-    if not all(tensor.ndim and len(tensor) == rows for tensor in tensors_in(output)):
+    if not _is_one_per_sample(output, rows):
         raise Unsuitable("its outputs are not one for each sample")
     if has_batch_statistics(modules):
         return output, BATCH_STATISTICS

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/memory/tape.ipynb #b956fb3b
+# %% ../../nbs/memory/tape.ipynb #e3a4e44e
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_map
 
 from fastai_mpt.core.device import generator_state, set_generator_state
 from fastai_mpt.core.scopes import aside, assigned, is_aside
-from fastai_mpt.core.tensors import SCALARS, storage_bytes, storages_in, tensors_in
+from fastai_mpt.core.tensors import SCALARS, is_dense, storage_bytes, storages_in, tensors_in
 from fastai_mpt.memory.blocks import Box, Call, Place, Saved, TapeBlock, TapeBlocks, Value, form_of, results_of, whole
 
 # %% ../../nbs/memory/tape.ipynb #44887190
@@ -61,13 +61,12 @@ def _kind(op: Any) -> _Kind:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
-# %% ../../nbs/memory/tape.ipynb #aaed1f7f
+# %% ../../nbs/memory/tape.ipynb #0c7e1a8a
 def _is_plain(tensor: Tensor) -> bool:
     "Whether `tensor` is no more than its memory and its strides"
-    is_dense = tensor.layout is torch.strided and not (
-        tensor.is_nested or tensor.dtype.is_complex or tensor.is_quantized
-    )
-    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
+    if not is_dense(tensor) or tensor.dtype.is_complex or tensor.is_quantized or tensor.is_neg():
+        return False
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._C._has_storage(tensor)
 
 
 def _random_state(args: tuple, kwargs: dict, given: list[Tensor]) -> tuple[tuple[Callable, Callable], Tensor]:
@@ -140,7 +139,7 @@ def paused(self: Tape) -> Iterator[None]:
     finally:
         self.values.clear()
 
-# %% ../../nbs/memory/tape.ipynb #40c54cfb
+# %% ../../nbs/memory/tape.ipynb #0ac712f2
 @patch
 def pack(self: Tape, tensor: Tensor) -> Any:
     "Keep `tensor` for the backward pass, as it is now"
@@ -148,8 +147,10 @@ def pack(self: Tape, tensor: Tensor) -> Any:
         if not _is_plain(tensor):
             return tensor.detach()
         value = self.value(tensor)
+        if value.is_blank:  # it is filled only after autograd has saved it, as RReLU's noise is
+            return tensor.detach()
         place = Place(value, form_of(tensor))
-        if self.taped and value.index >= self.taped.first and not value.is_blank:
+        if self.taped and value.index >= self.taped.first:
             return self.taped.save(place, tensor)
         return Saved(place, value.boxed(tensor))
 

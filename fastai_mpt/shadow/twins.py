@@ -36,13 +36,15 @@ from fastai_mpt.core.tensors import (
     versions_of,
 )
 
-# %% ../../nbs/shadow/twins.ipynb #9b9a2a35
+# %% ../../nbs/shadow/twins.ipynb #86362214
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
+_RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_ROUND_INSIDE = (*_RNNS, torch.lstm_cell, torch.gru_cell)  # their fp32 state makes their results fp32
 _WIDENED: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and is_dense(tensor)
+    return tensor.is_floating_point() and is_dense(tensor) and not tensor._is_zerotensor()  # `jvp`'s have no memory
 
 
 def _may_repeat(function: Callable, kwargs: dict) -> bool:
@@ -53,7 +55,7 @@ def _may_repeat(function: Callable, kwargs: dict) -> bool:
 
 def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
     "cuDNN draws those masks from a state of its own, so torch's generator does not show it"
-    if function not in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+    if function not in _RNNS:
         return False
     layers, dropout, training = args[5:8] if len(args) > 8 and isinstance(args[3], (list, tuple)) else args[4:7]
     return layers > 1 and dropout > 0 and training
@@ -62,7 +64,7 @@ def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
 def _are_logits(result: Tensor, argument: Tensor) -> bool:
     return result.ndim > 1 and result.shape[-1] >= 1024 and result.numel() > 8 * argument.numel()
 
-# %% ../../nbs/shadow/twins.ipynb #762d5e0e
+# %% ../../nbs/shadow/twins.ipynb #d6fc9f4e
 class Twins:
     "The fp32 twins of the tensors that are alive"
 
@@ -82,6 +84,11 @@ class Twins:
         is_batched = self.batch and tensor.ndim > 1 and len(tensor) == self.batch
         return tensor[: max(2, self.batch // 8)] if is_batched and not isinstance(tensor, nn.Parameter) else tensor
 
+    def are_short_forms(self, exact: list[Tensor], made: list[Tensor]) -> bool:
+        "Whether `exact` are the first samples of `made`. A mean over the batch has the right shape and another value"
+        is_reduced = self.batch > 2 and any(t.is_floating_point() and self.cut(t) is t for t in made)
+        return not is_reduced and [t.shape for t in exact] == [self.cut(t).shape for t in made]
+
     def get(self, tensor: Tensor) -> Tensor | None:
         "The twin of `tensor`, if it has been rounded"
         base = tensor._base  # `as_subclass` makes an alias that no mode sees
@@ -91,41 +98,47 @@ class Twins:
                 self.table[tensor] = self.table[base]
         return self.table.get(tensor)
 
-    def argument(self, value: Any) -> Any:
-        "What the fp32 call gets in place of `value`"
-        if isinstance(value, torch.dtype) and value in HALF_TYPES:
-            return torch.float32
-        if not isinstance(value, Tensor):
-            return value
-        if (twin := self.get(value)) is not None:
-            return self.cut(twin)
-        value = self.cut(value)
-        # BatchNorm writes to its statistics without saying so, so a small tensor is a copy.
-        dtype = torch.float32 if value.dtype in HALF_TYPES else value.dtype
-        return value.detach().to(dtype, copy=value.numel() <= SMALL)
+# %% ../../nbs/shadow/twins.ipynb #7bb63433
+@patch
+def argument(self: Twins, value: Any) -> Any:
+    "What the fp32 call gets in place of `value`"
+    if isinstance(value, torch.dtype) and value in HALF_TYPES:
+        return torch.float32
+    if not isinstance(value, Tensor):
+        return value
+    if (twin := self.get(value)) is not None:
+        return self.cut(twin)
+    value = self.cut(value)
+    # BatchNorm writes to its statistics without saying so, so a vector or a small tensor is a copy.
+    dtype = torch.float32 if value.dtype in HALF_TYPES else value.dtype
+    return value.detach().to(dtype, copy=value.ndim == 1 or value.numel() <= SMALL)
 
-    def pair(self, made: list[Tensor], exact: list[Tensor], given: list[Tensor]) -> None:
-        "Make `exact` the twins of `made`. No twin shares memory with a real tensor, since both get written"
-        real_memory = set(storages_in(given))
-        for real, twin in zip(made, exact, strict=False):
-            if _is_plain_float(real) and self.cut(real).shape == twin.shape and twin.is_floating_point():
-                is_shared = twin.untyped_storage() in real_memory
-                if not is_shared or real.dtype in HALF_TYPES:
-                    self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
 
-    def corrected(self, output: Any) -> Any:
-        "`output` with the values of its twins, and its own gradients"
+@patch
+def pair(self: Twins, made: list[Tensor], exact: list[Tensor], given: list[Tensor]) -> None:
+    "Make `exact` the twins of `made`. No twin shares memory with a real tensor, since both get written"
+    real_memory = set(storages_in(given))
+    for real, twin in zip(made, exact, strict=False):
+        if _is_plain_float(real) and self.cut(real).shape == twin.shape and twin.is_floating_point():
+            is_shared = twin.untyped_storage() in real_memory
+            if not is_shared or real.dtype in HALF_TYPES:
+                self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
 
-        def correct(tensor: Tensor) -> Tensor:
-            with torch._C.DisableTorchFunction():
-                if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
-                    return tensor
-                difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
-            return tensor + difference
 
-        return map_tensors(correct, output)
+@patch
+def corrected(self: Twins, output: Any) -> Any:
+    "`output` with the values of its twins, and its own gradients"
 
-# %% ../../nbs/shadow/twins.ipynb #1642bb0b
+    def correct(tensor: Tensor) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
+                return tensor
+            difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
+        return tensor + difference
+
+    return map_tensors(correct, output)
+
+# %% ../../nbs/shadow/twins.ipynb #1767b819
 class Shadow(Mode):
     "While entered, keeps an fp32 twin of each rounded tensor on `device`"
 
@@ -170,9 +183,10 @@ class Shadow(Mode):
         with torch._C.DisableTorchFunction(), aside():
             written += [t for t, old, new in zip(given, versions, versions_of(given), strict=True) if old != new]
             made = tensors_in(result)
+            rounds_inside = function in _ROUND_INSIDE and torch.is_autocast_enabled(self.device.type)
             if getattr(function, "__name__", "") == "__set__":  # as in `weight.data = ...`
                 self.twins.table.pop(args[0], None)
-            elif is_rounded or any(tensor.dtype in HALF_TYPES for tensor in made):
+            elif is_rounded or rounds_inside or any(tensor.dtype in HALF_TYPES for tensor in made):
                 if any(tensor.is_floating_point() or tensor.is_complex() for tensor in made + written):
                     has_drawn = not torch.equal(random, generator_state(self.device))
                     has_drawn = has_drawn or _is_rnn_with_dropout(function, args)
@@ -245,7 +259,7 @@ def _in_fp32(self: Shadow, function: Callable, args: tuple, kwargs: dict) -> lis
     finally:
         torch._C._set_cudnn_enabled(uses_cudnn)
 
-# %% ../../nbs/shadow/twins.ipynb #db2567e4
+# %% ../../nbs/shadow/twins.ipynb #0c17f8df
 @patch
 def _follow(
     self: Shadow, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
@@ -255,7 +269,7 @@ def _follow(
         return
     twins = self.twins
     exact = self._exact(function, args, kwargs, made, written, has_drawn)
-    if exact is not None and twins.batch and [t.shape for t in exact] != [twins.cut(t).shape for t in made]:
+    if exact is not None and twins.batch and not twins.are_short_forms(exact, made):
         exact = None
     is_lost = exact is None
     if exact is None:

@@ -188,7 +188,7 @@ class Watch:
             stack.enter_context(self.writes)
             return self._layer("", computation.model, call)
 
-# %% ../../nbs/shadow/watch.ipynb #b9aa9e4d
+# %% ../../nbs/shadow/watch.ipynb #332f93e0
 @patch_to(Watch)
 def _layer(self: Watch, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     if is_transformed():
@@ -205,6 +205,7 @@ def _layer(self: Watch, name: str, module: nn.Module, forward: Callable, /, *arg
         result = next(iter(floats_in(output)), None)
         if has_matrix(module) and result is not None and result.ndim:
             axis = -len(module.kernel_size) - 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
+            axis = max(axis, -result.ndim)  # a subclass may pool its output
             weights = sum(p.numel() for p in module.parameters(recurse=False))
             self.found.widths[name] = width = result.size(axis) if not result.is_nested else 1
             self.found.work[name] = self.found.work.pop(name, 0) + weights * result.numel() // max(1, width)

@@ -148,12 +148,13 @@ def _obstacle(learn: Learner, plan: Plan) -> str | None:
         return f"there are fewer than {needed} batches"
     return None
 
-# %% ../../nbs/speed/graph.ipynb #1afa87e8
+# %% ../../nbs/speed/graph.ipynb #ba332998
 class CudaGraph:
     "One Learner's use of graphs"
 
     def __init__(self) -> None:
         self.tally = self.last = Tally()  # of the last batches, and of the last that trained
+        self.verbose = False
         self.told: str | None = None  # the last obstacle that the user heard of
         self.spare: Replay | None = None  # the last epoch's, with its recording
         self.card_waited: list[bool] = []  # in each of this fit's first steady steps
@@ -162,6 +163,7 @@ class CudaGraph:
         "For the epoch or the validation that `learn` is running"
         subject = Subject(unwrap(learn.model), plan, in_backward)
         self.tally = Tally(obstacle=_obstacle(learn, plan))
+        self.verbose = learn.mpt.options.verbose
         will_record = self.tally.obstacle is None
         if learn.training != will_record:  # nobody will take it over, or another is made: graphs are freed together
             self.release()
@@ -182,7 +184,7 @@ class CudaGraph:
             self.spare = replay
         else:
             replay.recording = None
-        if self.last.obstacle not in (None, self.told) and learn.mpt.options.verbose:
+        if self.last.obstacle not in (None, self.told) and self.verbose:
             self.told = self.last.obstacle
             say(f"to_mpt: batches run without the CUDA graph, since\n{self.told}.")
 
@@ -197,14 +199,14 @@ class CudaGraph:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"spare": None}
 
-# %% ../../nbs/speed/graph.ipynb #7c0d8428
+# %% ../../nbs/speed/graph.ipynb #baa5c332
 SAMPLES, MIN_STEPS = 5, 32  # the steps that are looked at, and those that must remain after them
 
 
 @patch
 def is_undecided(self: CudaGraph, learn: Learner, plan: Plan, options: Options) -> bool:
     "Whether this training step is one to look at"
-    if len(self.card_waited) >= SAMPLES or options.kernels != "auto" or not learn.mpt.fitting:
+    if len(self.card_waited) >= SAMPLES or options.kernels != "auto":
         return False
     remaining = (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
     is_possible = learner_device(learn).type in RECORDERS and _obstacle(learn, plan) is None

@@ -120,13 +120,18 @@ def _after_nan(attempt: Attempt, problem: NotFinite) -> Attempt | None:
         )
     return None
 
-# %% ../../nbs/step/attempt.ipynb #3438de2d
+# %% ../../nbs/step/attempt.ipynb #2d1cc274
 _ABOUT_TYPES = re.compile(r"Half|BFloat16|float16|same (scalar |d)?type", re.I)
 _ABOUT_LAYOUT = re.compile(r"size and stride|contiguous")
 
 
 def _what(failure: Failed) -> str:
     return f"the {failure.where} fails ({first_line(failure.error)})"
+
+
+def _is_refusal(failure: Failed) -> bool:
+    "Whether the loss has checked its input, as a distribution checks that probabilities add up to 1"
+    return failure.where == "loss" and isinstance(failure.error, (ValueError, AssertionError))
 
 
 def _wider_plans(plan: Plan, failure: Failed) -> list[Plan]:
@@ -141,7 +146,7 @@ def _remedies(plan: Plan, failure: Failed) -> list[Plan]:
     text, why = str(failure.error), f"with it, {_what(failure)}"
     wider = _wider_plans(plan, failure) if plan.precision != "fp32" else []
     if failure.where != "model":
-        if wider and _ABOUT_TYPES.search(text):
+        if wider and (_ABOUT_TYPES.search(text) or _is_refusal(failure)):
             return wider
         if plan.channels_last and _ABOUT_LAYOUT.search(text):
             return [plan.giving_up(why, "channels_last")]
@@ -159,6 +164,6 @@ def _after_error(attempt: Attempt, failure: Failed) -> Attempt | None:
     remedies = attempt.remedies if is_same else tuple(_remedies(attempt.plan, failure))
     if not remedies:
         return None
-    if last is None and failure.where == "model":
+    if last is None and (failure.where == "model" or _is_refusal(failure)):
         return replace(attempt, failure=failure, remedies=remedies, is_unchanged=True)
     return replace(attempt, plan=remedies[0], failure=failure, remedies=remedies[1:], is_unchanged=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/ending.ipynb #bd4c735d
+# %% ../../nbs/step/ending.ipynb #49903992
 import gc
 import traceback
 from typing import NoReturn
@@ -19,6 +19,7 @@ from fastai_mpt.callback.loss_scaling import BatchRecord
 from fastai_mpt.choose import with_attention
 from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.device import empty_cache, free_bytes, is_out_of_memory
+from fastai_mpt.core.gradients import free_graph
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import LOSS_NETWORKS, loss_networks, unwrap
 from fastai_mpt.core.messages import Again, add_advice, clear_frames
@@ -35,16 +36,18 @@ from fastai_mpt.step.faults import sums_of_batch
 from fastai_mpt.step.plans import differences
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/ending.ipynb #327b0117
+# %% ../../nbs/step/ending.ipynb #d205d017
 def _plan_after(run: BatchRun) -> Plan:
     epoch, attempt = run.epoch, run.attempt
-    mpt, faults = epoch.mpt, epoch.mpt.faults
-    assert faults
+    mpt, faults = epoch.mpt, epoch.faults
     is_diverging = run.learn.training and faults.is_diverging_on_purpose
     was_wrong_guess = attempt.is_guess and run.found and run.found.has_nan
     if was_wrong_guess or (is_diverging and not attempt.fallback):
         return epoch.plan  # the batch says nothing about the plan
-    if attempt.suspicion and attempt.fallback:  # it ran in fp32, and was finite there
+    if attempt.suspicion and attempt.fallback:  # it has run in fp32
+        if not all_finite(run.learn.loss):
+            faults.loss_is_nan_in_fp32 = True
+            return epoch.plan
         layer = attempt.suspicion.layer
         if layer is None:
             faults.repeated_in_fp32 += 1
@@ -63,8 +66,9 @@ def _plan_after(run: BatchRun) -> Plan:
         run.scaling.note_unscaled_pass()
     return plan
 
-# %% ../../nbs/step/ending.ipynb #ff91f858
-def _change_plan(run: BatchRun, plan: Plan, is_late: bool) -> None:
+# %% ../../nbs/step/ending.ipynb #83c91f65
+def change_plan(run: BatchRun, plan: Plan, is_late: bool) -> None:
+    "Follow `plan` from the next batch on, and say so if that is news"
     epoch, attempt, before = run.epoch, run.attempt, run.epoch.plan
     failure = attempt.failure
     has_lost_layout = before.channels_last and not attempt.plan.channels_last
@@ -81,7 +85,7 @@ def _change_plan(run: BatchRun, plan: Plan, is_late: bool) -> None:
     epoch.plans.adopt(plan, run.learn.training)
     epoch.plans.warn_of_change(run.learn, before, plan, attempt.suspicion or attempt.overflow, is_late, cause)
 
-# %% ../../nbs/step/ending.ipynb #6a1aa7f3
+# %% ../../nbs/step/ending.ipynb #cd16f22d
 def accept(run: BatchRun) -> None:
     "Let the batch count, and go on with what it has shown"
     epoch, learn, mpt, schedule = run.epoch, run.learn, run.epoch.mpt, run.epoch.schedule
@@ -89,6 +93,8 @@ def accept(run: BatchRun) -> None:
     epoch.quiet_flags = None
     if epoch.after_fetch:
         epoch.after_fetch.restore()
+    if run.kept_graph is not None:
+        free_graph(run.kept_graph)
     plan = _plan_after(run)
     is_late = bool(run.unscaled_passes) or not schedule.is_due(learn.training, epoch.plan)
     _note_figures(run)
@@ -97,7 +103,7 @@ def accept(run: BatchRun) -> None:
         if learn.training and not run.found.is_finite:
             schedule.expects_infinity = True
     if plan is not epoch.plan and epoch.is_reviewed:
-        _change_plan(run, plan, is_late)
+        change_plan(run, plan, is_late)
     if run.verdict:
         epoch.plans.warn_of_costly(learn, plan, run.verdict.costly_layers)
     is_final = (run.found or epoch.count == 1) and not schedule.is_due(learn.training, epoch.plan)
@@ -107,19 +113,17 @@ def accept(run: BatchRun) -> None:
 
 def _note_figures(run: BatchRun) -> None:
     learn, mpt, flags = run.learn, run.epoch.mpt, run.flags
-    assert mpt.faults
     if flags and flags.has_loss:
         mpt.history.append(BatchRecord(run.scale, None))
-        mpt.faults.note_success(flags.loss)
+        run.epoch.faults.note_success(flags.loss)
         if run.scaling:
             run.scaling.succeeded(run.scale, flags.gradient_size)
     elif not learn.training and len(learn.yb) and learn.loss is not run.before.loss:
         run.epoch.sums[learn.iter] = sums_of_batch(learn)
 
-# %% ../../nbs/step/ending.ipynb #9bbbfded
+# %% ../../nbs/step/ending.ipynb #0ac09ca9
 def _take_out(run: BatchRun, problem: NotFinite) -> None:
     epoch, mpt, gradients = run.epoch, run.epoch.mpt, run.before.gradients
-    assert mpt.faults
     with uninterrupted():
         epoch.take_back_count()
         run.before.undo(leave_zeros=True)
@@ -131,8 +135,8 @@ def _take_out(run: BatchRun, problem: NotFinite) -> None:
         epoch.after_fetch.restore()
     epoch.hide_recorder()
     mpt.history.append(BatchRecord(run.scale, problem.fault.cause))
-    mpt.faults.hide_loss(problem.loss_ok)
-    mpt.faults.note(problem.fault)
+    epoch.faults.hide_loss(problem.loss_ok)
+    epoch.faults.note(problem.fault)
 
 # %% ../../nbs/step/ending.ipynb #03f44df6
 def drop(run: BatchRun, problem: NotFinite) -> NoReturn:
@@ -214,7 +218,7 @@ def _problem_of(run: BatchRun, error: Exception) -> Problem:
         raise error
     return _shortage(run, error) if is_shortage else _failure(run, error)
 
-# %% ../../nbs/step/ending.ipynb #5ca9a1ed
+# %% ../../nbs/step/ending.ipynb #824d2c32
 def _is_noticed(run: BatchRun, error: Exception) -> bool:
     if run.where == "model":
         return False
@@ -223,6 +227,8 @@ def _is_noticed(run: BatchRun, error: Exception) -> bool:
 
 def _raise_with_cure(run: BatchRun, error: Exception, cure: Attempt | None) -> NoReturn:
     learn, plan = run.learn, run.attempt.plan
+    if cure and cure.is_unchanged:
+        raise error
     if cure and cure.plan is plan:
         add_advice(error, "the last epoch's CUDA graph held some of the memory. To get past this: to_mpt(kernels=[])")
     elif cure:

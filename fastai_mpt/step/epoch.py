@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/epoch.ipynb #8b3dbd48
+# %% ../../nbs/step/epoch.ipynb #886216b9
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ from fastai_mpt.shadow.schedule import Reach, Reaches
 from fastai_mpt.shadow.verdict import Job
 from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
 from fastai_mpt.step.attempt import Attempt
+from fastai_mpt.step.faults import Faults
 from fastai_mpt.step.flags import Flags
 from fastai_mpt.step.listeners import Listeners, listeners_of
 from fastai_mpt.step.rollback import Changeable, Rollback
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from fastai_mpt.step.mixed_precision import AutoMixedPrecision
     from fastai_mpt.step.own_batch import OwnBatch
 
-# %% ../../nbs/step/epoch.ipynb #363bbed2
+# %% ../../nbs/step/epoch.ipynb #04b1eb08
 class Epoch:
     "The batches that the Learner of the callback `mpt` is running"
 
@@ -51,6 +52,7 @@ class Epoch:
     def __init__(self, mpt: "AutoMixedPrecision") -> None:
         self.mpt, self.learn = mpt, mpt.learn
         self.plans, self.schedule = mpt.plans, mpt.plans.schedule
+        self.faults = mpt.faults = mpt.faults or Faults(mpt.learn, mpt.options.on_nonfinite)
         self.plan = Plan()
         self.is_reviewed = False  # whether that plan is this epoch's own yet
         self.count = 0  # of the batches that have begun
@@ -60,6 +62,7 @@ class Epoch:
         self.timers: list[FetchTimer] = []
         self.reaches = Reaches(self.schedule, self.learn)
         self.sums: dict[int, list] = {}  # of each batch of a validation
+        self.looks_at_losses = False  # whether a validation waits for each, since one was not finite
         self.metrics_on_device: set[Any] = set()
         # Of the present batch:
         self.can_take_back = False
@@ -72,6 +75,11 @@ class Epoch:
     def may_fix(self) -> bool:
         "Whether a batch that only 16 bits spoil may run with more in fp32. A prediction cannot be skipped"
         return not self.learn.training or self.mpt.options.on_nonfinite == "fix"
+
+    @property
+    def may_run_again(self) -> bool:
+        "Whether it is a validation that could be repeated as a whole, without anyone's noticing"
+        return not (self.learn.training or self.listeners.is_anyone) and Ranks(self.learn.model).count == 1
 
     def job(self) -> Job:
         "What a verdict on the present batch may know"
@@ -128,7 +136,7 @@ def _review(self: Epoch) -> None:
     self.plan = self.plans.review(learn, len(mpt.history), is_final)
     self.is_reviewed = True
 
-# %% ../../nbs/step/epoch.ipynb #39898526
+# %% ../../nbs/step/epoch.ipynb #7e827142
 @patch
 def begin_batch(self: Epoch) -> Attempt:
     "Note what the batch that the Learner holds can change, and give the first attempt at it"
@@ -168,7 +176,7 @@ def _is_due(self: Epoch, is_quiet: bool) -> bool:
         self.reaches.upcoming = None
     # Only a quiet step fetches early, so one wait here gets the steps after it going.
     starts_quiet = is_quiet and self.prefetcher is not None and not may_be_edited
-    cannot_run_again = self.ranks.count > 1 or (self.listeners.is_anyone and not self.learn.training)
+    cannot_run_again = self.ranks.count > 1 if self.learn.training else not self.may_run_again
     return self.reaches.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
 
 # %% ../../nbs/step/epoch.ipynb #329696c1

@@ -109,7 +109,7 @@ def backward_fault(model: nn.Module, layer: str | None, scale: float | None) -> 
         what += f", in {layer_label(model, last[0])}; the cause lies there or after it"
     return Fault("backward", what, "Look for a sqrt, log or division at 0.")
 
-# %% ../../nbs/step/faults.ipynb #1ada4d9a
+# %% ../../nbs/step/faults.ipynb #14e36dbd
 PATIENCE = 10  # dropped batches in a row before a NonFiniteError
 
 
@@ -121,6 +121,7 @@ class Faults:
         self.in_a_row = self.repeated_in_fp32 = 0
         self.last_loss: Tensor | None = None  # of a good batch
         self.last: Fault | None = None
+        self.loss_is_nan_in_fp32 = False  # in some batches, whose gradients are finite all the same
 
     @property
     def is_diverging_on_purpose(self) -> bool:
@@ -175,12 +176,17 @@ def report(self: Faults, causes: list[str | None]) -> None:
             f"{vars(learn).get('epoch', 0)}. In the last, {self.last.what}.\n{self._fix(self.last)}"
         )
 
-# %% ../../nbs/step/faults.ipynb #14cb3fd1
+# %% ../../nbs/step/faults.ipynb #93420394
 def sums_of_batch(learn: Learner) -> list[list[Tensor]]:
     "Of the inputs, the targets, the predictions and the loss"
     with torch._C.DisableTorchFunctionSubclass():
         parts = floats_in(learn.xb), floats_in(learn.yb), floats_in(learn.pred)[:1], floats_in(learn.loss)
         return [[t.detach().sum() for t in part if is_dense(t)] for part in parts]
+
+
+def has_unexplained_loss(sums: dict[int, list[list[Tensor]]]) -> bool:
+    "Whether a batch of finite inputs and targets has a loss that is not"
+    return any(all_finite(inputs + targets) and not all_finite(loss) for inputs, targets, _, loss in sums.values())
 
 
 def explain_validation(learn: Learner, sums: dict[int, list[list[Tensor]]]) -> None:

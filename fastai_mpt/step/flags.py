@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/flags.ipynb #e15803af
+# %% ../../nbs/step/flags.ipynb #02f77a98
 import math
 from contextlib import suppress
 
@@ -15,28 +15,31 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.device import Download
 from fastai_mpt.core.gradients import sum_of_squares
-from fastai_mpt.core.layers import unwrap
+from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.snapshot import Untouched
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain
 from fastai_mpt.step.rollback import Rollback
 
-# %% ../../nbs/step/flags.ipynb #4cd4d1e3
+# %% ../../nbs/step/flags.ipynb #4238eaa2
 class Flags:
     "Whether the batch that `before` can take back is finite, on every rank. Making them does not wait"
 
-    def __init__(self, before: Rollback, has_overflowed: bool = False) -> None:
+    def __init__(self, before: Rollback, has_overflowed: bool = False, doubts_loss: bool = False) -> None:
         learn, device = before.learn, before.device
         self.has_loss = learn.loss is not before.loss
         with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses make each operation ten times as slow
-            losses = [learn.loss.detach(), learn.loss_grad.detach()] if self.has_loss else []
             sizes = [sum_of_squares(part, device) for part in (before.state(), before.gradients.values())]
             if has_overflowed:  # a hook's gradient
                 sizes[1] = sizes[1] + math.inf
-            loss = losses[0].mean().to(device) if losses else torch.zeros((), device=device)
-            is_nan = (loss + losses[1].sum().to(device) if losses else loss) * 0
+            loss = is_nan = torch.zeros((), device=device)
+            if self.has_loss:
+                loss = learn.loss.detach().mean().to(device)
+                loss_grad = vars(learn).get("loss_grad")  # code of the user's own may set only `loss`
+                is_nan = 0 * (loss if loss_grad is None else loss + loss_grad.detach().sum().to(device))
             figures = Ranks(learn.model).highest(torch.stack([*sizes, is_nan.float()]))
-            self.found_inf = 1 - (figures[:2] < math.inf).all().float()
+            counted = figures if doubts_loss else figures[:2]
+            self.found_inf = 1 - (counted < math.inf).all().float()
             self.download = Download(torch.cat([figures, loss[None]]))
 
     def read(self) -> "Flags":
@@ -72,14 +75,15 @@ def _is_read(before: Rollback) -> bool:
             results[index] = _runs_finite(before.learn, before.changeable.loss_owners, training)
     return not all(results)
 
-# %% ../../nbs/step/flags.ipynb #ba40d5fc
+# %% ../../nbs/step/flags.ipynb #914c5243
 def state_is_harmless(before: Rollback) -> bool:
     "Whether the batch can be trained on although the flag of its state is set"
     changeable = before.changeable
     constants = set(map(id, before.snapshot.unchanged()))
     norms = [m for m in changeable.modules if isinstance(m, nn.modules.batchnorm._NormBase)]
-    # An extra pass runs no callbacks, and an infinite variance gives finite outputs.
-    always_read = {id(table) for m in (*changeable.of_callbacks, *norms) for table in (m._buffers, m._parameters)}
+    # An extra pass runs no callback's network, and an infinite variance gives finite outputs.
+    networks = [module for module in changeable.of_callbacks if weights_of(module)]
+    always_read = {id(table) for m in (*networks, *norms) for table in (m._buffers, m._parameters)}
     harmless, suspects = [], []
     for slot in changeable.slots:
         tensors: list[Tensor] = [t for t in before.state([slot]) if not sum_of_squares([t], t.device) < math.inf]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/mixed_precision.ipynb #026e4654
+# %% ../../nbs/step/mixed_precision.ipynb #0b85fa07
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,23 +22,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai_mpt.callback.loss_scaling import BatchRecord, LossScaling, plot_history
 from fastai_mpt.callback.meters import ThroughputMeter
 from fastai_mpt.computation import Speedups
-from fastai_mpt.core.callbacks import Scoped, find_callback, is_stock
+from fastai_mpt.core.callbacks import Scoped, find_callback, is_stock, learner_device
 from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Action, attributes_kept, uninterrupted
+from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.prefetch import Prefetcher
 from fastai_mpt.step.batch import do_one_batch, watch_again
 from fastai_mpt.step.epoch import Epoch
-from fastai_mpt.step.faults import Fault, Faults, explain_validation
+from fastai_mpt.step.faults import Fault, Faults, explain_validation, has_unexplained_loss
 from fastai_mpt.step.own_batch import OwnBatch
 from fastai_mpt.step.plans import Plans
 from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 
-# %% ../../nbs/step/mixed_precision.ipynb #3350d99b
+# %% ../../nbs/step/mixed_precision.ipynb #0106c48b
 class AutoMixedPrecision(Scoped, MixedPrecision):
     "The callback behind `to_mpt()`"
 
@@ -55,6 +56,12 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         self.faults: Faults | None = None  # of the running fit, or the last
         self.running: Epoch | None = None
         self.fitting = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"seen_written": None}  # its weak references cannot be pickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, seen_written=WeakIdKeyDictionary())
 
     @property
     def plan(self) -> Plan | None:
@@ -149,7 +156,7 @@ def around_fit(self: AutoMixedPrecision, run: Action) -> None:
                 del self.history[start:]
         self.plans.announce(learn, training=True)
 
-# %% ../../nbs/step/mixed_precision.ipynb #d7d2662d
+# %% ../../nbs/step/mixed_precision.ipynb #1ee00e51
 RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose batches this thread runs
 
 
@@ -157,7 +164,6 @@ RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose
 @contextmanager
 def _epoch(self: AutoMixedPrecision) -> Iterator[Epoch]:
     self.rest()  # a callback may be validating in the middle of a batch
-    self.faults = self.faults or Faults(self.learn, self.options.on_nonfinite)
     epoch = Epoch(self)
     outer = self.running
     outer_in_thread = RUNNING.get()
@@ -188,29 +194,44 @@ def rest(self: AutoMixedPrecision) -> None:
 @patch
 def during_train(self: AutoMixedPrecision, run: Action) -> None:
     start = len(self.history)
-    with self._epoch():
+    with self._epoch() as epoch:
         run()
-    assert self.faults
-    self.faults.report([batch.skipped for batch in self.history[start:]])
+    epoch.faults.report([batch.skipped for batch in self.history[start:]])
 
-# %% ../../nbs/step/mixed_precision.ipynb #4a08face
+# %% ../../nbs/step/mixed_precision.ipynb #5845ccf7
 @patch
 def around_validate(self: AutoMixedPrecision, run: Action) -> None:
     with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
         run()
 
 
+def _doubts_the_loss(epoch: Epoch) -> bool:
+    "Whether a second validation, which looks at each loss, may give a finite one"
+    learn = epoch.learn
+    if epoch.plan.precision == "fp32" or epoch.faults.loss_is_nan_in_fp32 or not is_stock(learn, "_do_one_batch"):
+        return False
+    return _loss_is_nan(epoch) and epoch.may_run_again and has_unexplained_loss(epoch.sums)
+
+
+def _loss_is_nan(epoch: Epoch) -> bool:
+    recorder = vars(epoch.learn).get("recorder")
+    return recorder is not None and bool(epoch.sums) and not math.isfinite(recorder.loss.total)
+
+
 @patch
 def during_validate(self: AutoMixedPrecision, run: Action) -> None:
-    recorder = vars(self.learn).get("recorder")
+    learn = self.learn
+    random = RandomState(learner_device(learn))
     with self._epoch() as epoch:
         run()
-        if watch_again(epoch):
-            if recorder:
-                recorder("before_validate")
+        epoch.looks_at_losses = _doubts_the_loss(epoch)
+        if watch_again(epoch) or epoch.looks_at_losses:
+            random.restore()
+            if "recorder" in vars(learn):
+                learn.recorder("before_validate")
             run()
-    if recorder and epoch.sums and Ranks(self.learn.model).is_first and not math.isfinite(recorder.loss.total):
-        explain_validation(self.learn, epoch.sums)
+    if _loss_is_nan(epoch) and Ranks(learn.model).is_first:
+        explain_validation(learn, epoch.sums)
 
 # %% ../../nbs/step/mixed_precision.ipynb #55215571
 @patch

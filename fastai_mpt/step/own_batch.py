@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/own_batch.ipynb #0c6985b4
+# %% ../../nbs/step/own_batch.ipynb #271cc53a
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,11 +17,11 @@ from fastai_mpt.core.callbacks import CANCELS
 from fastai_mpt.core.layers import Wrappers, unwrap
 from fastai_mpt.core.scopes import Action, Mode, assigned
 from fastai_mpt.step.attempt import Disagrees, NotFinite
-from fastai_mpt.step.ending import after_problem, drop, end_early
+from fastai_mpt.step.ending import after_problem, change_plan, drop, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #007e35c1
+# %% ../../nbs/step/own_batch.ipynb #f179c77c
 class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
@@ -40,7 +40,7 @@ class OwnBatch(Mode):
                 self.computing.enter_context(self.run.computing())
                 own()
         except NotFinite as problem:
-            drop(self.run, problem)
+            self._drop(problem)
         except Disagrees as problem:  # from the backward pass, which cannot run again
             raise ValueError(f"to_mpt: {problem.plan.reasons['precision']}. Use to_mpt('bf16').") from None
         except CANCELS:
@@ -94,14 +94,28 @@ def _forward(self: OwnBatch, model: nn.Module, forward: Callable, /, *args: Any,
         self.has_predicted = True
         return output
 
-# %% ../../nbs/step/own_batch.ipynb #289c492e
+# %% ../../nbs/step/own_batch.ipynb #e461bb90
 @patch
 def __torch_function__(self: OwnBatch, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
     kwargs = kwargs or {}
     if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
         return func(*args, **kwargs)
     learn, run = self.learn, self.run
-    with self.unwrapped(), assigned(learn.__dict__, "loss_grad", args[0]):
+    loss, direction = args[0], kwargs.pop("gradient", None)
+    if direction is not None:
+        loss = (loss * direction).sum()
+    logged = loss if vars(learn).get("loss") is run.before.loss else learn.loss  # its code may set that only later
+    with self.unwrapped(), assigned(learn.__dict__, "loss_grad", loss), assigned(learn.__dict__, "loss", logged):
         run.is_checked = False
-        run.scaled_backward(lambda: func(learn.loss_grad, *args[1:], **kwargs), not args[0].ndim, may_repeat=False)
+        run.scaled_backward(lambda: func(learn.loss_grad, **kwargs), search=loss.numel() == 1, may_repeat=False)
         run.check(may_repeat=False, keep_loss=True)
+
+# %% ../../nbs/step/own_batch.ipynb #2ac77cb1
+@patch
+def _drop(self: OwnBatch, problem: NotFinite) -> None:
+    epoch, plan = self.epoch, self.epoch.plan
+    is_in_doubt = plan.precision != "fp32" and problem.fault.cause != "input"
+    if is_in_doubt and epoch.may_fix and not epoch.faults.is_diverging_on_purpose:
+        why = f"a batch was not finite in {plan.precision}, and the Learner's own code cannot run it again"
+        change_plan(self.run, plan.giving_up(why, "precision"), is_late=True)
+    drop(self.run, problem)

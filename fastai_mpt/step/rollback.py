@@ -74,7 +74,7 @@ def _marks(tensors: list[Tensor], closely: bool) -> list:
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
 
-# %% ../../nbs/step/rollback.ipynb #cd52096a
+# %% ../../nbs/step/rollback.ipynb #24fb3d08
 class Rollback:
     "All that the batch which `learn` holds is about to change, as it is now"
 
@@ -94,8 +94,9 @@ class Rollback:
         self.random = RandomState(self.device)
         self.batch = self.learn.xb, self.learn.yb
         with torch._C.DisableTorchFunctionSubclass():  # one that needs a gradient has to stay the same object
-            inputs = {id(t): t for t in tensors_in((self.batch, other_inputs)) if not t.requires_grad}
-            self.inputs = {key: tensor.clone() for key, tensor in inputs.items()}
+            inputs = {id(tensor): tensor for tensor in tensors_in((self.batch, other_inputs))}
+            self.inputs = {key: tensor.clone() for key, tensor in inputs.items() if not tensor.requires_grad}
+            self.has_graph = any(tensor.grad_fn for tensor in inputs.values())
 
 # %% ../../nbs/step/rollback.ipynb #e710ca81
 @patch

@@ -31,7 +31,7 @@ from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.flags import Flags, state_is_harmless
 from fastai_mpt.step.listeners import Forgiving
 
-# %% ../../nbs/step/run.ipynb #a53afd8d
+# %% ../../nbs/step/run.ipynb #dca5b96e
 class BatchRun:
     "One `attempt` at the batch that the Learner of `epoch` holds"
 
@@ -48,6 +48,7 @@ class BatchRun:
             attempt.compare or self.listeners.is_anyone or self.scaling.hidden.was_needed
         )
         self.is_quiet = epoch.may_be_quiet and not (is_eager or self.may_have_hooks)
+        self.kept_graph: torch.Tensor | None = None  # the loss, if its graph has to last until the batch is accepted
         self.where: str | None = None  # 'model', 'loss', 'backward pass' or 'update'; None while callbacks run
         self.found: Findings | None = None  # by the shadow
         self.verdict: Verdict | None = None
@@ -68,7 +69,7 @@ class BatchRun:
             self.computation.enter_batch(stack)
             yield
 
-# %% ../../nbs/step/run.ipynb #8ded2020
+# %% ../../nbs/step/run.ipynb #cf53a7b0
 @patch_to(BatchRun)
 def predict(self: BatchRun, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
     "The output of `model`, computed as the attempt says"
@@ -83,14 +84,21 @@ def predict(self: BatchRun, model: Callable, /, *args: Any, **kwargs: Any) -> An
             if any(self.epoch.ranks.gather(not is_finite or self.epoch.reaches.was_due(self.epoch.plan))):
                 raise Unchecked
     self.where = None
-    if self.attempt.is_unchanged and self.attempt.failure:
-        raise self.attempt.failure.error
+    self._raise_if_it_passed("model")
     if self.listeners.is_anyone:
         self.before.after_forward = list(map(dict.copy, self.before.snapshot.namespaces))
         if self.scaling and torch.is_grad_enabled():
             for node in filter(None, (tensor.grad_fn for tensor in floats_in(output)[:1])):
                 node.register_prehook(partial(_note_unscaled, self.scaling.hidden, self.unscaled_passes))
     return output
+
+
+@patch
+def _raise_if_it_passed(self: BatchRun, where: str) -> None:
+    "An error that has not come again, under the same plan, was not the plan's doing"
+    failure = self.attempt.failure
+    if self.attempt.is_unchanged and failure and failure.where == where:
+        raise failure.error
 
 
 def _note_unscaled(hidden: Any, passes: list[bool], gradients: Any) -> None:
@@ -146,7 +154,7 @@ def _refuse(self: BatchRun, verdicts: list[Verdict]) -> None:
         raise NotFinite(fault, loss_ok=False)
     raise Disagrees(plan, fault, any(verdict.is_guess for verdict in verdicts))
 
-# %% ../../nbs/step/run.ipynb #d599b913
+# %% ../../nbs/step/run.ipynb #7afc5150
 @patch
 def compute_loss(self: BatchRun) -> None:
     "Set `learn.loss_grad` and `learn.loss`, if the batch has targets"
@@ -159,8 +167,24 @@ def compute_loss(self: BatchRun) -> None:
         learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
     learn.loss = learn.loss_grad.clone()
     self.where = None
+    self._raise_if_it_passed("loss")
+    if not learn.training and self.doubts_loss and (self.epoch.looks_at_losses or not self.epoch.may_run_again):
+        if not all_finite(learn.loss) and all_finite((learn.xb, learn.yb)):
+            raise self._doubtful_loss()
 
-# %% ../../nbs/step/run.ipynb #a3347462
+
+@patch(as_prop=True)
+def doubts_loss(self: BatchRun) -> bool:
+    "Whether 16 bits may be why the loss is not finite. In training, bf16's doing would show in the gradients"
+    types = ("fp16",) if self.learn.training else ("fp16", "bf16")
+    return self.attempt.plan.precision in types and not self.epoch.faults.loss_is_nan_in_fp32
+
+
+@patch
+def _doubtful_loss(self: BatchRun) -> NotFinite:
+    return NotFinite(faults.loss_fault(self.learn), faults.suspicion(self.learn, self.attempt.plan, forward_ok=False))
+
+# %% ../../nbs/step/run.ipynb #c0f63039
 @patch
 def backward(self: BatchRun) -> None:
     "What `learn._backward` does, with gradients that are unscaled and, unless the step is quiet, checked"
@@ -168,9 +192,15 @@ def backward(self: BatchRun) -> None:
     self.is_in_backward = True
     searches = self.searches or (is_heard and self.attempt.compare)
     can_repeat = is_stock(learn, "_backward") and self.epoch.ranks.count == 1 and not (plan.memory or plan.compile)
-    if self.scaling and is_heard and can_repeat and not searches:
-        self.scaled_backward(lambda: learn.loss_grad.backward(retain_graph=True), search=False, may_repeat=True)
-        free_graph(learn.loss_grad)
+    repeats = self.scaling is not None and is_heard and can_repeat and not searches
+    # A callback may have made the inputs with a network of its own, whose graph another attempt would need.
+    keeps_graph = self.before.has_graph and is_stock(learn, "_backward") and not plan.compile
+    if repeats or keeps_graph:
+        self.scaled_backward(lambda: learn.loss_grad.backward(retain_graph=True), searches, may_repeat=repeats)
+        if keeps_graph:
+            self.kept_graph = learn.loss_grad
+        else:
+            free_graph(learn.loss_grad)
     else:
         self.scaled_backward(learn._backward, searches, may_repeat=False)
     if self.is_quiet:
@@ -207,7 +237,7 @@ def scaled_backward(self: BatchRun, backward: Action, search: bool, may_repeat: 
 def _defer(due: list[Action], hook: Callable, leaf: torch.Tensor) -> None:
     due.append(partial(hook, leaf))
 
-# %% ../../nbs/step/run.ipynb #34d47f61
+# %% ../../nbs/step/run.ipynb #a319cc40
 @patch
 def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
     learn, scaling, gradients = self.learn, self.scaling, self.before.gradients
@@ -225,9 +255,10 @@ def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
             backward()
         gradients.divide(self.scale)
     mpt = self.epoch.mpt
-    is_sample = not self.attempt.compare and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
+    is_steady = mpt.fitting and not self.attempt.compare
+    is_sample = is_steady and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
     done = Stamp(self.before.device) if is_sample else None
-    self.flags = Flags(self.before, has_overflowed=bool(scaling and scaling.hidden.has_overflowed))
+    self.flags = Flags(self.before, bool(scaling and scaling.hidden.has_overflowed), self.doubts_loss)
     self.card_waited = done.has_passed() if done else None
     return self.flags
 
@@ -241,7 +272,7 @@ def _lower_scale(self: BatchRun, flags: Flags) -> float | None:
     factor = 1 / HEADROOM if self.searches else scaling.backoff_factor  # a search that could not run is no guide
     return max(self.scale * factor, scaling.min_scale)
 
-# %% ../../nbs/step/run.ipynb #2c896c38
+# %% ../../nbs/step/run.ipynb #4e6e7fd1
 @patch
 def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> None:
     "Read the flags, and raise unless the batch is finite"
@@ -251,13 +282,16 @@ def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> N
     self.before.notice_writes()
     if may_repeat and not self.attempt.compare and epoch.reaches.was_due(epoch.plan):
         raise Unchecked
-    if not flags.state_ok and (flags.loss_ok or flags.gradients_ok):
+    is_alarm = not flags.state_ok
+    if is_alarm and (flags.loss_ok or flags.gradients_ok):
         flags.state_ok = all(epoch.ranks.gather(state_is_harmless(self.before)))
-        if flags.state_ok and flags.gradients_ok and self.is_quiet:  # a false alarm, but the kernel took no step
-            self._step()
     if not (flags.state_ok and flags.gradients_ok):
         raise self._not_finite(flags, may_repeat)
-    if self.attempt.suspicion and not epoch.may_fix:
+    if may_repeat and self.doubts_loss and not flags.loss_ok:
+        raise self._doubtful_loss()
+    if is_alarm and self.is_quiet:  # a false one, but the kernel took no step
+        self._step()
+    if self.attempt.suspicion and flags.loss_ok and not epoch.may_fix:
         raise NotFinite(self.attempt.suspicion)
     if not self.is_quiet:
         self.before.gradients.merge()

@@ -1,9 +1,12 @@
 "What the analyses advise can be used as it stands"
 
 import json
+import sys
+from functools import partial
 
 import pytest
 import torch
+from fastai.callback.data import PartialDL, WeightedDL
 from fastai.learner import load_learner
 from fastai.tabular import all as tabular
 from fastai.vision import all as vision
@@ -75,7 +78,7 @@ def test_memory_is_offered_where_it_is_the_limit_and_small_gains_are_not(monkeyp
     assert min(change.gain for change in learn.mpt_report().changes) >= 1.1
     monkeypatch.setattr("fastai_mpt.core.device.free_host_bytes", lambda: 1000)
     codes = [change.code for change in learn.mpt_report().changes]
-    assert "learn.to_mpt(memory='least')" in codes and not any("bs=" in code for code in codes)
+    assert "learn.to_mpt(memory='least')" in codes and not any(".bs =" in code for code in codes)
 
 
 def test_the_report_opens_with_its_gain_and_a_picture_beside_fp32_and_the_plan_is_a_table():
@@ -141,3 +144,25 @@ def test_an_exported_learner_takes_items_or_a_loader(tmp_path, as_loader):
 def test_no_bar_is_drawn_where_there_is_no_screen(capsys):
     toy(bars=True).mpt_compare(1)
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("kind", [partial(WeightedDL, wgts=[1] * 4 + [0] * 60), partial(PartialDL, partial_n=16)])
+def test_advice_on_the_loader_keeps_what_it_samples(monkeypatch, kind):
+    def sampled():
+        return torch.cat([x for x, _ in learn.dls.train])
+
+    monkeypatch.setattr("fastai_mpt.ask.report.changes", lambda run: list(verdict._data_changes(run)))
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(2), raising=False)
+    learn = toy()
+    learn.dls.loaders[0] = kind(list(zip(*rows(64), strict=True)), bs=4, shuffle=True, num_workers=0)
+    learn.fit(1)
+    before = sampled()
+    for change in learn.mpt_report().changes:
+        exec(change.code, {"learn": learn})
+    assert learn.dls.train.bs == 16 and learn.dls.train.fake_l.num_workers == (2 if sys.platform == "linux" else 0)
+    assert len(sampled()) == len(before) and len(sampled().unique(dim=0)) == len(before.unique(dim=0))
+
+
+def test_one_open_picture_is_an_item(tmp_path):
+    learn = photographs(tmp_path)
+    assert learn.check_numerics("bf16", data=vision.PILImage.create(tmp_path / "0.jpg")).layers

@@ -55,8 +55,8 @@ def arithmetic_bound(device):
 @pytest.mark.parametrize(
     "build, limit, code",
     [
-        (data_bound, "data", "num_workers="),
-        (overhead_bound, "overhead", "bs=32"),
+        (data_bound, "data", "num_workers ="),
+        (overhead_bound, "overhead", "bs = 32"),
         (traffic_bound, "memory traffic", "compile=True"),
         (arithmetic_bound, "arithmetic", None),
     ],
@@ -68,7 +68,7 @@ def test_each_verdict_on_a_run_built_to_have_it(device, build, limit, code, use_
     report = learn.mpt_report()
     assert report.limit == limit and str(report).startswith(f"This run is limited by {limit}")
     codes = "".join(change.code for change in report.changes)
-    assert "num_workers=" not in codes if code is None else code in codes
+    assert "num_workers =" not in codes if code is None else code in codes
     assert report.time_is_estimated != use_mpt and ("estimated from extra steps" in str(report)) != use_mpt
 
 
@@ -130,4 +130,4 @@ def test_the_advice_starts_from_the_workers_that_the_loader_has(monkeypatch):
     learn = data_bound("cpu").to_mpt()
     learn.dls.loaders[0] = learn.dls.train.new(num_workers=3)
     learn.fit(1)
-    assert "num_workers=6" in "".join(change.code for change in learn.mpt_report().changes)
+    assert "num_workers = 6" in "".join(change.code for change in learn.mpt_report().changes)

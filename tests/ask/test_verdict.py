@@ -21,9 +21,9 @@ def test_the_ceiling_follows_amdahls_law():
     "run, code",
     [
         (STOCK, "learn.to_mpt()"),
-        (replace(STOCK, seconds=TIMES | {"loader": 9}), "num_workers=4"),
+        (replace(STOCK, seconds=TIMES | {"loader": 9}), "num_workers = 4"),
         (replace(STOCK, seconds=TIMES | {"batch transforms": 9}, has_warps=True), "AffineCoordTfm"),
-        (replace(STOCK, arithmetic=0.01, traffic=0.01), "bs=256"),
+        (replace(STOCK, arithmetic=0.01, traffic=0.01), "bs = 256"),
         (replace(STOCK, plan=Plan(precision="bf16", fused=True), options=Options()), "learn.to_mpt()"),
     ],
 )

@@ -148,7 +148,7 @@ def test_a_changed_argument_of_a_partial_takes_effect(card):
         change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
         return toy(card, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
 
-    assert both(make).mpt.speedups.graph.last.replayed == 8
+    assert replays(both(make)).replayed == 8
 
 
 def test_a_setting_that_keeps_changing_costs_few_recordings(card):
@@ -316,12 +316,12 @@ def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(card, model, r
 
 
 def test_an_attribute_that_only_changes_later_is_not_missed(card):
-    assert "other attributes" in both(lambda: toy(card, Delays, rows(ROWS))).mpt.speedups.graph.last.obstacle
+    assert "other attributes" in replays(both(lambda: toy(card, Delays, rows(ROWS)))).obstacle
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():
-    assert "fewer than 16" in both(toy).mpt.speedups.graph.last.obstacle
-    assert "no CUDA device" in both(lambda: toy(data=rows(ROWS))).mpt.speedups.graph.last.obstacle
+    assert "fewer than 16" in replays(both(toy)).obstacle
+    assert "no CUDA device" in replays(both(lambda: toy(data=rows(ROWS)))).obstacle
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
@@ -416,7 +416,7 @@ def test_a_compiled_model_is_replayed_too():
 @pytest.mark.cuda
 def test_a_card_without_room_runs_in_python(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (-1, 0))
-    assert "free on the card" in both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.speedups.graph.last.obstacle
+    assert "free on the card" in replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).obstacle
 
 
 class BreaksOff(nn.Sequential):
@@ -427,9 +427,6 @@ class BreaksOff(nn.Sequential):
 
 @pytest.mark.cuda
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
-    assert (
-        "waits for the card"
-        in both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS))).mpt.speedups.graph.last.obstacle
-    )
+    assert "waits for the card" in replays(both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS)))).obstacle
     torch.cuda.empty_cache()
-    assert both(lambda: toy("cuda", noisy, rows(ROWS))).mpt.speedups.graph.last.replayed == BATCHES - 1
+    assert replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).replayed == BATCHES - 1

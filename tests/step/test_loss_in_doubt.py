@@ -1,0 +1,116 @@
+"A loss that only 16 bits spoil is computed again, and one that fp32 spoils too is left as fastai has it"
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.optimizer import SGD
+from torch import nn
+
+from fastai_mpt import NonFiniteError
+from support import At, assert_same, fit_in_16_bits, mlp, rows, toy, watch_dtypes
+
+pytestmark = pytest.mark.filterwarnings("ignore:to_mpt")
+
+
+class Perceptual(nn.Module):
+    "Its features pass fp16's limit, and the gradient of an absolute value is finite whatever that is"
+
+    def __init__(self):
+        super().__init__()
+        self.network = nn.Linear(1, 4).requires_grad_(False)
+        nn.init.constant_(self.network.weight, 3e4)
+        nn.init.zeros_(self.network.bias)
+
+    def forward(self, output, target):
+        return F.l1_loss(self.network(output + 3), self.network(target + 3)) / 3e4
+
+
+@pytest.mark.parametrize("is_heard", [False, True])
+def test_a_loss_that_overflows_with_finite_gradients_is_not_trained_on(device, is_heard):
+    def make():
+        callbacks = [At("after_batch", id, None)] if is_heard else []
+        return toy(device, loss_func=Perceptual().to(device), opt_func=SGD, cbs=callbacks)
+
+    learn, stock = fit_in_16_bits(make().to_mpt("fp16"), 2), make()
+    stock.fit(2)
+    assert_same(learn, stock, 2e-3)
+    assert list(learn.final_record[:2]) == pytest.approx(list(stock.final_record[:2]), rel=0.01)
+    assert "loss_func" in learn.mpt.plan.keep_fp32 and learn.mpt.n_skipped == 0
+    with pytest.raises(NonFiniteError, match="a network in the loss function left the range of fp16"):
+        make().to_mpt("fp16", on_nonfinite="raise").fit(1)
+
+
+@pytest.mark.parametrize("on_nonfinite", ["fix", "raise"])
+def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32(device, on_nonfinite):
+    def make():
+        return toy(device, loss_func=lambda output, y: F.mse_loss(output, y) + output[:0].mean(), opt_func=SGD)
+
+    learn, stock = make().to_mpt("fp16", on_nonfinite=on_nonfinite), make()
+    types = []
+    learn.model[0].register_forward_hook(lambda layer, inputs, output: types.append(output.dtype))
+    learn.fit(2)
+    stock.fit(2)
+    assert_same(learn, stock, 2e-3)
+    assert types.count(torch.float32) == 1 and learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
+
+
+def saturating(device, **arguments):
+    "In bf16 its probabilities round to 1, but only for the rows of the validation"
+
+    def loss(probability, target):
+        return -(target * probability.log() + (1 - target) * (1 - probability).log()).mean()
+
+    def model():
+        model = nn.Sequential(nn.Linear(8, 1), nn.Dropout(0.1), nn.Sigmoid())
+        nn.init.constant_(model[0].weight, 1)
+        return model
+
+    x, y = rows()
+    valid = torch.cat([x[:8] / 4, torch.ones(8, 8)]), (y[:16] > 0).long()
+    return toy(device, model, (x / 4, (y > 0).long()), valid, loss_func=loss, lr=1e-4, **arguments)
+
+
+@pytest.mark.parametrize("is_heard", [False, True])
+def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, is_heard):
+    batches = []
+    callbacks = [Callback(after_batch=lambda callback: batches.append(callback.iter))] if is_heard else []
+    learn = fit_in_16_bits(saturating(device, cbs=callbacks).to_mpt("bf16"), 2)
+    drawn, stock = torch.rand(()), saturating(device)
+    stock.fit(2)
+    assert math.isfinite(stock.final_record[1]) and drawn == torch.rand(())
+    assert [row[1] for row in learn.recorder.values] == pytest.approx([row[1] for row in stock.recorder.values], 0.01)
+    assert len(batches) == (12 if is_heard else 0)
+
+
+def simplex_loss(output, target):
+    return -torch.distributions.Dirichlet(torch.full((7,), 2.0)).log_prob(output).mean()
+
+
+def test_a_loss_that_refuses_rounded_values_gets_fp32s():
+    def make():
+        return toy(model=lambda: nn.Sequential(nn.Linear(8, 7), nn.Softmax(1)), loss_func=simplex_loss)
+
+    learn, stock = make().to_mpt("bf16"), make()
+    seen = watch_dtypes(learn.model[0])
+    learn.fit(1)
+    stock.fit(1)
+    assert_same(learn, stock, 1e-5)
+    assert seen == {torch.bfloat16, torch.float32}
+
+
+@pytest.mark.parametrize("times", [1, 99])
+def test_an_error_of_the_losss_own_is_raised_and_changes_no_plan(times):
+    errors = [ValueError("the user's own")] * times
+
+    def loss(output, target):
+        if errors:
+            raise errors.pop()
+        return F.mse_loss(output, target)
+
+    learn = toy(model=mlp, loss_func=loss).to_mpt("bf16")
+    with pytest.raises(ValueError, match="^the user's own$"):
+        learn.fit(1)
+    assert learn.mpt.precision == "bf16"
