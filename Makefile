@@ -12,15 +12,18 @@ QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
 endif
 
-.PHONY: demo test lint export outputs docs bench bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
+.PHONY: demo test test-notebooks lint export outputs docs bench bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
 
 demo: $(VENV)/installed
 	$(BIN)/python -m fastai_mpt demo
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+test: $(VENV)/installed-dev
+	$(MAKE) -j 2 lint test-notebooks
 	$(BIN)/python $(PYTEST)
 	$(BIN)/python $(PYTEST) --stand-in
+
+test-notebooks: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
 test-oldest:
 	python3.10 -m venv .venv-oldest

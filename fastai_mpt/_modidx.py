@@ -2043,4 +2043,5 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_mpt/step/run.py'),
                                      'fastai_mpt.step.run.BatchRun.update': ('step/run.html#batchrun.update', 'fastai_mpt/step/run.py'),
                                      'fastai_mpt.step.run._defer': ('step/run.html#_defer', 'fastai_mpt/step/run.py'),
+                                     'fastai_mpt.step.run._is_compiled': ('step/run.html#_is_compiled', 'fastai_mpt/step/run.py'),
                                      'fastai_mpt.step.run._note_unscaled': ('step/run.html#_note_unscaled', 'fastai_mpt/step/run.py')}}}

@@ -37,6 +37,7 @@ website:
               - step/batch.ipynb
               - step/run.ipynb
               - step/attempt.ipynb
+              - step/ending.ipynb
               - step/epoch.ipynb
               - step/rollback.ipynb
               - step/flags.ipynb
@@ -45,6 +46,7 @@ website:
               - step/own_batch.ipynb
               - step/plans.ipynb
               - step/mixed_precision.ipynb
+              - step/recovery.ipynb
           - section: The plan
             contents: [options.ipynb, plan.ipynb, choose.ipynb, computation.ipynb]
           - section: The comparison with fp32

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LossScaling']
 
-# %% ../../nbs/callback/loss_scaling.ipynb #1a3c02cd
+# %% ../../nbs/callback/loss_scaling.ipynb #73698d0a
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in
+from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in, widen
 from fastai_mpt.options import check_number
 
 # %% ../../nbs/callback/loss_scaling.ipynb #ab2fe2e1
@@ -79,7 +79,7 @@ class HiddenScale(Mode):
             self.retained = [*self.retained, args[0]]
         return func(*args, **(kwargs or {}))
 
-# %% ../../nbs/callback/loss_scaling.ipynb #1a508715
+# %% ../../nbs/callback/loss_scaling.ipynb #2eb85337
 @patch
 def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
     scale = self.scale
@@ -88,7 +88,7 @@ def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
     self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
     if not scale or self.has_overflowed:
         return None
-    given = map_tensors(lambda gradient: gradient.float() / scale, args)
+    given = map_tensors(lambda gradient: widen(gradient) / scale, args)
     own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
     result = hook(*given)
     if result is None:

@@ -60,7 +60,7 @@ class OutOfMemory(Problem):
     or_else: Failed | None = None  # cuDNN has the same words for a type that it has no kernel for
     is_planned: bool = False  # it was stopped at the ceiling of `memory=`
 
-# %% ../../nbs/step/attempt.ipynb #a2c01131
+# %% ../../nbs/step/attempt.ipynb #45adbffb
 @dataclass(frozen=True)
 class Attempt:
     "One way to run a batch"
@@ -68,7 +68,7 @@ class Attempt:
     plan: Plan
     compare: bool = False  # with fp32, under the shadow
     scale: float | None = None  # search for a loss scale from here down
-    flagged: NotFinite | None = None  # the problem that this attempt is to explain
+    to_explain: NotFinite | None = None  # the problem that this attempt is to explain
     suspicion: Fault | None = None  # if set, this batch alone runs in fp32, and `fallback` is the plan for the next
     fallback: Plan | None = None  # also the plan from before memory was saved
     ran_out_of_memory: bool = False
@@ -107,16 +107,16 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
             return replace(attempt, plan=plan, fallback=None, failure=failure, ran_out_of_memory=False)
     return None
 
-# %% ../../nbs/step/attempt.ipynb #e5e53bb7
+# %% ../../nbs/step/attempt.ipynb #e000e393
 def _after_nan(attempt: Attempt, problem: NotFinite) -> Attempt | None:
     if problem.lower_scale:
         return replace(attempt, scale=problem.lower_scale)
-    if problem.may_explain and not attempt.flagged:
-        return replace(attempt, compare=True, flagged=problem)
+    if problem.may_explain and not attempt.to_explain:
+        return replace(attempt, compare=True, to_explain=problem)
     if problem.suspicion and attempt.plan.precision != "fp32":
         in_fp32 = attempt.plan.giving_up("", *attempt.plan.departures)
         return replace(
-            attempt, plan=in_fp32, compare=True, flagged=problem, suspicion=problem.suspicion, fallback=attempt.plan
+            attempt, plan=in_fp32, compare=True, to_explain=problem, suspicion=problem.suspicion, fallback=attempt.plan
         )
     return None
 

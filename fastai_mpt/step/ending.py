@@ -36,7 +36,7 @@ from fastai_mpt.step.faults import sums_of_batch
 from fastai_mpt.step.plans import differences
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/ending.ipynb #d205d017
+# %% ../../nbs/step/ending.ipynb #76d32dcb
 def _plan_after(run: BatchRun) -> Plan:
     epoch, attempt = run.epoch, run.attempt
     mpt, faults = epoch.mpt, epoch.faults
@@ -45,8 +45,9 @@ def _plan_after(run: BatchRun) -> Plan:
     if was_wrong_guess or (is_diverging and not attempt.fallback):
         return epoch.plan  # the batch says nothing about the plan
     if attempt.suspicion and attempt.fallback:  # it has run in fp32
-        if not all_finite(run.learn.loss):
-            faults.loss_is_nan_in_fp32 = True
+        loss_ok = run.flags.loss_ok if run.flags else all_finite(run.learn.loss)  # the flags speak for all ranks
+        if not loss_ok:
+            epoch.loss_is_nan_in_fp32 = True
             return epoch.plan
         layer = attempt.suspicion.layer
         if layer is None:
@@ -138,12 +139,12 @@ def _take_out(run: BatchRun, problem: NotFinite) -> None:
     epoch.faults.hide_loss(problem.loss_ok)
     epoch.faults.note(problem.fault)
 
-# %% ../../nbs/step/ending.ipynb #03f44df6
+# %% ../../nbs/step/ending.ipynb #2a6c1102
 def drop(run: BatchRun, problem: NotFinite) -> NoReturn:
     "Take the batch back for good, count it, and cancel it"
     learn = run.learn
     _take_out(run, problem)
-    if not run.is_checked and (run.is_in_backward or run.attempt.flagged):
+    if not run.is_checked and (run.is_in_backward or run.attempt.to_explain):
         learn("after_backward")
     window = find_callback(learn, GradientAccumulation)
     if not window or run.is_checked or window.count + find_bs(learn.yb) >= window.n_acc:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from fastai_mpt.step.mixed_precision import AutoMixedPrecision
     from fastai_mpt.step.own_batch import OwnBatch
 
-# %% ../../nbs/step/epoch.ipynb #04b1eb08
+# %% ../../nbs/step/epoch.ipynb #f482df0d
 class Epoch:
     "The batches that the Learner of the callback `mpt` is running"
 
@@ -62,6 +62,7 @@ class Epoch:
         self.timers: list[FetchTimer] = []
         self.reaches = Reaches(self.schedule, self.learn)
         self.sums: dict[int, list] = {}  # of each batch of a validation
+        self.loss_is_nan_in_fp32 = False  # as a batch has shown, so later ones need not
         self.looks_at_losses = False  # whether a validation waits for each, since one was not finite
         self.metrics_on_device: set[Any] = set()
         # Of the present batch:

@@ -109,7 +109,7 @@ def backward_fault(model: nn.Module, layer: str | None, scale: float | None) -> 
         what += f", in {layer_label(model, last[0])}; the cause lies there or after it"
     return Fault("backward", what, "Look for a sqrt, log or division at 0.")
 
-# %% ../../nbs/step/faults.ipynb #14e36dbd
+# %% ../../nbs/step/faults.ipynb #e7996dd9
 PATIENCE = 10  # dropped batches in a row before a NonFiniteError
 
 
@@ -121,7 +121,6 @@ class Faults:
         self.in_a_row = self.repeated_in_fp32 = 0
         self.last_loss: Tensor | None = None  # of a good batch
         self.last: Fault | None = None
-        self.loss_is_nan_in_fp32 = False  # in some batches, whose gradients are finite all the same
 
     @property
     def is_diverging_on_purpose(self) -> bool:

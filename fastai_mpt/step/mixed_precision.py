@@ -198,7 +198,7 @@ def during_train(self: AutoMixedPrecision, run: Action) -> None:
         run()
     epoch.faults.report([batch.skipped for batch in self.history[start:]])
 
-# %% ../../nbs/step/mixed_precision.ipynb #5845ccf7
+# %% ../../nbs/step/mixed_precision.ipynb #579b2829
 @patch
 def around_validate(self: AutoMixedPrecision, run: Action) -> None:
     with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
@@ -208,7 +208,7 @@ def around_validate(self: AutoMixedPrecision, run: Action) -> None:
 def _doubts_the_loss(epoch: Epoch) -> bool:
     "Whether a second validation, which looks at each loss, may give a finite one"
     learn = epoch.learn
-    if epoch.plan.precision == "fp32" or epoch.faults.loss_is_nan_in_fp32 or not is_stock(learn, "_do_one_batch"):
+    if epoch.plan.precision == "fp32" or epoch.loss_is_nan_in_fp32 or not is_stock(learn, "_do_one_batch"):
         return False
     return _loss_is_nan(epoch) and epoch.may_run_again and has_unexplained_loss(epoch.sums)
 

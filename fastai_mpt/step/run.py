@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/run.ipynb #65491b3f
+# %% ../../nbs/step/run.ipynb #c404d8b6
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,7 +17,7 @@ from fastcore.basics import patch, patch_to
 from fastai_mpt.callback.loss_scaling import HEADROOM
 from fastai_mpt.core.callbacks import is_stock
 from fastai_mpt.core.device import Stamp
-from fastai_mpt.core.gradients import free_graph, leaves_of
+from fastai_mpt.core.gradients import free_graph, leaves_of, upstream
 from fastai_mpt.core.hooks import hook_places, replaced_hooks
 from fastai_mpt.core.messages import Again
 from fastai_mpt.core.scopes import Action, attributes_kept, uninterrupted
@@ -114,10 +114,10 @@ def _must_look(self: BatchRun) -> bool:
     # bf16 has the range of fp32, so a NaN is hardly ever its doing.
     return precision == "bf16" and self.learn.training and "after_pred" in self.listeners.events
 
-# %% ../../nbs/step/run.ipynb #3fd480b0
+# %% ../../nbs/step/run.ipynb #6b51f538
 @patch
 def _compared(self: BatchRun, call: Callable[[], Any]) -> Any:
-    epoch, plan, flagged = self.epoch, self.attempt.plan, self.attempt.flagged
+    epoch, plan, to_explain = self.epoch, self.attempt.plan, self.attempt.to_explain
     watch = Watch(self.computation, epoch.schedule.keeps_aliases)
     self.before.writes, self.hand_written = watch.writes, watch.hand_written
     try:
@@ -134,9 +134,9 @@ def _compared(self: BatchRun, call: Callable[[], Any]) -> Any:
     if spoilt := [verdict for verdict in verdicts if verdict.is_spoilt]:
         self._refuse(spoilt)
     self.verdict = verdicts[epoch.ranks.index]
-    if flagged and not flagged.loss_ok and any(epoch.ranks.gather(found.has_nan)):
+    if to_explain and not to_explain.loss_ok and any(epoch.ranks.gather(found.has_nan)):
         raise NotFinite(self._fault(forward_ok=False, loss_ok=False), loss_ok=False)
-    if flagged:
+    if to_explain:
         self.hand_written.watch_gradients()
     return watch.shadow.twins.corrected(output) if self.verdict.needs_twins else output
 
@@ -154,7 +154,7 @@ def _refuse(self: BatchRun, verdicts: list[Verdict]) -> None:
         raise NotFinite(fault, loss_ok=False)
     raise Disagrees(plan, fault, any(verdict.is_guess for verdict in verdicts))
 
-# %% ../../nbs/step/run.ipynb #7afc5150
+# %% ../../nbs/step/run.ipynb #4d0c093e
 @patch
 def compute_loss(self: BatchRun) -> None:
     "Set `learn.loss_grad` and `learn.loss`, if the batch has targets"
@@ -176,15 +176,24 @@ def compute_loss(self: BatchRun) -> None:
 @patch(as_prop=True)
 def doubts_loss(self: BatchRun) -> bool:
     "Whether 16 bits may be why the loss is not finite. In training, bf16's doing would show in the gradients"
-    types = ("fp16",) if self.learn.training else ("fp16", "bf16")
-    return self.attempt.plan.precision in types and not self.epoch.faults.loss_is_nan_in_fp32
+    if self.epoch.loss_is_nan_in_fp32:
+        return False
+    if self.learn.training:
+        return self.attempt.plan.precision == "fp16"
+    # A callback that collects predictions would get this batch's twice.
+    return self.attempt.plan.precision != "fp32" and "after_pred" not in self.listeners.events
 
 
 @patch
 def _doubtful_loss(self: BatchRun) -> NotFinite:
     return NotFinite(faults.loss_fault(self.learn), faults.suspicion(self.learn, self.attempt.plan, forward_ok=False))
 
-# %% ../../nbs/step/run.ipynb #c0f63039
+# %% ../../nbs/step/run.ipynb #a3eb9e9b
+def _is_compiled(loss: torch.Tensor) -> bool:
+    "Whether part of its backward pass is compiled code, which may refuse to keep its graph"
+    return any(node.name() == "CompiledFunctionBackward" for node in upstream(loss))
+
+
 @patch
 def backward(self: BatchRun) -> None:
     "What `learn._backward` does, with gradients that are unscaled and, unless the step is quiet, checked"
@@ -194,7 +203,7 @@ def backward(self: BatchRun) -> None:
     can_repeat = is_stock(learn, "_backward") and self.epoch.ranks.count == 1 and not (plan.memory or plan.compile)
     repeats = self.scaling is not None and is_heard and can_repeat and not searches
     # A callback may have made the inputs with a network of its own, whose graph another attempt would need.
-    keeps_graph = self.before.has_graph and is_stock(learn, "_backward") and not plan.compile
+    keeps_graph = self.before.has_graph and is_stock(learn, "_backward") and not _is_compiled(learn.loss_grad)
     if repeats or keeps_graph:
         self.scaled_backward(lambda: learn.loss_grad.backward(retain_graph=True), searches, may_repeat=repeats)
         if keeps_graph:

@@ -44,7 +44,7 @@ def test_a_loss_that_overflows_with_finite_gradients_is_not_trained_on(device, i
 
 
 @pytest.mark.parametrize("on_nonfinite", ["fix", "raise"])
-def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32(device, on_nonfinite):
+def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32_in_each_epoch_and_validation(device, on_nonfinite):
     def make():
         return toy(device, loss_func=lambda output, y: F.mse_loss(output, y) + output[:0].mean(), opt_func=SGD)
 
@@ -54,7 +54,7 @@ def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32(device, on_nonfinite):
     learn.fit(2)
     stock.fit(2)
     assert_same(learn, stock, 2e-3)
-    assert types.count(torch.float32) == 1 and learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
+    assert types.count(torch.float32) == 4 and learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
 
 
 def saturating(device, **arguments):
@@ -83,6 +83,19 @@ def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, is_he
     assert math.isfinite(stock.final_record[1]) and drawn == torch.rand(())
     assert [row[1] for row in learn.recorder.values] == pytest.approx([row[1] for row in stock.recorder.values], 0.01)
     assert len(batches) == (12 if is_heard else 0)
+
+
+def test_a_callback_that_collects_predictions_gets_those_of_a_nan_loss_once():
+    collected = []
+    learn = toy(loss_func=lambda output, y: output[:0].mean()).to_mpt("bf16")
+    learn.validate(cbs=Callback(after_pred=lambda callback: collected.append(callback.pred)))
+    assert len(torch.cat(collected)) == 16 and learn.mpt.precision == "bf16"
+
+
+def test_a_nan_in_one_validation_does_not_excuse_that_of_the_next():
+    learn = saturating("cpu").to_mpt("bf16")
+    assert math.isnan(learn.validate(dl=[(torch.full((8, 8), 99.0), torch.ones(8, 1).long())])[0])
+    assert learn.validate()[0] == pytest.approx(saturating("cpu").validate()[0], rel=0.01)
 
 
 def simplex_loss(output, target):

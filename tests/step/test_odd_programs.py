@@ -116,6 +116,27 @@ def test_a_hook_may_edit_a_gradient_through_its_data():
     assert as_in_fastai(make, "fp16")[0].mpt.loss_scale > 1
 
 
+def test_a_hook_that_watches_complex_gradients_leaves_them_whole():
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            spectrum = torch.fft.fft(x.float())
+            if spectrum.requires_grad:
+                spectrum.register_hook(lambda gradient: None)
+            return spectrum.imag
+
+    assert as_in_fastai(lambda: toy(model=lambda: mlp(Spectrum()), opt_func=SGD), "fp16")[0].mpt.loss_scale > 1
+
+
+def test_inputs_from_compiled_code_do_not_keep_their_graph():
+    class Compiled(Encodes):
+        def before_fit(self):
+            self.encoder = encoder
+
+    encoder = torch.compile(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)), backend="aot_eager")
+    toy(cbs=Compiled()).fit(1)
+    assert fit_in_16_bits(toy(cbs=Compiled()).to_mpt("bf16"), 1).mpt.n_skipped == 0
+
+
 def test_a_learner_can_be_pickled_and_goes_on():
     learn = fit_in_16_bits(toy().to_mpt("fp16"), 1)
     copied = pickle.loads(pickle.dumps(learn))
