@@ -108,7 +108,7 @@ class Computation:
         self.widen_state()
         self.wrappers = Wrappers([])  # they refer to this object, and a cycle would keep the graph's memory
 
-# %% ../nbs/computation.ipynb #c093301f
+# %% ../nbs/computation.ipynb #f662c5be
 @patch
 def make_wrappers(
     self: Computation,
@@ -118,6 +118,7 @@ def make_wrappers(
     "The wrappers that make calls of the model follow the plan"
     wrappers = Wrappers(self._layer_wrappers())
     if self.is_compiled and not eager:
+        self.speedups.compiler.reuse_wrappers(wrappers, self.modules[1:])
         wrappers.add(self.model, self.speedups.compiler.run)
     if self.saving:
         wrappers.add(self.model, partial(self.saving.run, writes is not None))

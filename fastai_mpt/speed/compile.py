@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/compile.ipynb #6315d191
+# %% ../../nbs/speed/compile.ipynb #2eb2183c
 import time
 from collections.abc import Callable
 from itertools import count
@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch_to
+from fastcore.basics import patch, patch_to
 from torch import nn
 
+from fastai_mpt.core.layers import WrappedForward, Wrappers
 from fastai_mpt.core.messages import first_line, say, warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size
@@ -29,7 +30,7 @@ _NUMBERS = count()
 def _call_forward(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
-# %% ../../nbs/speed/compile.ipynb #0a8b5ba4
+# %% ../../nbs/speed/compile.ipynb #f79eaf9b
 class Compiler:
     "The compiled form of one Learner's model"
 
@@ -42,6 +43,7 @@ class Compiler:
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
         self.verbose = False
+        self.forwards: dict[nn.Module, WrappedForward] = {}  # of the layers that have wrappers
 
     def prepare(self, learn: Learner, plan: Plan) -> bool:
         "Whether batches of `learn` may run compiled code under `plan`"
@@ -65,7 +67,24 @@ class Compiler:
         return f"took {self.seconds:.0f} s" if self.made_for else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None}
+        return vars(self) | {"function": None, "forwards": {}}
+
+# %% ../../nbs/speed/compile.ipynb #94a9bc5a
+def _recipe(forward: Any) -> list:
+    "The functions that `forward` is made of, with their arguments"
+    if not isinstance(forward, WrappedForward):
+        return []
+    *arguments, inner = forward.args
+    return [forward.func, *arguments, forward.replaced, *_recipe(inner)]
+
+
+@patch
+def reuse_wrappers(self: Compiler, wrappers: Wrappers, layers: list[nn.Module]) -> None:
+    "Give `wrappers` those of the last epoch, for the `layers` in which nothing has changed"
+    for layer, known in self.forwards.items():
+        if _recipe(known) == _recipe(wrappers.forwards.get(layer)):
+            wrappers.forwards[layer] = known
+    self.forwards = {layer: wrappers.forwards[layer] for layer in layers if layer in wrappers.forwards}
 
 # %% ../../nbs/speed/compile.ipynb #ff3de035
 @patch_to(Compiler)

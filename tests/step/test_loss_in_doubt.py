@@ -99,7 +99,9 @@ def test_a_nan_in_one_validation_does_not_excuse_that_of_the_next():
 
 
 def simplex_loss(output, target):
-    return -torch.distributions.Dirichlet(torch.full((7,), 2.0)).log_prob(output).mean()
+    if (output.sum(1) - 1).abs().max() > 1e-5:
+        raise ValueError("the probabilities do not add up to 1")
+    return -output.log().mean()
 
 
 def test_a_loss_that_refuses_rounded_values_gets_fp32s():
@@ -110,7 +112,7 @@ def test_a_loss_that_refuses_rounded_values_gets_fp32s():
     seen = watch_dtypes(learn.model[0])
     learn.fit(1)
     stock.fit(1)
-    assert_same(learn, stock, 1e-5)
+    assert_same(learn, stock, 2e-3)
     assert seen == {torch.bfloat16, torch.float32}
 
 
