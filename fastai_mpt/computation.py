@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch, patch_to
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -67,7 +66,7 @@ class Speedups:
         notes = {"compile": self.compiler.note, "cuda_graph": replays, "loader": self.loader.note}
         return {name: note for name, note in notes.items() if note}
 
-# %% ../nbs/computation.ipynb #3c6ab4f2
+# %% ../nbs/computation.ipynb #ad64e68f
 class Computation:
     "The model of `learn`, computing as `plan` says"
 
@@ -108,85 +107,75 @@ class Computation:
         self.widen_state()
         self.wrappers = Wrappers([])  # they refer to this object, and a cycle would keep the graph's memory
 
-# %% ../nbs/computation.ipynb #f662c5be
-@patch
-def make_wrappers(
-    self: Computation,
-    eager: bool = False,  # Run every operation from Python, without compiled code or a graph
-    writes: CopyOnWrite | None = None,  # Given while the shadow watches, from which nothing may be hidden
-) -> Wrappers:
-    "The wrappers that make calls of the model follow the plan"
-    wrappers = Wrappers(self._layer_wrappers())
-    if self.is_compiled and not eager:
-        self.speedups.compiler.reuse_wrappers(wrappers, self.modules[1:])
-        wrappers.add(self.model, self.speedups.compiler.run)
-    if self.saving:
-        wrappers.add(self.model, partial(self.saving.run, writes is not None))
-    wrappers.add(self.model, partial(self.in_precision, writes))
-    if self.layout:
-        wrappers.add(self.model, self.layout.inspected if writes else self.layout.run)
-    if self.replay:
-        wrappers.add(self.model, self.replay.skip if eager else self.replay.run)
-    if self.plan.part_size:
-        wrappers.add(self.model, partial(self.speedups.parts.run, self.plan))
-    return wrappers
+    def make_wrappers(
+        self,
+        eager: bool = False,  # Run every operation from Python, without compiled code or a graph
+        writes: CopyOnWrite | None = None,  # Given while the shadow watches, from which nothing may be hidden
+    ) -> Wrappers:
+        "The wrappers that make calls of the model follow the plan"
+        wrappers = Wrappers(self._layer_wrappers())
+        if self.is_compiled and not eager:
+            self.speedups.compiler.reuse_wrappers(wrappers, self.modules[1:])
+            wrappers.add(self.model, self.speedups.compiler.run)
+        if self.saving:
+            wrappers.add(self.model, partial(self.saving.run, writes is not None))
+        wrappers.add(self.model, partial(self.in_precision, writes))
+        if self.layout:
+            wrappers.add(self.model, self.layout.inspected if writes else self.layout.run)
+        if self.replay:
+            wrappers.add(self.model, self.replay.skip if eager else self.replay.run)
+        if self.plan.part_size:
+            wrappers.add(self.model, partial(self.speedups.parts.run, self.plan))
+        return wrappers
 
+    def _layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
+        plan = self.plan
+        pairs = kernel_wrappers(self.modules, plan.kernels)
+        if self.layout:
+            pairs += self.layout.layer_wrappers()
+        pairs += frozen_16_bit_wrappers(self.modules)
+        if plan.precision == "fp32":
+            return pairs
+        if self.device.type == "cpu":
+            pairs += narrow_input_wrappers(self.modules)
+        kept = kept_layers(self.model, plan.fp32_layers)
+        if LOSS_NETWORKS not in plan.fp32_layers:
+            exempt = {self.model, *(inner for layer in kept for inner in layer.modules())}
+            networks = [network for network in loss_networks(self.learn.loss_func) if network not in exempt]
+            pairs += [(network, partial(self.in_precision, None)) for network in networks]
+        return pairs + [(layer, partial(_in_fp32, self.device.type)) for layer in kept]
 
-@patch
-def _layer_wrappers(self: Computation) -> list[tuple[nn.Module, Callable]]:
-    plan = self.plan
-    pairs = kernel_wrappers(self.modules, plan.kernels)
-    if self.layout:
-        pairs += self.layout.layer_wrappers()
-    pairs += frozen_16_bit_wrappers(self.modules)
-    if plan.precision == "fp32":
-        return pairs
-    if self.device.type == "cpu":
-        pairs += narrow_input_wrappers(self.modules)
-    kept = kept_layers(self.model, plan.fp32_layers)
-    if LOSS_NETWORKS not in plan.fp32_layers:
-        exempt = {self.model, *(inner for layer in kept for inner in layer.modules())}
-        networks = [network for network in loss_networks(self.learn.loss_func) if network not in exempt]
-        pairs += [(network, partial(self.in_precision, None)) for network in networks]
-    return pairs + [(layer, partial(_in_fp32, self.device.type)) for layer in kept]
+    def in_precision(
+        self, writes: CopyOnWrite | None, network: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        "Call the `forward` of `network` in the plan's precision, and give its results in fp32"
+        if self.plan.precision == "fp32":
+            return forward(*widen(args), **widen(kwargs))  # the data may have been prepared for a 16-bit model
+        if network is not self.model and torch.is_autocast_enabled(self.device.type):  # it is part of one that computes
+            return forward(*args, **kwargs)
+        # An outer autocast keeps the casts: of old weights, and in older torch also those made without gradients.
+        torch.clear_autocast_cache()
+        with torch.autocast(self.device.type, self.plan.dtype):
+            with self.half_weights.in_forward(network, writes) if self.half_weights else nullcontext():
+                output = forward(*args, **kwargs)
+        return widen(output)
 
-# %% ../nbs/computation.ipynb #3654c607
-@patch_to(Computation)
-def in_precision(
-    self: Computation, writes: CopyOnWrite | None, network: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any
-) -> Any:
-    "Call the `forward` of `network` in the plan's precision, and give its results in fp32"
-    if self.plan.precision == "fp32":
-        return forward(*widen(args), **widen(kwargs))  # the data may have been prepared for a 16-bit model
-    if network is not self.model and torch.is_autocast_enabled(self.device.type):  # it is part of one that computes
-        return forward(*args, **kwargs)
-    # An outer autocast keeps the casts: of old weights, and in older torch also those made without gradients.
-    torch.clear_autocast_cache()
-    with torch.autocast(self.device.type, self.plan.dtype):
-        with self.half_weights.in_forward(network, writes) if self.half_weights else nullcontext():
-            output = forward(*args, **kwargs)
-    return widen(output)
+    def enter_batch(self, stack: ExitStack) -> None:
+        "Put on `stack` what holds from the forward pass to the end of the backward pass"
+        if "math_attention" in self.plan.kernels:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if "half_threads" in self.plan.kernels:
+            stack.enter_context(HalfThreads(self.learn))
+        if self.is_scripted and self.plan.precision != "fp32":  # its optimised backward pass forgets autocast's casts
+            stack.enter_context(torch.jit.optimized_execution(False))
+        if self.saving:
+            stack.enter_context(self.saving.in_batch())
 
-# %% ../nbs/computation.ipynb #3fd19d1c
-@patch
-def enter_batch(self: Computation, stack: ExitStack) -> None:
-    "Put on `stack` what holds from the forward pass to the end of the backward pass"
-    if "math_attention" in self.plan.kernels:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-    if "half_threads" in self.plan.kernels:
-        stack.enter_context(HalfThreads(self.learn))
-    if self.is_scripted and self.plan.precision != "fp32":  # its optimised backward pass forgets autocast's casts
-        stack.enter_context(torch.jit.optimized_execution(False))
-    if self.saving:
-        stack.enter_context(self.saving.in_batch())
-
-
-@patch
-@contextmanager
-def backward(self: Computation) -> Iterator[None]:
-    "The context for a backward pass, beside the wrappers"
-    with ExitStack() as stack:
-        for part in (self.half_weights, self.layout, self.saving):
-            if part:
-                stack.enter_context(part.in_backward())
-        yield
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        "The context for a backward pass, beside the wrappers"
+        with ExitStack() as stack:
+            for part in (self.half_weights, self.layout, self.saving):
+                if part:
+                    stack.enter_context(part.in_backward())
+            yield

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from fastcore.basics import patch
 from torch import nn
 
 from fastai_mpt.core.display import Result, Table, json_ready
@@ -113,87 +112,69 @@ class Plan(Result):
         "Where the value of `name` comes from"
         return self.sources.get(name)
 
-# %% ../nbs/plan.ipynb #202c457f
+    def having(self, name: str, value: Any, source: Source, why: str) -> "Plan":
+        "A copy in which `name` has `value`"
+        plan = _with_value(self, name, value)
+        plan = replace(plan, reasons=self.reasons | {name: why}, sources=self.sources | {name: source})
+        if name == "precision" and value == "fp32":
+            return replace(plan.without("master_weights"), fp32_layers={})
+        return plan
+
+    def without(self, *names: str) -> "Plan":
+        "A copy in which `names` are undecided"
+        for name in names:
+            self = _with_value(self, name, getattr(Plan, name, False))
+        reasons = {name: why for name, why in self.reasons.items() if name not in names}
+        return replace(self, reasons=reasons, sources={name: self.sources[name] for name in reasons})
+
+    def giving_up(self, why: str, *names: str) -> "Plan":
+        "A copy that does as fastai does in `names`"
+        for name in names:
+            self = self.having(name, getattr(Plan, name, False), "forced", why)
+        return self
+
+    def keeping(self, layers: dict[str, str]) -> "Plan":
+        "A copy with more `layers` in fp32, each with its reason"
+        if "" in layers:
+            return self.giving_up(layers[""], "precision")
+        return replace(self, fp32_layers=self.fp32_layers | layers)
+
+    def decisions(self) -> list[tuple[str, str, str]]:
+        "Each decision's subject, value and reason"
+        rows = [(name, str(self.value(name)), why) for name, why in self.reasons.items()]
+        return rows + [(f"layer {name!r}", "fp32", why) for name, why in self.fp32_layers.items()]
+
+    def blocks(self) -> list[Table]:
+        return [Table("", ["decision", "value", "reason"], "lll", self.decisions())]
+
+    def __str__(self) -> str:
+        lines = (f"{subject}: {value} ({why})" for subject, value, why in self.decisions())
+        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        "The plan as plain values"
+        return json_ready(vars(self))
+
+    def pin(self, options: Options) -> str:
+        "The call that starts with this plan"
+        from_plan = {"precision", "keep_fp32", "master_weights", "channels_last", "compile", "part_size"}
+        unused = () if self.precision == "fp16" else options.scaling
+        arguments = {name: value for name, value in options.arguments().items() if name not in {*from_plan, *unused}}
+        if self.fp32_layers:
+            arguments["keep_fp32"] = list(self.fp32_layers)
+        if self.master_weights:
+            arguments["master_weights"] = True
+        if "channels_last" in self.reasons:
+            arguments["channels_last"] = self.channels_last
+        if any(self.source(name) == "forced" for name in KERNELS):
+            arguments["kernels"] = list(self.kernels)
+        if self.source("memory") == "forced":
+            arguments["memory"] = "least"
+        arguments |= {name: self.value(name) for name in ("compile", "part_size") if self.is_on(name)}
+        return call_for(arguments | {"precision": self.precision})
+
+# %% ../nbs/plan.ipynb #45027b92
 def _with_value(plan: Plan, name: str, value: Any) -> Plan:
     if name not in KERNELS:
         return replace(plan, **{name: value})
     return replace(plan, kernels=tuple(k for k in KERNELS if (value if k == name else k in plan.kernels)))
-
-
-@patch
-def having(self: Plan, name: str, value: Any, source: Source, why: str) -> Plan:
-    "A copy in which `name` has `value`"
-    plan = _with_value(self, name, value)
-    plan = replace(plan, reasons=self.reasons | {name: why}, sources=self.sources | {name: source})
-    if name == "precision" and value == "fp32":
-        return replace(plan.without("master_weights"), fp32_layers={})
-    return plan
-
-
-@patch
-def without(self: Plan, *names: str) -> Plan:
-    "A copy in which `names` are undecided"
-    for name in names:
-        self = _with_value(self, name, getattr(Plan, name, False))
-    reasons = {name: why for name, why in self.reasons.items() if name not in names}
-    return replace(self, reasons=reasons, sources={name: self.sources[name] for name in reasons})
-
-# %% ../nbs/plan.ipynb #a8f00490
-@patch
-def giving_up(self: Plan, why: str, *names: str) -> Plan:
-    "A copy that does as fastai does in `names`"
-    for name in names:
-        self = self.having(name, getattr(Plan, name, False), "forced", why)
-    return self
-
-
-@patch
-def keeping(self: Plan, layers: dict[str, str]) -> Plan:
-    "A copy with more `layers` in fp32, each with its reason"
-    if "" in layers:
-        return self.giving_up(layers[""], "precision")
-    return replace(self, fp32_layers=self.fp32_layers | layers)
-
-# %% ../nbs/plan.ipynb #9286e872
-@patch
-def decisions(self: Plan) -> list[tuple[str, str, str]]:
-    "Each decision's subject, value and reason"
-    rows = [(name, str(self.value(name)), why) for name, why in self.reasons.items()]
-    return rows + [(f"layer {name!r}", "fp32", why) for name, why in self.fp32_layers.items()]
-
-
-@patch
-def blocks(self: Plan) -> list[Table]:
-    return [Table("", ["decision", "value", "reason"], "lll", self.decisions())]
-
-
-@patch
-def __str__(self: Plan) -> str:
-    lines = (f"{subject}: {value} ({why})" for subject, value, why in self.decisions())
-    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
-
-
-@patch
-def to_dict(self: Plan) -> dict[str, Any]:
-    "The plan as plain values"
-    return json_ready(vars(self))
-
-# %% ../nbs/plan.ipynb #bb23612b
-@patch
-def pin(self: Plan, options: Options) -> str:
-    "The call that starts with this plan"
-    from_plan = {"precision", "keep_fp32", "master_weights", "channels_last", "compile", "part_size"}
-    unused = () if self.precision == "fp16" else options.scaling
-    arguments = {name: value for name, value in options.arguments().items() if name not in {*from_plan, *unused}}
-    if self.fp32_layers:
-        arguments["keep_fp32"] = list(self.fp32_layers)
-    if self.master_weights:
-        arguments["master_weights"] = True
-    if "channels_last" in self.reasons:
-        arguments["channels_last"] = self.channels_last
-    if any(self.source(name) == "forced" for name in KERNELS):
-        arguments["kernels"] = list(self.kernels)
-    if self.source("memory") == "forced":
-        arguments["memory"] = "least"
-    arguments |= {name: self.value(name) for name in ("compile", "part_size") if self.is_on(name)}
-    return call_for(arguments | {"precision": self.precision})

@@ -29,7 +29,6 @@ from fastai.losses import BaseLoss
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import to_device
 from fastcore import imports
-from fastcore.basics import patch
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fastprogress.fastprogress import progress_bar
@@ -102,7 +101,35 @@ class _LearnerBackup(Backup):
         for p, (gradient, trains) in self.weights.items():
             p.grad, p.requires_grad = gradient, trains
 
-# %% ../../nbs/ask/borrow.ipynb #e4455a84
+# %% ../../nbs/ask/borrow.ipynb #60d05f58
+@dataclass
+class Outcome:
+    "What is left of a run"
+
+    plan: Plan
+    losses: list[float] = field(default_factory=list)  # of the training batches, smoothed as fastai does
+    scores: list[float] = field(default_factory=list)  # the validation loss and the first metric
+    fault: Any = None  # what was wrong with the last batch that was skipped
+
+
+def _outcome(learn: Learner, training: bool) -> Outcome:
+    losses = [float(loss) for loss in learn.recorder.losses]
+    scores = []
+    if getattr(learn.recorder.loss, "count", 0):
+        scores = [metric.value for metric in (learn.recorder.loss, *learn.metrics)]
+    if not hasattr(learn, "mpt"):
+        return Outcome(_stock_plan(learn), losses, scores)
+    mpt = learn.mpt
+    plan = mpt.plan if training else mpt.prediction_plan
+    return Outcome(plan or Plan(), losses, scores, mpt.last_fault)
+
+
+def _stock_plan(learn: Learner) -> Plan:
+    "How a Learner without `to_mpt` computes; `to_fp16()` does nothing without CUDA"
+    precision = asked_precision(learn) if learner_device(learn).type == "cuda" else "fp32"
+    return Plan(precision=precision, channels_last=hasattr(learn, "channels_last"))
+
+# %% ../../nbs/ask/borrow.ipynb #b00d3ec9
 class Loan(Reversible):
     "A context after which `learn` is as it was"
 
@@ -151,47 +178,99 @@ class Loan(Reversible):
         "`batch`, `count` times, as the start of an epoch of `length`; 'auto' would not bother with fewer predictions"
         return Batches(self.loader, [batch] * count, max(count, length), self.device)
 
-# %% ../../nbs/ask/borrow.ipynb #12134111
-@patch
-def first_batch(self: Loan, finite: bool = True) -> tuple:
-    "The loader's first batch, or the first without NaN. If it has no targets, the runs will be predictions"
-    batch = None
-    for batch in self.read(16):
-        if not finite or all_finite(batch):
-            break
-    if batch is None:
-        raise ValueError(
-            "The training DataLoader gives no batch. Use a batch size no larger than the training set. "
-            "An exported Learner has no data, so pass some items or a loader as `data`."
-        )
-    if self.data is not None and len(batch) <= getattr(self.learn.dls, "n_inp", 1):
-        self.training = False
-    return batch
+    def first_batch(self, finite: bool = True) -> tuple:
+        "The loader's first batch, or the first without NaN. If it has no targets, the runs will be predictions"
+        batch = None
+        for batch in self.read(16):
+            if not finite or all_finite(batch):
+                break
+        if batch is None:
+            raise ValueError(
+                "The training DataLoader gives no batch. Use a batch size no larger than the training set. "
+                "An exported Learner has no data, so pass some items or a loader as `data`."
+            )
+        if self.data is not None and len(batch) <= getattr(self.learn.dls, "n_inp", 1):
+            self.training = False
+        return batch
 
-# %% ../../nbs/ask/borrow.ipynb #4d9be76c
+    def asking(self, precision: str, **changes: Any) -> dict[str, Any]:
+        "The arguments that the user gave `to_mpt`, with another `precision` and without those that contradict it"
+        dropped = [] if precision in ("auto", "fp16") else list(self.options.scaling)
+        if precision == "fp32":
+            dropped += ["master_weights", "keep_fp32"]
+        arguments = {name: value for name, value in self.options.arguments().items() if name not in dropped}
+        return arguments | {"precision": precision} | changes
+
+    def own(self, **changes: Any) -> dict[str, Any] | None:
+        "The set-up of the Learner's next fit, with `changes` to its arguments and its plan"
+        if self.mpt is None:
+            return None
+        plan = self.mpt.plan or self.options.plan
+        precision = self.options.precision
+        if plan is None:
+            return self.asking(precision, **changes)
+        return self.asking("auto" if precision == "auto" else plan.precision, plan=replace(plan, **changes), **changes)
+
+    def _set_up(self, setup: dict[str, Any] | None, left_out: tuple[type, ...]) -> None:
+        learn = self.learn
+        self.backup.random.restore()  # reading a batch has drawn since, and every run has to draw the same
+        if setup is not None:
+            left_out += _FASTAIS_PRECISION
+        kept = [callback for callback in self.callbacks if not isinstance(callback, left_out)]
+        for callback in learn.cbs:
+            if callback not in kept:
+                vars(learn).pop(callback.name, None)
+        vars(learn).pop("scaler", None)
+        vars(learn).update(model=self.model, cbs=L(kept), opt=_spare_optimizer(learn), lock=threading.Lock())
+        vars(learn).update(logger=noop, save=noop, export=noop, lr_finder=None)
+        for callback in kept:
+            vars(callback)["after_epoch"] = noop
+        for p in self.backup.weights:
+            p.grad = None
+        if self.mutes_hooks:
+            self.backup.hooks.mute()
+        learn.add_cb(Recorder())
+        if setup:
+            learn.to_mpt(**setup | {"meters": False, "verbose": False, "loader": False})
+
+    def run(
+        self,
+        setup: dict[str, Any] | None,
+        batches: Batches | None,  # To train on, or to predict if the loan is not for training
+        cbs: Sequence[Callback] = (),  # The analysis's observers
+        valid: Batches | None = None,  # To score afterwards
+        lr: Any = 0.0,
+        epochs: int = 1,
+        within: AbstractContextManager | None = None,  # Entered around the loop alone
+        accumulate: bool = True,  # If not, the optimizer steps after every batch
+    ) -> Outcome:
+        "Run fastai's own loop under `setup`, from the Learner's present state, and go back to that state"
+        learn = self.learn
+        try:
+            with closing_all(self.device.type):
+                self._set_up(setup, () if accumulate else (GradientAccumulation,))
+                learn.metrics = learn.metrics[:1] if valid is not None else []
+                learn.add_cbs(list(cbs))
+                with within or nullcontext():
+                    if self.training and batches is not None:
+                        learn.add_cb(_Feed(batches, valid)).fit(epochs, lr)
+                    else:
+                        learn.validate(dl=valid if batches is None else batches)
+            return _outcome(learn, self.training)
+        except BaseException as error:
+            clear_frames(error)  # or what its frames left open would be closed later, on the user's Learner
+            if isinstance(error, NonFiniteError):
+                error.outcome = _outcome(learn, self.training)  # type: ignore[attr-defined]
+            is_ours = isinstance(error, NonFiniteError) or not isinstance(error, Exception) or is_out_of_memory(error)
+            if is_ours or not (self.mutes_hooks and self.backup.hooks.watchers):
+                raise
+        finally:
+            self.backup.restore()
+        self.mutes_hooks = False  # a hook that seemed only to watch may be part of the model
+        return self.run(setup, batches, cbs, valid, lr, epochs, within, accumulate)
+
+# %% ../../nbs/ask/borrow.ipynb #d44db264
 PLAIN: dict[str, Any] = {}
-
-
-@patch
-def asking(self: Loan, precision: str, **changes: Any) -> dict[str, Any]:
-    "The arguments that the user gave `to_mpt`, with another `precision` and without those that contradict it"
-    dropped = [] if precision in ("auto", "fp16") else list(self.options.scaling)
-    if precision == "fp32":
-        dropped += ["master_weights", "keep_fp32"]
-    arguments = {name: value for name, value in self.options.arguments().items() if name not in dropped}
-    return arguments | {"precision": precision} | changes
-
-
-@patch
-def own(self: Loan, **changes: Any) -> dict[str, Any] | None:
-    "The set-up of the Learner's next fit, with `changes` to its arguments and its plan"
-    if self.mpt is None:
-        return None
-    plan = self.mpt.plan or self.options.plan
-    precision = self.options.precision
-    if plan is None:
-        return self.asking(precision, **changes)
-    return self.asking("auto" if precision == "auto" else plan.precision, plan=replace(plan, **changes), **changes)
 
 # %% ../../nbs/ask/borrow.ipynb #150cc9a5
 def _spare_optimizer(learn: Learner) -> Any:
@@ -206,96 +285,6 @@ def _spare_optimizer(learn: Learner) -> Any:
         vars(spare.opt).update(copy.deepcopy(own, shared))
     spare.clear_state()
     return spare
-
-
-@patch
-def _set_up(self: Loan, setup: dict[str, Any] | None, left_out: tuple[type, ...]) -> None:
-    learn = self.learn
-    self.backup.random.restore()  # reading a batch has drawn since, and every run has to draw the same
-    if setup is not None:
-        left_out += _FASTAIS_PRECISION
-    kept = [callback for callback in self.callbacks if not isinstance(callback, left_out)]
-    for callback in learn.cbs:
-        if callback not in kept:
-            vars(learn).pop(callback.name, None)
-    vars(learn).pop("scaler", None)
-    vars(learn).update(model=self.model, cbs=L(kept), opt=_spare_optimizer(learn), lock=threading.Lock())
-    vars(learn).update(logger=noop, save=noop, export=noop, lr_finder=None)
-    for callback in kept:
-        vars(callback)["after_epoch"] = noop
-    for p in self.backup.weights:
-        p.grad = None
-    if self.mutes_hooks:
-        self.backup.hooks.mute()
-    learn.add_cb(Recorder())
-    if setup:
-        learn.to_mpt(**setup | {"meters": False, "verbose": False, "loader": False})
-
-# %% ../../nbs/ask/borrow.ipynb #60d05f58
-@dataclass
-class Outcome:
-    "What is left of a run"
-
-    plan: Plan
-    losses: list[float] = field(default_factory=list)  # of the training batches, smoothed as fastai does
-    scores: list[float] = field(default_factory=list)  # the validation loss and the first metric
-    fault: Any = None  # what was wrong with the last batch that was skipped
-
-
-def _outcome(learn: Learner, training: bool) -> Outcome:
-    losses = [float(loss) for loss in learn.recorder.losses]
-    scores = []
-    if getattr(learn.recorder.loss, "count", 0):
-        scores = [metric.value for metric in (learn.recorder.loss, *learn.metrics)]
-    if not hasattr(learn, "mpt"):
-        return Outcome(_stock_plan(learn), losses, scores)
-    mpt = learn.mpt
-    plan = mpt.plan if training else mpt.prediction_plan
-    return Outcome(plan or Plan(), losses, scores, mpt.last_fault)
-
-
-def _stock_plan(learn: Learner) -> Plan:
-    "How a Learner without `to_mpt` computes; `to_fp16()` does nothing without CUDA"
-    precision = asked_precision(learn) if learner_device(learn).type == "cuda" else "fp32"
-    return Plan(precision=precision, channels_last=hasattr(learn, "channels_last"))
-
-# %% ../../nbs/ask/borrow.ipynb #85e60768
-@patch
-def run(
-    self: Loan,
-    setup: dict[str, Any] | None,
-    batches: Batches | None,  # To train on, or to predict if the loan is not for training
-    cbs: Sequence[Callback] = (),  # The analysis's observers
-    valid: Batches | None = None,  # To score afterwards
-    lr: Any = 0.0,
-    epochs: int = 1,
-    within: AbstractContextManager | None = None,  # Entered around the loop alone
-    accumulate: bool = True,  # If not, the optimizer steps after every batch
-) -> Outcome:
-    "Run fastai's own loop under `setup`, from the Learner's present state, and go back to that state"
-    learn = self.learn
-    try:
-        with closing_all(self.device.type):
-            self._set_up(setup, () if accumulate else (GradientAccumulation,))
-            learn.metrics = learn.metrics[:1] if valid is not None else []
-            learn.add_cbs(list(cbs))
-            with within or nullcontext():
-                if self.training and batches is not None:
-                    learn.add_cb(_Feed(batches, valid)).fit(epochs, lr)
-                else:
-                    learn.validate(dl=valid if batches is None else batches)
-        return _outcome(learn, self.training)
-    except BaseException as error:
-        clear_frames(error)  # or what its frames left open would be closed later, on the user's Learner
-        if isinstance(error, NonFiniteError):
-            error.outcome = _outcome(learn, self.training)  # type: ignore[attr-defined]
-        is_ours = isinstance(error, NonFiniteError) or not isinstance(error, Exception) or is_out_of_memory(error)
-        if is_ours or not (self.mutes_hooks and self.backup.hooks.watchers):
-            raise
-    finally:
-        self.backup.restore()
-    self.mutes_hooks = False  # a hook that seemed only to watch may be part of the model
-    return self.run(setup, batches, cbs, valid, lr, epochs, within, accumulate)
 
 # %% ../../nbs/ask/borrow.ipynb #8ce1f1bf
 def analysis(method: Callable) -> Callable:

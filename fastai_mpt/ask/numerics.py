@@ -16,7 +16,6 @@ import matplotlib.pyplot as plt
 import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import resized
@@ -89,28 +88,26 @@ class NumericsReport(Result):
         blocks = [Text(self.verdict, self.call), *map(Text, self.notes), *kept]
         return [*blocks, Details(title, [table, Text(key)])] if rows else blocks
 
-# %% ../../nbs/ask/numerics.ipynb #bdf79487
+    def plot(self, ax: Any = None) -> Any:
+        "Plot the gradients' exponents against the ranges of fp16 and bf16"
+        ax = ax or plt.subplots(figsize=(7, 3))[1]
+        total = sum(self.exponents.values())
+        shift = math.log2(self.loss_scale)
+        shares = [100 * count / total for count in self.exponents.values()]
+        left = min([*self.exponents, -24]) - 4
+        right = max([*(exponent + shift for exponent in self.exponents), 16]) + 4
+        ax.axvspan(max(left, _SMALLEST["bf16"]), right, color="C2", alpha=0.1, label="bf16's range (-133 to 128)")
+        ax.axvspan(_SMALLEST["fp16"], 16, color="C1", alpha=0.2, label="fp16's range (-24 to 16)")
+        ax.bar(list(self.exponents), shares, width=1, align="edge", color="grey", label="gradients")
+        if shift:
+            scaled = [exponent + shift for exponent in self.exponents]
+            ax.bar(scaled, shares, width=1, align="edge", alpha=0.7, label=f"times {self.loss_scale:g}")
+        ax.set(xlim=(left, right), xlabel="exponent (base 2)", ylabel="% of gradients")
+        ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+        return ax
+
+# %% ../../nbs/ask/numerics.ipynb #0d213f35
 _SMALLEST = {"fp16": -24, "bf16": -133}  # exponents of the smallest positive numbers
-
-
-@patch
-def plot(self: NumericsReport, ax: Any = None) -> Any:
-    "Plot the gradients' exponents against the ranges of fp16 and bf16"
-    ax = ax or plt.subplots(figsize=(7, 3))[1]
-    total = sum(self.exponents.values())
-    shift = math.log2(self.loss_scale)
-    shares = [100 * count / total for count in self.exponents.values()]
-    left = min([*self.exponents, -24]) - 4
-    right = max([*(exponent + shift for exponent in self.exponents), 16]) + 4
-    ax.axvspan(max(left, _SMALLEST["bf16"]), right, color="C2", alpha=0.1, label="bf16's range (-133 to 128)")
-    ax.axvspan(_SMALLEST["fp16"], 16, color="C1", alpha=0.2, label="fp16's range (-24 to 16)")
-    ax.bar(list(self.exponents), shares, width=1, align="edge", color="grey", label="gradients")
-    if shift:
-        scaled = [exponent + shift for exponent in self.exponents]
-        ax.bar(scaled, shares, width=1, align="edge", alpha=0.7, label=f"times {self.loss_scale:g}")
-    ax.set(xlim=(left, right), xlabel="exponent (base 2)", ylabel="% of gradients")
-    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-    return ax
 
 # %% ../../nbs/ask/numerics.ipynb #215fd8b4
 _OFFSET = 150  # makes every fp32 exponent an index

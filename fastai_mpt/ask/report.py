@@ -18,7 +18,6 @@ from typing import Any
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore import imports
-from fastcore.basics import patch
 
 from fastai_mpt.ask.advice import Change, Measured, changes, precision_ceiling, verdict
 from fastai_mpt.ask.borrow import PLAIN, Loan, analysis
@@ -46,7 +45,7 @@ from fastai_mpt.plan import Plan
 from fastai_mpt.speed.cache import CACHE
 from fastai_mpt.speed.fused_step import can_fuse
 
-# %% ../../nbs/ask/report.ipynb #034a7511
+# %% ../../nbs/ask/report.ipynb #ad6d4544
 @dataclass(repr=False)
 class Report(Result):
     "The answer of `mpt_report`"
@@ -91,81 +90,78 @@ class Report(Result):
         rows += [[part, cell(size, format_bytes)] for part, size in self.memory.items() if part not in HELD]
         return [row for row in rows if row[1]]
 
-# %% ../../nbs/ask/report.ipynb #15c0621f
-@patch
-def _against_fp32(self: Report) -> tuple[str, str]:
-    "A sentence about the speed, and one about the memory"
-    name = self.plan.precision if self.skipped is None else f"to_mpt in {self.plan.precision}"
-    if self.speedup is None or self.fp32_memory is None:
-        return ("" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."), ""
-    speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
-    own = {part: self.memory[part] or 0 for part in HELD}
-    stock = self.fp32_memory
-    staying = own["weights"] + own["gradients"] + own["optimizer state"]
-    memory = (
-        f"A step holds {format_bytes(sum(own.values()))}, against {format_bytes(sum(stock.values()))} in plain fp32. "
-        f"Activations take {format_bytes(own['activations'])} instead of {format_bytes(stock['activations'])}. "
-        f"The weights, their gradients and the optimizer's state do not shrink ({format_bytes(staying)})"
-    )
-    if own["16-bit weights"]:
-        memory += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
-    if self.skipped is not None and own["activations"] > stock["activations"]:
-        memory += ". The activations include to_mpt's copy of the batch, which lets it run again"
-    return speed, memory + "."
+    def _against_fp32(self) -> tuple[str, str]:
+        "A sentence about the speed, and one about the memory"
+        name = self.plan.precision if self.skipped is None else f"to_mpt in {self.plan.precision}"
+        if self.speedup is None or self.fp32_memory is None:
+            return (
+                "" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."
+            ), ""
+        speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
+        own = {part: self.memory[part] or 0 for part in HELD}
+        stock = self.fp32_memory
+        staying = own["weights"] + own["gradients"] + own["optimizer state"]
+        memory = (
+            f"A step holds {format_bytes(sum(own.values()))}, "
+            f"against {format_bytes(sum(stock.values()))} in plain fp32. "
+            f"Activations take {format_bytes(own['activations'])} instead of {format_bytes(stock['activations'])}. "
+            f"The weights, their gradients and the optimizer's state do not shrink ({format_bytes(staying)})"
+        )
+        if own["16-bit weights"]:
+            memory += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
+        if self.skipped is not None and own["activations"] > stock["activations"]:
+            memory += ". The activations include to_mpt's copy of the batch, which lets it run again"
+        return speed, memory + "."
 
+    def _picture(self) -> Bars:
+        name = "to_mpt" if self.fp32_seconds and self.plan.precision == "fp32" else self.plan.precision
+        times = {} if self.time_is_estimated else {"last epoch": self.seconds}
+        sizes = {name: {part: self.memory[part] or 0 for part in HELD}}
+        if self.steady_seconds and self.fp32_seconds and self.fp32_memory:
+            times |= {name: self.steady_seconds, "fp32": self.fp32_seconds}
+            sizes["fp32"] = self.fp32_memory
+        times = {
+            bar: {part: 1000 * s for part, s in parts.items()} for bar, parts in (times or {name: self.seconds}).items()
+        }
+        megabytes = {bar: {part: size / 1e6 for part, size in parts.items()} for bar, parts in sizes.items()}
+        return Bars({"Time of a step (ms)": times, "Memory (MB)": megabytes})
 
-@patch
-def _picture(self: Report) -> Bars:
-    name = "to_mpt" if self.fp32_seconds and self.plan.precision == "fp32" else self.plan.precision
-    times = {} if self.time_is_estimated else {"last epoch": self.seconds}
-    sizes = {name: {part: self.memory[part] or 0 for part in HELD}}
-    if self.steady_seconds and self.fp32_seconds and self.fp32_memory:
-        times |= {name: self.steady_seconds, "fp32": self.fp32_seconds}
-        sizes["fp32"] = self.fp32_memory
-    times = {
-        bar: {part: 1000 * s for part, s in parts.items()} for bar, parts in (times or {name: self.seconds}).items()
-    }
-    megabytes = {bar: {part: size / 1e6 for part, size in parts.items()} for bar, parts in sizes.items()}
-    return Bars({"Time of a step (ms)": times, "Memory (MB)": megabytes})
-
-# %% ../../nbs/ask/report.ipynb #e2ec6890
-@patch
-def blocks(self: Report) -> list[Any]:
-    lost = [Text(self.lost)] if self.lost else []
-    if self.limit is None:
-        return [*lost, Text(self.verdict, "learn.check_numerics()" if lost else "learn.fit(1)\nlearn.mpt_report()")]
-    speed, memory = self._against_fp32()
-    opening = [self.verdict, speed] if self.plan.precision == "fp32" else [speed, self.verdict]
-    advice = []
-    for number, change in enumerate(self.changes, 1):
-        gain = "" if change.gain == 1 else f" Estimated speed: {change.gain:.2f}x."
-        advice.append(Text(f"{number}. {change.why}{gain}", change.code))
-    total = sum(self.seconds.values())
-    times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
-    source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
-    types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
-    decisions = (
-        self.plan.decisions()
-        if self.skipped is not None
-        else [("precision", self.plan.precision, "to_mpt() is not in use")]
-    )
-    details = [
-        Table("Plan", ["decision", "value", "reason"], "lll", decisions),
-        Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
-        Table("Run", ["figure", "value"], "ll", self._figures()),
-    ]
-    bars = [
-        Table(f"Time of a step ({source})", ["part", "ms", "share"], "lrr", times),
-        Table("Memory", ["part", "size"], "lr", [[part, cell(self.memory[part], format_bytes)] for part in HELD]),
-    ]
-    return [
-        *lost,
-        Text(" ".join([*filter(None, opening), self.precision_note])),
-        *([Text(memory)] if memory else []),
-        self._picture(),
-        *(advice or [Text("No change is likely to gain a tenth or more.")]),
-        Details("The plan, the layers' types and other figures", details, in_text_only=bars),
-    ]
+    def blocks(self) -> list[Any]:
+        lost = [Text(self.lost)] if self.lost else []
+        if self.limit is None:
+            return [*lost, Text(self.verdict, "learn.check_numerics()" if lost else "learn.fit(1)\nlearn.mpt_report()")]
+        speed, memory = self._against_fp32()
+        opening = [self.verdict, speed] if self.plan.precision == "fp32" else [speed, self.verdict]
+        advice = []
+        for number, change in enumerate(self.changes, 1):
+            gain = "" if change.gain == 1 else f" Estimated speed: {change.gain:.2f}x."
+            advice.append(Text(f"{number}. {change.why}{gain}", change.code))
+        total = sum(self.seconds.values())
+        times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
+        source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
+        types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
+        decisions = (
+            self.plan.decisions()
+            if self.skipped is not None
+            else [("precision", self.plan.precision, "to_mpt() is not in use")]
+        )
+        details = [
+            Table("Plan", ["decision", "value", "reason"], "lll", decisions),
+            Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),
+            Table("Run", ["figure", "value"], "ll", self._figures()),
+        ]
+        bars = [
+            Table(f"Time of a step ({source})", ["part", "ms", "share"], "lrr", times),
+            Table("Memory", ["part", "size"], "lr", [[part, cell(self.memory[part], format_bytes)] for part in HELD]),
+        ]
+        return [
+            *lost,
+            Text(" ".join([*filter(None, opening), self.precision_note])),
+            *([Text(memory)] if memory else []),
+            self._picture(),
+            *(advice or [Text("No change is likely to gain a tenth or more.")]),
+            Details("The plan, the layers' types and other figures", details, in_text_only=bars),
+        ]
 
 # %% ../../nbs/ask/report.ipynb #f99ae5b4
 _PASSES = ("forward", "backward", "optimizer")

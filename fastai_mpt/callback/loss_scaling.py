@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.callbacks import Scoped
@@ -58,7 +57,7 @@ def highest_scale(
         scale = max(scale / 4, floor)
     return scale, largest
 
-# %% ../../nbs/callback/loss_scaling.ipynb #d6bd6c6b
+# %% ../../nbs/callback/loss_scaling.ipynb #4b831441
 class HiddenScale(Mode):
     "While entered, sees to the hooks that are put on activations"
 
@@ -79,62 +78,54 @@ class HiddenScale(Mode):
             self.retained = [*self.retained, args[0]]
         return func(*args, **(kwargs or {}))
 
-# %% ../../nbs/callback/loss_scaling.ipynb #2eb85337
-@patch
-def _unscaled(self: HiddenScale, hook: Callable, *args: Any) -> Any:
-    scale = self.scale
-    if scale is None:
-        return hook(*args)
-    self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
-    if not scale or self.has_overflowed:
-        return None
-    given = map_tensors(lambda gradient: widen(gradient) / scale, args)
-    own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
-    result = hook(*given)
-    if result is None:
-        result = given[own]  # the hook may have changed it in place, and through `.data` nothing would show that
-    types = (gradient.dtype for gradient in tensors_in(args[own]))
-    return map_tensors(lambda g: (g * scale).to(next(types, g.dtype)), result)
+    def _unscaled(self, hook: Callable, *args: Any) -> Any:
+        scale = self.scale
+        if scale is None:
+            return hook(*args)
+        self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
+        if not scale or self.has_overflowed:
+            return None
+        given = map_tensors(lambda gradient: widen(gradient) / scale, args)
+        own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
+        result = hook(*given)
+        if result is None:
+            result = given[own]  # the hook may have changed it in place, and through `.data` nothing would show that
+        types = (gradient.dtype for gradient in tensors_in(args[own]))
+        return map_tensors(lambda g: (g * scale).to(next(types, g.dtype)), result)
 
-# %% ../../nbs/callback/loss_scaling.ipynb #10473d4c
-@patch
-def _wrapping(self: HiddenScale, places: list[tuple[dict, int]]) -> Any:
-    return replaced_hooks(places, lambda table, key: partial(self._unscaled, table[key]))
+    def _wrapping(self, places: list[tuple[dict, int]]) -> Any:
+        return replaced_hooks(places, lambda table, key: partial(self._unscaled, table[key]))
 
+    @contextmanager
+    def from_activations(self, modules: list[nn.Module]) -> Iterator[None]:
+        "The context for a whole batch. A module looks its hooks up in the forward pass"
+        places = hook_places(modules, "_backward_hooks", "_backward_pre_hooks")
+        try:
+            with self._wrapping(places + [(table, key) for table in GLOBAL_HOOKS[2:] for key in table]), self:
+                yield
+        finally:
+            self.retained = []
 
-@patch
-@contextmanager
-def from_activations(self: HiddenScale, modules: list[nn.Module]) -> Iterator[None]:
-    "The context for a whole batch. A module looks its hooks up in the forward pass"
-    places = hook_places(modules, "_backward_hooks", "_backward_pre_hooks")
-    try:
-        with self._wrapping(places + [(table, key) for table in GLOBAL_HOOKS[2:] for key in table]), self:
-            yield
-    finally:
-        self.retained = []
-
-
-@patch
-@contextmanager
-def from_leaves(self: HiddenScale, leaves: list[Tensor], scale: float) -> Iterator[None]:
-    "The context for one backward pass at `scale`"
-    earlier = [tensor.grad for tensor in self.retained]
-    for tensor in self.retained:
-        tensor.grad = None
-    try:
-        self.scale = scale
-        self.has_overflowed = False
-        with self._wrapping(hook_places(leaves, "_backward_hooks")):
-            yield
-    finally:
-        self.scale = None
-        for tensor, old in zip(self.retained, earlier, strict=True):
-            if not scale or tensor.grad is None:
-                tensor.grad = old
-            elif old is None:
-                tensor.grad = tensor.grad / scale
-            else:
-                tensor.grad = old + tensor.grad / scale
+    @contextmanager
+    def from_leaves(self, leaves: list[Tensor], scale: float) -> Iterator[None]:
+        "The context for one backward pass at `scale`"
+        earlier = [tensor.grad for tensor in self.retained]
+        for tensor in self.retained:
+            tensor.grad = None
+        try:
+            self.scale = scale
+            self.has_overflowed = False
+            with self._wrapping(hook_places(leaves, "_backward_hooks")):
+                yield
+        finally:
+            self.scale = None
+            for tensor, old in zip(self.retained, earlier, strict=True):
+                if not scale or tensor.grad is None:
+                    tensor.grad = old
+                elif old is None:
+                    tensor.grad = tensor.grad / scale
+                else:
+                    tensor.grad = old + tensor.grad / scale
 
 # %% ../../nbs/callback/loss_scaling.ipynb #50e8dec6
 class BatchRecord(NamedTuple):
@@ -199,81 +190,71 @@ class LossScaling(Scoped):
         self.met_outlier = self.has_warned = False
         self.hidden = HiddenScale()
 
-# %% ../../nbs/callback/loss_scaling.ipynb #a5dfebf8
-@patch
-def search(self: LossScaling, loss: Tensor, leaves: list[Tensor], start: float) -> float | None:
-    "A scale for `loss`, of at most `start`; None if its gradients are not finite at any"
-    if not loss.requires_grad:
-        return start
-    try:
-        with self.hidden.from_leaves(leaves, scale=0):
-            found = highest_scale(loss, start, self.min_scale, Ranks(self.learn.model))
-    except RuntimeError as error:  # a reentrant checkpoint cannot; the whole batch is then repeated instead
-        if is_out_of_memory(error):
-            raise
-        return start
-    if found is None:
-        return None
-    scale, largest = found
-    if scale < start:
-        scale /= HEADROOM
-    elif not self.is_chosen and largest * HEADROOM > 65504:
-        scale /= 2 ** math.ceil(math.log2(largest * HEADROOM / 65504))
-    return max(scale, self.min_scale)
+    def search(self, loss: Tensor, leaves: list[Tensor], start: float) -> float | None:
+        "A scale for `loss`, of at most `start`; None if its gradients are not finite at any"
+        if not loss.requires_grad:
+            return start
+        try:
+            with self.hidden.from_leaves(leaves, scale=0):
+                found = highest_scale(loss, start, self.min_scale, Ranks(self.learn.model))
+        except RuntimeError as error:  # a reentrant checkpoint cannot; the whole batch is then repeated instead
+            if is_out_of_memory(error):
+                raise
+            return start
+        if found is None:
+            return None
+        scale, largest = found
+        if scale < start:
+            scale /= HEADROOM
+        elif not self.is_chosen and largest * HEADROOM > 65504:
+            scale /= 2 ** math.ceil(math.log2(largest * HEADROOM / 65504))
+        return max(scale, self.min_scale)
 
-# %% ../../nbs/callback/loss_scaling.ipynb #95d446a6
-@patch
-def succeeded(self: LossScaling, scale: float, size: float) -> None:
-    "Note a batch that trained at `scale`, and whose gradients had this `size`"
-    if not self.dynamic:
-        return
-    is_first, self.is_chosen = self.needs_search, True
-    self.needs_search = self.met_outlier = scale < self.scale / 256 and not self.met_outlier
-    if self.met_outlier:
-        return
-    if scale < self.scale:
-        if not is_first:
-            self.usual_scale = max(scale, self.usual_scale * self.backoff_factor)
-        self.scale, self.fitted_size = scale, size
-        self.good_batches = 0
-    elif self.scale < self.usual_scale and size * HEADROOM < self.fitted_size:
-        room = 2 ** math.floor(math.log2(self.fitted_size / size)) if size else math.inf
-        self._grow(min(room, self.usual_scale / self.scale))
-    self.good_batches += 1
-    if self.good_batches >= self.growth_interval:
-        self._grow(self.growth_factor)
-        self.good_batches = 0
+    def succeeded(self, scale: float, size: float) -> None:
+        "Note a batch that trained at `scale`, and whose gradients had this `size`"
+        if not self.dynamic:
+            return
+        is_first, self.is_chosen = self.needs_search, True
+        self.needs_search = self.met_outlier = scale < self.scale / 256 and not self.met_outlier
+        if self.met_outlier:
+            return
+        if scale < self.scale:
+            if not is_first:
+                self.usual_scale = max(scale, self.usual_scale * self.backoff_factor)
+            self.scale, self.fitted_size = scale, size
+            self.good_batches = 0
+        elif self.scale < self.usual_scale and size * HEADROOM < self.fitted_size:
+            room = 2 ** math.floor(math.log2(self.fitted_size / size)) if size else math.inf
+            self._grow(min(room, self.usual_scale / self.scale))
+        self.good_batches += 1
+        if self.good_batches >= self.growth_interval:
+            self._grow(self.growth_factor)
+            self.good_batches = 0
 
+    def _grow(self, factor: float) -> None:
+        self.scale = float(min(self.scale * factor, self.max_scale))
+        self.fitted_size = self.fitted_size / factor
+        self.usual_scale = max(self.usual_scale, self.scale)
 
-@patch
-def _grow(self: LossScaling, factor: float) -> None:
-    self.scale = float(min(self.scale * factor, self.max_scale))
-    self.fitted_size = self.fitted_size / factor
-    self.usual_scale = max(self.usual_scale, self.scale)
+    def resume(self, scale: float, good_batches: int, usual_scale: float, fitted_size: float) -> None:
+        "Go on from a checkpoint, within the limits; a fixed scale stays as it is"
+        if self.dynamic:
+            self.scale = float(min(max(scale, self.min_scale), self.max_scale))
+            self.usual_scale = min(max(usual_scale, self.scale), self.max_scale)
+            self.fitted_size = fitted_size
+            self.good_batches = good_batches
+            self.is_chosen = True
+            self.needs_search = False
+            self.met_outlier = False
 
-
-@patch
-def resume(self: LossScaling, scale: float, good_batches: int, usual_scale: float, fitted_size: float) -> None:
-    "Go on from a checkpoint, within the limits; a fixed scale stays as it is"
-    if self.dynamic:
-        self.scale = float(min(max(scale, self.min_scale), self.max_scale))
-        self.usual_scale = min(max(usual_scale, self.scale), self.max_scale)
-        self.fitted_size = fitted_size
-        self.good_batches = good_batches
-        self.is_chosen = True
-        self.needs_search = False
-        self.met_outlier = False
-
-# %% ../../nbs/callback/loss_scaling.ipynb #6cb7dca4
-@patch
-def note_unscaled_pass(self: LossScaling) -> None:
-    "Say, once, that a backward pass through the 16-bit model is not the Learner's own"
-    if not self.has_warned:
-        self.has_warned = True
-        warn(
-            "to_mpt: a callback or the loss runs a backward pass of its own, which the loss scale cannot cover.\n"
-            "Its small gradients may round to zero in fp16. bf16 needs no scale: to_mpt('bf16')"
-        )
+    def note_unscaled_pass(self) -> None:
+        "Say, once, that a backward pass through the 16-bit model is not the Learner's own"
+        if not self.has_warned:
+            self.has_warned = True
+            warn(
+                "to_mpt: a callback or the loss runs a backward pass of its own, which the loss scale cannot cover.\n"
+                "Its small gradients may round to zero in fp16. bf16 needs no scale: to_mpt('bf16')"
+            )
 
 # %% ../../nbs/callback/loss_scaling.ipynb #2ea2cc00
 class Scaler:

@@ -15,7 +15,6 @@ from typing import Any
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
-from fastcore.basics import patch
 
 from fastai_mpt.core.callbacks import CANCELS, Scoped, learner_device
 from fastai_mpt.core.device import Peak, Timeline, allocator
@@ -176,20 +175,16 @@ class ThroughputMeter(Column):
     after_step = partialmethod(_mark, "optimizer")
     after_fetch = partialmethod(_mark, "data")
 
-# %% ../../nbs/callback/meters.ipynb #2c120908
-@patch
-def before_batch(self: ThroughputMeter) -> None:
-    if self.timeline and self.learn.training:
-        self.timeline.mark("data")
-        self.samples += sample_count((*self.learn.yb, *self.learn.xb))
-        self.batches += 1
+    def before_batch(self) -> None:
+        if self.timeline and self.learn.training:
+            self.timeline.mark("data")
+            self.samples += sample_count((*self.learn.yb, *self.learn.xb))
+            self.batches += 1
 
-
-@patch
-def after_batch(self: ThroughputMeter) -> None:
-    if time.perf_counter() - self.read_at > len(self.readings):  # ever less often, so the list stays short
-        self._read_sensors()
-    self._mark("other")
+    def after_batch(self) -> None:
+        if time.perf_counter() - self.read_at > len(self.readings):  # ever less often, so the list stays short
+            self._read_sensors()
+        self._mark("other")
 
 # %% ../../nbs/callback/meters.ipynb #377ccba3
 class MemoryMeter(Column):

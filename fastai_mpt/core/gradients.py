@@ -13,12 +13,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor
 
 from fastai_mpt.core.tensors import HALF_TYPES, stored_values
 
-# %% ../../nbs/core/gradients.ipynb #07a22cbb
+# %% ../../nbs/core/gradients.ipynb #715be903
 _gradient, _version = attrgetter("grad"), attrgetter("_version")
 
 
@@ -59,111 +58,91 @@ class Gradients:
         found = [*self._held().values(), *(self.earlier or {}).values()]
         return [g if g.layout is torch.strided else stored_values(g) for g in found]
 
-# %% ../../nbs/core/gradients.ipynb #7e570d87
-@patch
-def begin(self: Gradients) -> None:
-    "Before a batch: note whether anything has been accumulated"
-    self.earlier = None
-    self.in_place = {}
-    self.began_blank = self._are_blank(self._held())
+    def begin(self) -> None:
+        "Before a batch: note whether anything has been accumulated"
+        self.earlier = None
+        self.in_place = {}
+        self.began_blank = self._are_blank(self._held())
 
+    def set_aside(self, is_scaled: bool = False) -> None:
+        "Before a backward pass: take away what has been accumulated so far"
+        held = self._held()
+        if not is_scaled and self._are_blank(held):
+            self.earlier, self.in_place = {}, held
+        else:
+            self.earlier, self.in_place = held, {}
+        for p in self.earlier:
+            p.grad = None
 
-@patch
-def set_aside(self: Gradients, is_scaled: bool = False) -> None:
-    "Before a backward pass: take away what has been accumulated so far"
-    held = self._held()
-    if not is_scaled and self._are_blank(held):
-        self.earlier, self.in_place = {}, held
-    else:
-        self.earlier, self.in_place = held, {}
-    for p in self.earlier:
-        p.grad = None
+    def divide(self, scale: float) -> None:
+        "Divide the new gradients by `scale`"
+        if gradients := list(self._held().values()):
+            with torch.no_grad():
+                torch._foreach_div_(gradients, scale)
 
-
-@patch
-def divide(self: Gradients, scale: float) -> None:
-    "Divide the new gradients by `scale`"
-    if gradients := list(self._held().values()):
-        with torch.no_grad():
-            torch._foreach_div_(gradients, scale)
-
-
-@patch
-def discard(self: Gradients) -> None:
-    "Throw away the gradients of a scaled backward pass, to run it again"
-    for p in self.leaves:
-        p.grad = None
-
-# %% ../../nbs/core/gradients.ipynb #9ce6fb71
-@patch
-def merge(self: Gradients) -> None:
-    "Once they are known to be good: add the new gradients to the earlier ones"
-    sums, terms = [], []
-    for p, earlier in (self.earlier or {}).items():
-        fresh = p.grad
-        if fresh is not None and (fresh.requires_grad or fresh.layout != earlier.layout):
-            p.grad = earlier + fresh if fresh.is_sparse else fresh + earlier
-            continue
-        p.grad = earlier
-        if fresh is not None:
-            sums += [earlier]
-            terms += [fresh]
-    if sums:
-        with torch.no_grad():
-            torch._foreach_add_(sums, terms)
-    self.earlier = None
-    self.refill()
-
-
-@patch
-def undo(self: Gradients, leave_zeros: bool = False) -> None:
-    "Go back to before this batch. With `leave_zeros`, what got its first gradient has one that callbacks can read"
-    if self.earlier is not None:
+    def discard(self) -> None:
+        "Throw away the gradients of a scaled backward pass, to run it again"
         for p in self.leaves:
-            if p in self.earlier:
-                p.grad = self.earlier[p]
-            elif p in self.in_place:
-                p.grad = self.in_place[p]
-            elif leave_zeros and p.grad is not None:
-                p.grad = torch.zeros_like(p.grad)
-            else:
-                p.grad = None
-    if self.began_blank or self.in_place:
-        self.clear()
-    self.earlier = None
+            p.grad = None
 
-# %% ../../nbs/core/gradients.ipynb #68c169c9
-@patch
-def clear(self: Gradients) -> None:
-    "Zero every gradient, accumulated ones too"
-    self.zero(self.leaves)
+    def merge(self) -> None:
+        "Once they are known to be good: add the new gradients to the earlier ones"
+        sums, terms = [], []
+        for p, earlier in (self.earlier or {}).items():
+            fresh = p.grad
+            if fresh is not None and (fresh.requires_grad or fresh.layout != earlier.layout):
+                p.grad = earlier + fresh if fresh.is_sparse else fresh + earlier
+                continue
+            p.grad = earlier
+            if fresh is not None:
+                sums += [earlier]
+                terms += [fresh]
+        if sums:
+            with torch.no_grad():
+                torch._foreach_add_(sums, terms)
+        self.earlier = None
+        self.refill()
 
+    def undo(self, leave_zeros: bool = False) -> None:
+        "Go back to before this batch. With `leave_zeros`, what got its first gradient has one that callbacks can read"
+        if self.earlier is not None:
+            for p in self.leaves:
+                if p in self.earlier:
+                    p.grad = self.earlier[p]
+                elif p in self.in_place:
+                    p.grad = self.in_place[p]
+                elif leave_zeros and p.grad is not None:
+                    p.grad = torch.zeros_like(p.grad)
+                else:
+                    p.grad = None
+        if self.began_blank or self.in_place:
+            self.clear()
+        self.earlier = None
 
-@patch
-def zero(self: Gradients, weights: list[Tensor]) -> None:
-    "What fastai's `zero_grad` does, for all `weights` together"
-    self.zeros = [g.detach_() if g.requires_grad else g for g in map(_gradient, weights) if g is not None]
-    if self.zeros:
-        torch._foreach_zero_(self.zeros)
-    self.versions = list(map(_version, self.zeros))
+    def clear(self) -> None:
+        "Zero every gradient, accumulated ones too"
+        self.zero(self.leaves)
 
+    def zero(self, weights: list[Tensor]) -> None:
+        "What fastai's `zero_grad` does, for all `weights` together"
+        self.zeros = [g.detach_() if g.requires_grad else g for g in map(_gradient, weights) if g is not None]
+        if self.zeros:
+            torch._foreach_zero_(self.zeros)
+        self.versions = list(map(_version, self.zeros))
 
-@patch
-def release(self: Gradients, weights: list[Tensor]) -> None:
-    "Drop the gradients of `weights` instead"
-    self.zeros, self.versions, self.in_place = [], [], {}
-    self.released = [p for p in weights if p.grad is not None]
-    for p in self.released:
-        p.grad = None
+    def release(self, weights: list[Tensor]) -> None:
+        "Drop the gradients of `weights` instead"
+        self.zeros, self.versions, self.in_place = [], [], {}
+        self.released = [p for p in weights if p.grad is not None]
+        for p in self.released:
+            p.grad = None
 
-
-@patch
-def refill(self: Gradients) -> None:
-    "Give zeros to the released parameters that have no gradient"
-    for p in self.released:
-        if p.grad is None:
-            p.grad = torch.zeros_like(p)
-    self.released = []
+    def refill(self) -> None:
+        "Give zeros to the released parameters that have no gradient"
+        for p in self.released:
+            if p.grad is None:
+                p.grad = torch.zeros_like(p)
+        self.released = []
 
 # %% ../../nbs/core/gradients.ipynb #752ff44e
 def upstream(tensor: Tensor) -> set[Any]:

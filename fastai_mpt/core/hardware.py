@@ -18,7 +18,6 @@ from typing import Any
 import pynvml
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.messages import did_you_mean
@@ -58,6 +57,21 @@ class Hardware:
         if precision == self.candidate:
             return f"{self.name} has no fast fp16 arithmetic, so fp16 saves memory but little time"
         return f"{precision} is emulated on {self.name}, which is slower than fp32"
+
+    @property
+    def missing_kernels(self) -> str | None:
+        "The problem, if this torch cannot run on this card"
+        builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
+        major, minor = self.capability
+        for build in builds:
+            version = int(build[2]), int(build[3])
+            # Machine code serves later cards of its generation; PTX ('compute') serves all later cards.
+            if version <= self.capability and (build[1] == "compute" or version[0] == major):
+                return None
+        if not builds:
+            return None
+        built_for = ", ".join(self.built_for)
+        return f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for {built_for}."
 
 # %% ../../nbs/core/hardware.ipynb #cbf67d24
 _TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(16[356]0|T(400|5[05]0|600|1[02]00|2000)|MX[45]50|CMP 30HX)\b")
@@ -111,22 +125,6 @@ def install_command(capability: tuple[int, int], driver: int = 580) -> str:
     torch_, build = ('"torch<2.15"', "cu126") if is_old else ("torch", "cu130" if driver >= 580 else "cu128")
     # Not --upgrade, which keeps another build of the same version.
     return f"pip install --force-reinstall {torch_} torchvision --index-url https://download.pytorch.org/whl/{build}"
-
-
-@patch(as_prop=True)
-def missing_kernels(self: Hardware) -> str | None:
-    "The problem, if this torch cannot run on this card"
-    builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
-    major, minor = self.capability
-    for build in builds:
-        version = int(build[2]), int(build[3])
-        # Machine code serves later cards of its generation; PTX ('compute') serves all later cards.
-        if version <= self.capability and (build[1] == "compute" or version[0] == major):
-            return None
-    if not builds:
-        return None
-    built_for = ", ".join(self.built_for)
-    return f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for {built_for}."
 
 # %% ../../nbs/core/hardware.ipynb #a9b520fa
 def describe_cpu(name: str, flags: Collection[str], isa_limit: str = "") -> Hardware:

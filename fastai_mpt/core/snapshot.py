@@ -22,7 +22,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastcore.basics import patch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
@@ -85,7 +84,7 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
         elif not torch.equal(original, saved):  # constants may be expanded, or mapped read-only
             original.data = original.data.copy_(saved)
 
-# %% ../../nbs/core/snapshot.ipynb #c0e10db9
+# %% ../../nbs/core/snapshot.ipynb #743de1fc
 class Snapshot:
     "The state of `owners`, and of the tensors that are `written` although they are large or trained"
 
@@ -108,125 +107,111 @@ class Snapshot:
         self.attributes: list[dict] = []  # a copy of each namespace
         self.undo: list[Action] = []  # puts back what containers, arrays and generators held
 
-# %% ../../nbs/core/snapshot.ipynb #279d9041
-@patch
-def _walk(
-    self: Snapshot, value: Any, tensors: list[Tensor], undo: list[Action] | None, seen: set[int], depth: int = 6
-) -> None:
-    kind: Any = type(value)
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return
-    if kind in SCALARS or depth == 0 or id(value) in seen:
-        return
-    seen.add(id(value))
-    inside: Any = ()
-    if isinstance(value, (tuple, *_CONTAINERS)):
-        inside = value.values() if isinstance(value, dict) else value
-        if len(value) > 256 and not self.thorough:
-            if undo is not None and kind is list:
-                undo.append(partial(cast(list, value).__delitem__, slice(len(value), None)))
+    def _walk(
+        self, value: Any, tensors: list[Tensor], undo: list[Action] | None, seen: set[int], depth: int = 6
+    ) -> None:
+        kind: Any = type(value)
+        if isinstance(value, Tensor):
+            tensors.append(value)
             return
-        if undo is not None and kind in _CONTAINERS:
-            undo.append(partial(refill, value, copy.copy(value)))
-        if is_lookup_table(value):
+        if kind in SCALARS or depth == 0 or id(value) in seen:
             return
-    elif undo is not None and kind in _GENERATORS:
-        get_state, set_state = _GENERATORS[kind]
-        undo.append(partial(set_state, value, get_state(value)))
-    elif kind is np.ndarray:
-        if undo is not None and value.flags.writeable and value.size <= SMALL * (128 if self.thorough else 1):
-            undo.append(partial(np.copyto, value, value.copy()))
-    elif isinstance(value, nn.Module):  # one that is kept out of the model's books, in a list say
-        inside = [*value.parameters(), *value.buffers()]
-    elif _is_record(kind) and type(getattr(value, "__dict__", None)) is dict:
-        inside = [value.__dict__]
-    for item in inside:
-        if type(item) not in SCALARS:
-            self._walk(item, tensors, undo, seen, depth - 1)
+        seen.add(id(value))
+        inside: Any = ()
+        if isinstance(value, (tuple, *_CONTAINERS)):
+            inside = value.values() if isinstance(value, dict) else value
+            if len(value) > 256 and not self.thorough:
+                if undo is not None and kind is list:
+                    undo.append(partial(cast(list, value).__delitem__, slice(len(value), None)))
+                return
+            if undo is not None and kind in _CONTAINERS:
+                undo.append(partial(refill, value, copy.copy(value)))
+            if is_lookup_table(value):
+                return
+        elif undo is not None and kind in _GENERATORS:
+            get_state, set_state = _GENERATORS[kind]
+            undo.append(partial(set_state, value, get_state(value)))
+        elif kind is np.ndarray:
+            if undo is not None and value.flags.writeable and value.size <= SMALL * (128 if self.thorough else 1):
+                undo.append(partial(np.copyto, value, value.copy()))
+        elif isinstance(value, nn.Module):  # one that is kept out of the model's books, in a list say
+            inside = [*value.parameters(), *value.buffers()]
+        elif _is_record(kind) and type(getattr(value, "__dict__", None)) is dict:
+            inside = [value.__dict__]
+        for item in inside:
+            if type(item) not in SCALARS:
+                self._walk(item, tensors, undo, seen, depth - 1)
 
+    def tensors(self, slots: Iterable[tuple[dict, str]], undo: list[Action] | None = None) -> list[Tensor]:
+        "The tensors that hold state in `slots` now"
+        found: list[Tensor] = []
+        seen = set(self.owners)
+        for table, name in slots:
+            value = table[name] if name in table else None
+            if type(value) is Tensor:
+                found += [value]
+            elif value is not None:
+                self._walk(value, found, undo, seen)
+        state = []
+        for tensor in found:
+            if type(tensor) is not Tensor:
+                is_state = _is_state(tensor)
+            else:  # the same without a call, since every buffer comes by here in every batch
+                is_state = not tensor.requires_grad and tensor.layout is torch.strided
+            if is_state:
+                state += [tensor]
+        return state
 
-@patch
-def tensors(self: Snapshot, slots: Iterable[tuple[dict, str]], undo: list[Action] | None = None) -> list[Tensor]:
-    "The tensors that hold state in `slots` now"
-    found: list[Tensor] = []
-    seen = set(self.owners)
-    for table, name in slots:
-        value = table[name] if name in table else None
-        if type(value) is Tensor:
-            found += [value]
-        elif value is not None:
-            self._walk(value, found, undo, seen)
-    state = []
-    for tensor in found:
-        if type(tensor) is not Tensor:
-            is_state = _is_state(tensor)
-        else:  # the same without a call, since every buffer comes by here in every batch
-            is_state = not tensor.requires_grad and tensor.layout is torch.strided
-        if is_state:
-            state += [tensor]
-    return state
+    def capture(self) -> "Snapshot":
+        "Remember the present state"
+        self.attributes = list(map(dict.copy, self.namespaces))
+        self.undo = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
+        held = self.tensors(self.slots, self.undo)
+        every = [*self.written.values(), *held]
+        identities = list(map(id, every)), list(map(Tensor.size, every))
+        if identities != self.identities:
+            self.identities = identities
+            groups = defaultdict(list)
+            copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
+            self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
+            for tensor in copied.values():
+                groups[tensor.dtype, tensor.device].append(tensor)
+            self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
+        with torch.no_grad():
+            for originals, copies in self.groups:
+                torch._foreach_copy_(copies, originals)
+        return self
 
-# %% ../../nbs/core/snapshot.ipynb #4fd6d922
-@patch
-def capture(self: Snapshot) -> Snapshot:
-    "Remember the present state"
-    self.attributes = list(map(dict.copy, self.namespaces))
-    self.undo = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
-    held = self.tensors(self.slots, self.undo)
-    every = [*self.written.values(), *held]
-    identities = list(map(id, every)), list(map(Tensor.size, every))
-    if identities != self.identities:
-        self.identities = identities
-        groups = defaultdict(list)
-        copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
-        self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
-        for tensor in copied.values():
-            groups[tensor.dtype, tensor.device].append(tensor)
-        self.groups = [(group, [torch.empty_like(t) for t in group]) for group in groups.values()]
-    with torch.no_grad():
+    def restore(self, only: list[dict] | None = None) -> None:
+        "Go back to the last `capture`; of the attributes, with `only`, just those that had changed in that copy"
+        for space, before, after in zip(self.namespaces, self.attributes, only or self.namespaces, strict=True):
+            for name in (after.keys() | before.keys()) - _SKIPPED:
+                if name not in before:
+                    space.pop(name, None)
+                elif after.get(name, self) is not before[name]:
+                    space[name] = before[name]
+        for step in self.undo:
+            step()
+        self.restore_values()
+
+    @torch.no_grad()
+    def restore_values(self) -> None:
+        "The same for the numbers in the tensors alone"
         for originals, copies in self.groups:
-            torch._foreach_copy_(copies, originals)
-    return self
+            _overwrite(originals, copies)
 
-# %% ../../nbs/core/snapshot.ipynb #3540df94
-@patch
-def restore(self: Snapshot, only: list[dict] | None = None) -> None:
-    "Go back to the last `capture`; of the attributes, with `only`, just those that had changed in that copy"
-    for space, before, after in zip(self.namespaces, self.attributes, only or self.namespaces, strict=True):
-        for name in (after.keys() | before.keys()) - _SKIPPED:
-            if name not in before:
-                space.pop(name, None)
-            elif after.get(name, self) is not before[name]:
-                space[name] = before[name]
-    for step in self.undo:
-        step()
-    self.restore_values()
+    def has_changed(self) -> bool:
+        "Whether an attribute, a buffer or a copied tensor differs from the last `capture`"
+        for space, before in zip(self.namespaces, self.attributes, strict=True):
+            if any(space.get(name) is not before.get(name) for name in (space.keys() | before.keys()) - _SKIPPED):
+                return True
+        held = {id(tensor) for tensor in (*self.uncopied, *self.unchanged())}
+        return any(id(tensor) not in held for tensor in self.tensors(self.slots))
 
-
-@patch
-@torch.no_grad()
-def restore_values(self: Snapshot) -> None:
-    "The same for the numbers in the tensors alone"
-    for originals, copies in self.groups:
-        _overwrite(originals, copies)
-
-# %% ../../nbs/core/snapshot.ipynb #25be1832
-@patch
-def has_changed(self: Snapshot) -> bool:
-    "Whether an attribute, a buffer or a copied tensor differs from the last `capture`"
-    for space, before in zip(self.namespaces, self.attributes, strict=True):
-        if any(space.get(name) is not before.get(name) for name in (space.keys() | before.keys()) - _SKIPPED):
-            return True
-    held = {id(tensor) for tensor in (*self.uncopied, *self.unchanged())}
-    return any(id(tensor) not in held for tensor in self.tensors(self.slots))
-
-
-@patch
-def unchanged(self: Snapshot) -> list[Tensor]:
-    "The copied tensors that are as they were at the last `capture`"
-    pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
-    return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
+    def unchanged(self) -> list[Tensor]:
+        "The copied tensors that are as they were at the last `capture`"
+        pairs = (pair for originals, copies in self.groups for pair in zip(originals, copies, strict=True))
+        return [a for a, b in pairs if a.shape == b.shape and torch.allclose(a, b, 0, 0, equal_nan=True)]
 
 # %% ../../nbs/core/snapshot.ipynb #bc7372fd
 def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
@@ -320,33 +305,27 @@ class CopyOnWrite(Mode):
             if tensor not in self.copies and tensor in self.places:
                 self.copies[tensor] = self.places[tensor].to("cpu", copy=True)
 
-# %% ../../nbs/core/snapshot.ipynb #b56670ae
-@patch
-def add_copy(self: CopyOnWrite, tensor: Tensor, original: Tensor) -> None:
-    "Count a write to `tensor` as one to `original`"
-    storage = tensor.untyped_storage()
-    self.sharing[storage].append(original)
-    self.half_copies.append((tensor, storage, original))
+    def add_copy(self, tensor: Tensor, original: Tensor) -> None:
+        "Count a write to `tensor` as one to `original`"
+        storage = tensor.untyped_storage()
+        self.sharing[storage].append(original)
+        self.half_copies.append((tensor, storage, original))
 
+    def names_in(self, model: nn.Module) -> tuple[str, ...]:
+        "The names of the weights and buffers of `model` that were written, or given other memory"
+        self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
+        self.written.update(original for t, storage, original in self.half_copies if t.untyped_storage() is not storage)
+        return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
 
-@patch
-def names_in(self: CopyOnWrite, model: nn.Module) -> tuple[str, ...]:
-    "The names of the weights and buffers of `model` that were written, or given other memory"
-    self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
-    self.written.update(original for t, storage, original in self.half_copies if t.untyped_storage() is not storage)
-    return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
-
-
-@patch
-def put_back(self: CopyOnWrite) -> None:
-    "Give every tensor its memory and its values again"
-    for tensor, place in self.places.items():
-        if tensor.untyped_storage() is not place.untyped_storage():
-            tensor.data = place
-            self.written.add(tensor)
-    for tensor, values in self.copies.items():
-        if not torch.equal(self.places[tensor].cpu(), values):
-            self.places[tensor].copy_(values)
+    def put_back(self) -> None:
+        "Give every tensor its memory and its values again"
+        for tensor, place in self.places.items():
+            if tensor.untyped_storage() is not place.untyped_storage():
+                tensor.data = place
+                self.written.add(tensor)
+        for tensor, values in self.copies.items():
+            if not torch.equal(self.places[tensor].cpu(), values):
+                self.places[tensor].copy_(values)
 
 # %% ../../nbs/core/snapshot.ipynb #bf337b6e
 class Backup:

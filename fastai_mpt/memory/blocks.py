@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor
 
 # %% ../../nbs/memory/blocks.ipynb #8ce7e744
@@ -105,32 +104,30 @@ class TapeBlock:
         "What it has to compute again"
         return [saved for ref in self.saved if (saved := ref()) and saved.box is None]
 
-# %% ../../nbs/memory/blocks.ipynb #01e44ee8
-@patch
-def replay(self: TapeBlock, wanted: set[Value]) -> dict[Value, Tensor]:
-    "Compute the values `wanted` again"
-    known = {value: box.tensor for value in wanted if (box := value.box())}
-    needed = wanted - known.keys()
-    to_run = []
-    for call in reversed(self.calls):
-        if any(value in needed for _, value in (*call.made, *call.written)):
-            last_reads = {value for value in call.reads if value not in needed and value.box() is None}
-            needed |= last_reads
-            to_run.append((call, last_reads))
-    # Some kernels only keep what their backward needs while gradients are on.
-    with torch.enable_grad(), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
-        for call, last_reads in reversed(to_run):
-            given = {value: box.tensor if (box := value.box()) else known[value] for value in call.reads}
-            for old, _ in call.written:
-                if old not in last_reads:  # it will be read again, so the write goes to a copy
-                    given[old] = whole(given[old]).clone()
-            results = _run_again(call, given)
-            known.update((value, results[position]) for position, value in call.made if value in needed)
-            known.update((new, given[old]) for old, new in call.written if new in needed)
-            for value in last_reads:
-                del known[value]
-            del given, results
-    return known
+    def replay(self, wanted: set[Value]) -> dict[Value, Tensor]:
+        "Compute the values `wanted` again"
+        known = {value: box.tensor for value in wanted if (box := value.box())}
+        needed = wanted - known.keys()
+        to_run = []
+        for call in reversed(self.calls):
+            if any(value in needed for _, value in (*call.made, *call.written)):
+                last_reads = {value for value in call.reads if value not in needed and value.box() is None}
+                needed |= last_reads
+                to_run.append((call, last_reads))
+        # Some kernels only keep what their backward needs while gradients are on.
+        with torch.enable_grad(), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
+            for call, last_reads in reversed(to_run):
+                given = {value: box.tensor if (box := value.box()) else known[value] for value in call.reads}
+                for old, _ in call.written:
+                    if old not in last_reads:  # it will be read again, so the write goes to a copy
+                        given[old] = whole(given[old]).clone()
+                results = _run_again(call, given)
+                known.update((value, results[position]) for position, value in call.made if value in needed)
+                known.update((new, given[old]) for old, new in call.written if new in needed)
+                for value in last_reads:
+                    del known[value]
+                del given, results
+        return known
 
 # %% ../../nbs/memory/blocks.ipynb #cd6b9b0d
 def _with_tensors(argument: Any, given: dict[Value, Tensor]) -> Any:
@@ -191,33 +188,29 @@ class TapeBlocks(list[TapeBlock]):
                 return
             self.merge(index)
 
-# %% ../../nbs/memory/blocks.ipynb #3d82da14
-@patch
-def peak(self: TapeBlocks, without: int = -1) -> int:
-    "The most that the backward pass holds at once, if the cut before block `without` were gone"
-    held = highest = size = 0
-    for index, block in enumerate(self):
-        if index == without:
-            size += block.size
-        else:
-            held += block.held
-            size = block.size
-        highest = max(highest, held + size)
-    return highest
+    def peak(self, without: int = -1) -> int:
+        "The most that the backward pass holds at once, if the cut before block `without` were gone"
+        held = highest = size = 0
+        for index, block in enumerate(self):
+            if index == without:
+                size += block.size
+            else:
+                held += block.held
+                size = block.size
+            highest = max(highest, held + size)
+        return highest
 
-
-@patch
-def finish(self: TapeBlocks) -> None:
-    "Merge while that lowers the peak, and then wherever it leaves the peak as it is, so that less is held"
-    while len(self) > 1:
-        index = min(range(1, len(self)), key=self.peak)
-        if self.peak(without=index) >= self.peak():
-            break
-        self.merge(index)
-    peak = self.peak()
-    index = 1
-    while index < len(self):
-        if self.peak(without=index) <= peak:
+    def finish(self) -> None:
+        "Merge while that lowers the peak, and then wherever it leaves the peak as it is, so that less is held"
+        while len(self) > 1:
+            index = min(range(1, len(self)), key=self.peak)
+            if self.peak(without=index) >= self.peak():
+                break
             self.merge(index)
-        else:
-            index += 1
+        peak = self.peak()
+        index = 1
+        while index < len(self):
+            if self.peak(without=index) <= peak:
+                self.merge(index)
+            else:
+                index += 1

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch, patch_to
 from torch import nn
 from torch.overrides import _get_current_function_mode
 
@@ -85,7 +84,7 @@ class Recomputing:
         warn(f"to_mpt: no block is recomputed, since {obstacle}.")
         raise Again
 
-# %% ../../nbs/memory/ceiling.ipynb #1169c9ed
+# %% ../../nbs/memory/ceiling.ipynb #432bdfd6
 class Saving:
     "The batches of `learn` on the tape, and under the ceiling of `plan`"
 
@@ -124,61 +123,57 @@ class Saving:
         "What `forward` gives, with as few activations kept as the ceiling asks for"
         return self.logits.widening(partial(self._recorded, is_watched, model, forward), *args, **kwargs)
 
-# %% ../../nbs/memory/ceiling.ipynb #432bdfd6
-@patch_to(Saving)
-def _recorded(self: Saving, is_watched: bool, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    known, tape = self.known, self.tape
-    if known.obstacle or tape.taped or not (tape.is_on and torch.is_grad_enabled()) or is_transformed():
-        return forward(*args, **kwargs)
-    size = elements((args, kwargs))
-    fixed = self.fixed + 2 * storage_bytes((self.learn.xb, self.learn.yb))  # the step keeps a copy of the batch
-    is_new = size > known.seen[0] or is_watched
-    room = 0 if is_new or self.parts.is_running else max(0, self.ceiling - fixed - WORKING * known.seen[1])
-    taped = TapedPass(tape, room, cuts=not self.parts.is_running)
-    taped.sums = [] if is_watched else None
-    if self.ceiling > fixed and is_new and batch_size((args, kwargs)) > 1:
-        if has_batch_statistics(list(model.modules())):
-            known.no_parts = BATCH_STATISTICS
-        if not known.no_parts:
-            # The shadow's twins are twice the size of the tensors that are alive.
-            working = 2 * WORKING if is_watched and self.in_16_bits else WORKING
-            taped.foresee = partial(_stop_if_over, taped, self.ceiling - fixed, working)
-    try:
-        output = taped.run(forward, *args, **kwargs)
-    except RuntimeError as error:
-        if "saved tensor hooks" in str(error):
-            known.give_up("the model uses torch.func.grad")
-        raise
-    finally:
-        taped.foresee = None
-    if not replays_truly(taped):
-        known.give_up("the model changes a tensor in a way that torch cannot see, as an extension or NumPy can")
-    known.seen = max(known.seen, (size, taped.largest))
-    least = fixed + taped.peak + WORKING * taped.largest
-    peak = max(least, min(self.ceiling, least + taped.kept_bytes))
-    known.last = replace(known.last, blocks=taped.recomputed, peak=peak)
-    if 0 < self.ceiling < least and not known.has_warned:
-        known.has_warned = True
-        self._warn(least, fixed)
-    return output
+    def _recorded(self, is_watched: bool, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        known, tape = self.known, self.tape
+        if known.obstacle or tape.taped or not (tape.is_on and torch.is_grad_enabled()) or is_transformed():
+            return forward(*args, **kwargs)
+        size = elements((args, kwargs))
+        fixed = self.fixed + 2 * storage_bytes((self.learn.xb, self.learn.yb))  # the step keeps a copy of the batch
+        is_new = size > known.seen[0] or is_watched
+        room = 0 if is_new or self.parts.is_running else max(0, self.ceiling - fixed - WORKING * known.seen[1])
+        taped = TapedPass(tape, room, cuts=not self.parts.is_running)
+        taped.sums = [] if is_watched else None
+        if self.ceiling > fixed and is_new and batch_size((args, kwargs)) > 1:
+            if has_batch_statistics(list(model.modules())):
+                known.no_parts = BATCH_STATISTICS
+            if not known.no_parts:
+                # The shadow's twins are twice the size of the tensors that are alive.
+                working = 2 * WORKING if is_watched and self.in_16_bits else WORKING
+                taped.foresee = partial(_stop_if_over, taped, self.ceiling - fixed, working)
+        try:
+            output = taped.run(forward, *args, **kwargs)
+        except RuntimeError as error:
+            if "saved tensor hooks" in str(error):
+                known.give_up("the model uses torch.func.grad")
+            raise
+        finally:
+            taped.foresee = None
+        if not replays_truly(taped):
+            known.give_up("the model changes a tensor in a way that torch cannot see, as an extension or NumPy can")
+        known.seen = max(known.seen, (size, taped.largest))
+        least = fixed + taped.peak + WORKING * taped.largest
+        peak = max(least, min(self.ceiling, least + taped.kept_bytes))
+        known.last = replace(known.last, blocks=taped.recomputed, peak=peak)
+        if 0 < self.ceiling < least and not known.has_warned:
+            known.has_warned = True
+            self._warn(least, fixed)
+        return output
 
-# %% ../../nbs/memory/ceiling.ipynb #cd85d957
-@patch
-def _warn(self: Saving, least: int, fixed: int) -> None:
-    unrecorded = self.tape.unrecorded_bytes
-    if fixed >= self.ceiling:
-        cause = weights_advice(fixed)
-    elif unrecorded > (self.ceiling - fixed) / 2:
-        cause = f"Extensions, hand-written functions or cuDNN's RNNs make {format_bytes(unrecorded)} of that, "
-        cause += "which cannot be recomputed, so use a smaller batch."
-    else:
-        cause = f"The activations of one batch take {format_bytes(least - fixed)} of that, so use a smaller batch."
-        if self.known.no_parts:
-            cause += f" The batch stays whole, because in parts {self.known.no_parts}."
-    warn(
-        f"to_mpt: memory={format_bytes(self.ceiling)} cannot be met. The least is about {format_bytes(least)}, "
-        f"which is used. {cause}"
-    )
+    def _warn(self, least: int, fixed: int) -> None:
+        unrecorded = self.tape.unrecorded_bytes
+        if fixed >= self.ceiling:
+            cause = weights_advice(fixed)
+        elif unrecorded > (self.ceiling - fixed) / 2:
+            cause = f"Extensions, hand-written functions or cuDNN's RNNs make {format_bytes(unrecorded)} of that, "
+            cause += "which cannot be recomputed, so use a smaller batch."
+        else:
+            cause = f"The activations of one batch take {format_bytes(least - fixed)} of that, so use a smaller batch."
+            if self.known.no_parts:
+                cause += f" The batch stays whole, because in parts {self.known.no_parts}."
+        warn(
+            f"to_mpt: memory={format_bytes(self.ceiling)} cannot be met. The least is about {format_bytes(least)}, "
+            f"which is used. {cause}"
+        )
 
 # %% ../../nbs/memory/ceiling.ipynb #d221611c
 @contextmanager

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fastcore.basics import patch, patch_to
 from torch import Tensor
 from torch.utils import checkpoint
 
@@ -91,7 +90,7 @@ def _is_large(output: Tensor) -> bool:
     is_wide = output.ndim > 1 and output.numel() >= LARGE and output.shape[-1] >= 1024
     return output.dtype in HALF_TYPES and is_wide and output.requires_grad and output.is_contiguous()
 
-# %% ../../nbs/memory/logits.ipynb #c3595d2c
+# %% ../../nbs/memory/logits.ipynb #67430e3a
 class LeanLogits(Mode):
     "While entered, large calls of `F.cross_entropy` go chunk by chunk"
 
@@ -122,67 +121,57 @@ class LeanLogits(Mode):
                 return call_plainly(partial(self._cross_entropy, kwargs), logits, target)
         return func(*args, **kwargs)
 
-# %% ../../nbs/memory/logits.ipynb #a8aeeaf5
-@patch
-def _widened(self: LeanLogits, narrow: Tensor) -> Tensor:
-    wide, handle = call_plainly(_Widen.apply, narrow)
-    self.handles.append(plain(handle))
-    self.last = weakref.ref(narrow), wide, narrow._version + wide._version
-    return wide
+    def _widened(self, narrow: Tensor) -> Tensor:
+        wide, handle = call_plainly(_Widen.apply, narrow)
+        self.handles.append(plain(handle))
+        self.last = weakref.ref(narrow), wide, narrow._version + wide._version
+        return wide
 
+    def widening(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "A wrapper around the model that widens its large outputs, unless it has just done so itself"
 
-@patch_to(LeanLogits)
-def widening(self: LeanLogits, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    "A wrapper around the model that widens its large outputs, unless it has just done so itself"
+        def widened(output: Tensor) -> Tensor:
+            if last and last[0]() is output and output._version + last[1]._version == last[2]:
+                return last[1]
+            return self._widened(output) if _is_large(output) else output
 
-    def widened(output: Tensor) -> Tensor:
-        if last and last[0]() is output and output._version + last[1]._version == last[2]:
-            return last[1]
-        return self._widened(output) if _is_large(output) else output
+        output = forward(*args, **kwargs)
+        last = self.last
+        output = map_tensors(widened, output)
+        self.last = None
+        return output
 
-    output = forward(*args, **kwargs)
-    last = self.last
-    output = map_tensors(widened, output)
-    self.last = None
-    return output
+    def _handle(self, logits: Tensor) -> Tensor:
+        "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
 
-# %% ../../nbs/memory/logits.ipynb #550cd428
-@patch
-def _handle(self: LeanLogits, logits: Tensor) -> Tensor:
-    "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
+        def origin(node: Any) -> Any:
+            while node is not None and node.name().startswith(_VIEWS):
+                node = node.next_functions[0][0]
+            return node
 
-    def origin(node: Any) -> Any:
-        while node is not None and node.name().startswith(_VIEWS):
-            node = node.next_functions[0][0]
-        return node
+        for handle in self.handles:
+            if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
+                return handle.reshape(logits.shape) if logits.is_contiguous() else logits
+        return logits
 
-    for handle in self.handles:
-        if origin(logits.grad_fn) is origin(handle.grad_fn) and logits.numel() == handle.numel():
-            return handle.reshape(logits.shape) if logits.is_contiguous() else logits
-    return logits
+    def _is_direct(self) -> bool:
+        "Whether nobody waits for the gradient of the fp32 output"
+        return self.in_own_backward and not self.has_hooks
 
+    def _cross_entropy(self, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
+        def loss(rows: Tensor, labels: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
+                return F.cross_entropy(rows, labels, **dict[str, Any](options, reduction="none"))
 
-@patch
-def _is_direct(self: LeanLogits) -> bool:
-    "Whether nobody waits for the gradient of the fp32 output"
-    return self.in_own_backward and not self.has_hooks
-
-# %% ../../nbs/memory/logits.ipynb #7e1e6061
-@patch
-def _cross_entropy(self: LeanLogits, options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
-    def loss(rows: Tensor, labels: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():  # or this mode would take the chunk again
-            return F.cross_entropy(rows, labels, **dict[str, Any](options, reduction="none"))
-
-    # The tape copies the logits if a callback is about to edit them, which torch's own loss would not mind.
-    with torch.autograd.graph.saved_tensors_hooks(self.tape.pack, unpack):
-        losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
-    if options["reduction"] == "sum":
-        return losses.sum()
-    if options["reduction"] != "mean":
-        return losses
-    counted = target != options["ignore_index"]
-    if options["weight"] is None:
-        return losses.sum() / counted.sum()
-    classes = target.masked_fill(~counted, 0)  # an ignored target is no index
-    return losses.sum() / (options["weight"][classes] * counted).sum()
+        # The tape copies the logits if a callback is about to edit them, which torch's own loss would not mind.
+        with torch.autograd.graph.saved_tensors_hooks(self.tape.pack, unpack):
+            losses = _RowLosses.apply(self._handle(logits), logits, target, loss, self._is_direct)
+        if options["reduction"] == "sum":
+            return losses.sum()
+        if options["reduction"] != "mean":
+            return losses
+        counted = target != options["ignore_index"]
+        if options["weight"] is None:
+            return losses.sum() / counted.sum()
+        classes = target.masked_fill(~counted, 0)  # an ignored target is no index
+        return losses.sum() / (options["weight"][classes] * counted).sum()

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.device import is_out_of_memory
@@ -179,6 +178,41 @@ class Parts:
             raise Again
         return output
 
+    def tried(self, learn: Learner, plan: Plan, size: int, rows: int) -> tuple[Plan, str | None]:
+        "`plan` with parts of `size`, and what they would change in as many `rows`; raises `Unsuitable`"
+        if plan.source("part_size") == "asked":
+            return _split(plan, size, "asked"), None
+        modes = _modes(list(unwrap(learn.model).modules()))
+        if modes not in self.exact_in:
+            if effect := effect_of_parts(learn, max(4, rows)):
+                return _split(plan, size, "forced", effect), effect
+            self.exact_in.add(modes)
+            if learn.training and not effect_of_parts(learn, max(4, rows), is_eval=True):
+                self.exact_in.add((False,) * len(modes))
+        return _split(plan, size, "forced"), None
+
+    def halved(self, learn: Learner, plan: Plan, options: Options, error: Exception) -> Plan | None:
+        "`plan` with parts of half the size; or None, with the reason added to `error`"
+        modules = list(unwrap(learn.model).modules())
+        size = min(self.size_in(plan, modules) or math.inf, batch_size(learn.xb))
+        fewest = _fewest_rows(modules)
+        if size <= fewest:
+            return None
+        half = max(fewest, math.ceil(size / 2))
+        try:
+            smaller, effect = self.tried(learn, plan, half, rows=half)
+            if effect is None:
+                return smaller
+            advice = f"In parts it may, but {effect}.\nTo accept that: {smaller.pin(options)}"
+        except Unsuitable as reason:
+            advice = f"The model cannot run in parts, since {reason}. Use a smaller batch, with GradientAccumulation."
+        except Exception as failure:
+            if is_out_of_memory(failure):
+                return None
+            raise
+        add_advice(error, f"the batch does not fit. {advice}")
+        return None
+
 # %% ../../nbs/memory/parts.ipynb #2dc50b70
 def _split(plan: Plan, size: int, source: Source, effect: str | None = None) -> Plan:
     why = f"batches run in parts of {size}"
@@ -194,42 +228,3 @@ def in_named_parts(learn: Learner, plan: Plan, size: int) -> Plan:
     if effect:
         warn(f"to_mpt: with part_size={size}, {effect}.")
     return _split(plan, size, "asked", effect)
-
-
-@patch
-def tried(self: Parts, learn: Learner, plan: Plan, size: int, rows: int) -> tuple[Plan, str | None]:
-    "`plan` with parts of `size`, and what they would change in as many `rows`; raises `Unsuitable`"
-    if plan.source("part_size") == "asked":
-        return _split(plan, size, "asked"), None
-    modes = _modes(list(unwrap(learn.model).modules()))
-    if modes not in self.exact_in:
-        if effect := effect_of_parts(learn, max(4, rows)):
-            return _split(plan, size, "forced", effect), effect
-        self.exact_in.add(modes)
-        if learn.training and not effect_of_parts(learn, max(4, rows), is_eval=True):
-            self.exact_in.add((False,) * len(modes))
-    return _split(plan, size, "forced"), None
-
-# %% ../../nbs/memory/parts.ipynb #63b139af
-@patch
-def halved(self: Parts, learn: Learner, plan: Plan, options: Options, error: Exception) -> Plan | None:
-    "`plan` with parts of half the size; or None, with the reason added to `error`"
-    modules = list(unwrap(learn.model).modules())
-    size = min(self.size_in(plan, modules) or math.inf, batch_size(learn.xb))
-    fewest = _fewest_rows(modules)
-    if size <= fewest:
-        return None
-    half = max(fewest, math.ceil(size / 2))
-    try:
-        smaller, effect = self.tried(learn, plan, half, rows=half)
-        if effect is None:
-            return smaller
-        advice = f"In parts it may, but {effect}.\nTo accept that: {smaller.pin(options)}"
-    except Unsuitable as reason:
-        advice = f"The model cannot run in parts, since {reason}. Use a smaller batch, with GradientAccumulation."
-    except Exception as failure:
-        if is_out_of_memory(failure):
-            return None
-        raise
-    add_advice(error, f"the batch does not fit. {advice}")
-    return None

@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import (
@@ -128,31 +127,27 @@ class Tape(TorchDispatchMode):
                 self.unrecorded.update(set(made) - set(given))
             return result
 
-# %% ../../nbs/memory/tape.ipynb #d81382f3
-@patch
-@contextmanager
-def paused(self: Tape) -> Iterator[None]:
-    "For the backward pass and the step, after which nothing is read again"
-    try:
-        with _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext():
-            yield
-    finally:
-        self.values.clear()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        "For the backward pass and the step, after which nothing is read again"
+        try:
+            with _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext():
+                yield
+        finally:
+            self.values.clear()
 
-# %% ../../nbs/memory/tape.ipynb #0ac712f2
-@patch
-def pack(self: Tape, tensor: Tensor) -> Any:
-    "Keep `tensor` for the backward pass, as it is now"
-    with torch._C.DisableTorchFunction():
-        if not _is_plain(tensor):
-            return tensor.detach()
-        value = self.value(tensor)
-        if value.is_blank:  # it is filled only after autograd has saved it, as RReLU's noise is
-            return tensor.detach()
-        place = Place(value, form_of(tensor))
-        if self.taped and value.index >= self.taped.first:
-            return self.taped.save(place, tensor)
-        return Saved(place, value.boxed(tensor))
+    def pack(self, tensor: Tensor) -> Any:
+        "Keep `tensor` for the backward pass, as it is now"
+        with torch._C.DisableTorchFunction():
+            if not _is_plain(tensor):
+                return tensor.detach()
+            value = self.value(tensor)
+            if value.is_blank:  # it is filled only after autograd has saved it, as RReLU's noise is
+                return tensor.detach()
+            place = Place(value, form_of(tensor))
+            if self.taped and value.index >= self.taped.first:
+                return self.taped.save(place, tensor)
+            return Saved(place, value.boxed(tensor))
 
 # %% ../../nbs/memory/tape.ipynb #d4567d41
 def unpack(saved: Saved | Tensor) -> Tensor:
@@ -174,7 +169,7 @@ def unpack(saved: Saved | Tensor) -> Tensor:
             saved.block = None
         return saved.place.within(box.tensor).detach()
 
-# %% ../../nbs/memory/tape.ipynb #227510f6
+# %% ../../nbs/memory/tape.ipynb #23e7faae
 class TapedPass:
     "One forward pass on `tape`. With `cuts`, in as many blocks as need least memory"
 
@@ -209,81 +204,98 @@ class TapedPass:
         self.outputs = []
         return output
 
-# %% ../../nbs/memory/tape.ipynb #772c9d97
-@patch
-def _place(self: TapedPass, argument: Any, reads: list[Value]) -> Any:
-    "`argument` with a `Place` for each tensor, whose value goes on `reads`"
-    if isinstance(argument, Tensor):
-        value = self.tape.value(argument)
-        block = self.blocks[-1]
-        reads.append(value)
-        if value.index < block.start and value not in block.boxes:
-            block.boxes[value] = value.boxed(argument)
-            if value.index >= self.first:
-                block.held += value.nbytes
-        return Place(value, form_of(argument))
-    if not isinstance(argument, (list, tuple)):
-        return argument
-    return [item if type(item) in SCALARS else self._place(item, reads) for item in argument]
+    def _place(self, argument: Any, reads: list[Value]) -> Any:
+        "`argument` with a `Place` for each tensor, whose value goes on `reads`"
+        if isinstance(argument, Tensor):
+            value = self.tape.value(argument)
+            block = self.blocks[-1]
+            reads.append(value)
+            if value.index < block.start and value not in block.boxes:
+                block.boxes[value] = value.boxed(argument)
+                if value.index >= self.first:
+                    block.held += value.nbytes
+            return Place(value, form_of(argument))
+        if not isinstance(argument, (list, tuple)):
+            return argument
+        return [item if type(item) in SCALARS else self._place(item, reads) for item in argument]
 
+    def _new(self, memory: Any, is_blank: bool = False) -> Value:
+        value = self.tape.values[id(memory)] = Value(memory, self.count, is_blank)
+        self.largest = max(self.largest, value.nbytes)
+        if is_blank:
+            self.tape.unrecorded.add(memory)
+        elif self.tape.unrecorded:
+            self.tape.unrecorded.discard(memory)
+        return value
 
-@patch
-def _new(self: TapedPass, memory: Any, is_blank: bool = False) -> Value:
-    value = self.tape.values[id(memory)] = Value(memory, self.count, is_blank)
-    self.largest = max(self.largest, value.nbytes)
-    if is_blank:
-        self.tape.unrecorded.add(memory)
-    elif self.tape.unrecorded:
-        self.tape.unrecorded.discard(memory)
-    return value
-
-# %% ../../nbs/memory/tape.ipynb #b89974af
-@patch
-def record(self: TapedPass, op: Any, args: tuple, kwargs: dict, written: list[Tensor], kind: _Kind) -> Any:
-    "Run `op`, and note how to run it again"
-    tape, name = self.tape, op.__name__
-    given = tensors_in((*args, *kwargs.values()))
-    is_in_place = written and name.partition(".")[0].endswith("_")
-    is_outside = is_in_place and all(tape.value(t).index < self.first for t in written)  # a counter, say
-    if is_outside or not all(map(_is_plain, given)):
+    def record(self, op: Any, args: tuple, kwargs: dict, written: list[Tensor], kind: _Kind) -> Any:
+        "Run `op`, and note how to run it again"
+        tape, name = self.tape, op.__name__
+        given = tensors_in((*args, *kwargs.values()))
+        is_in_place = written and name.partition(".")[0].endswith("_")
+        is_outside = is_in_place and all(tape.value(t).index < self.first for t in written)  # a counter, say
+        if is_outside or not all(map(_is_plain, given)):
+            for tensor in written:
+                tape.overwrite(tensor)
+            return op(*args, **kwargs)
+        for tensor in given:
+            value = tape.value(tensor)
+            if value.is_blank and not (
+                name.startswith(_FILLING) and tensor is args[0] and tensor.nbytes == value.nbytes
+            ):
+                value.index = -1  # something unseen may have filled it, so it is kept
+                value.is_blank = False
+        if self.cuts and self.blocks[-1].size and not any(tape.value(t).index >= self.first for t in written):
+            self.blocks.append(TapeBlock(self.count))
+            self.blocks.thin()
+        if self.foresee:
+            self.foresee(_foreseen(op, args, kwargs))
+        reads: list[Value] = []
+        places = self._place(args, reads)
+        named = {key: self._place(value, reads) for key, value in kwargs.items()}
+        changes: list[tuple[Value, Value | None]] = []
         for tensor in written:
+            old = tape.value(tensor)
             tape.overwrite(tensor)
-        return op(*args, **kwargs)
-    for tensor in given:
-        value = tape.value(tensor)
-        if value.is_blank and not (name.startswith(_FILLING) and tensor is args[0] and tensor.nbytes == value.nbytes):
-            value.index = -1  # something unseen may have filled it, so it is kept
-            value.is_blank = False
-    if self.cuts and self.blocks[-1].size and not any(tape.value(t).index >= self.first for t in written):
-        self.blocks.append(TapeBlock(self.count))
-        self.blocks.thin()
-    if self.foresee:
-        self.foresee(_foreseen(op, args, kwargs))
-    reads: list[Value] = []
-    places = self._place(args, reads)
-    named = {key: self._place(value, reads) for key, value in kwargs.items()}
-    changes: list[tuple[Value, Value | None]] = []
-    for tensor in written:
-        old = tape.value(tensor)
-        tape.overwrite(tensor)
-        changes.append((old, self._new(tensor.untyped_storage()) if old.index >= self.first else None))
-    random = _random_state(args, kwargs, given) if kind.is_random else None
-    result = op(*args, **kwargs)
-    made = []
-    for position, tensor in enumerate(results_of(result)):
-        if isinstance(tensor, Tensor) and _is_plain(tensor):
-            memory = tensor.untyped_storage()
-            known = tape.values.get(id(memory))
-            is_new = known is None or known.memory() is not memory
-            if is_new and not any(memory is t.untyped_storage() for t in written):
-                made.append((position, self._new(memory, "empty" in name)))
-    if random:
-        (get_state, _), before = random
-        if torch.equal(before, get_state()):  # it has drawn nothing
-            random = None
-    self.blocks[-1].calls.append(Call(op, places, named, reads, made, changes, random))
-    self.count += 1
-    return result
+            changes.append((old, self._new(tensor.untyped_storage()) if old.index >= self.first else None))
+        random = _random_state(args, kwargs, given) if kind.is_random else None
+        result = op(*args, **kwargs)
+        made = []
+        for position, tensor in enumerate(results_of(result)):
+            if isinstance(tensor, Tensor) and _is_plain(tensor):
+                memory = tensor.untyped_storage()
+                known = tape.values.get(id(memory))
+                is_new = known is None or known.memory() is not memory
+                if is_new and not any(memory is t.untyped_storage() for t in written):
+                    made.append((position, self._new(memory, "empty" in name)))
+        if random:
+            (get_state, _), before = random
+            if torch.equal(before, get_state()):  # it has drawn nothing
+                random = None
+        self.blocks[-1].calls.append(Call(op, places, named, reads, made, changes, random))
+        self.count += 1
+        return result
+
+    def save(self, place: Place, tensor: Tensor) -> Saved:
+        "Note that autograd will want a value that this pass has made"
+        value = place.value
+        block = next(block for block in reversed(self.blocks) if block.start <= value.index)
+        new_bytes = 0 if value.is_saved else value.nbytes
+        value.is_saved = True
+        block.size += new_bytes
+        saved = Saved(place, value.boxed(tensor) if self.room else None, block)
+        block.saved.append(weakref.ref(saved))
+        if self.sums is not None and tensor.is_floating_point():
+            self.sums.append((weakref.ref(saved), _checksum(tensor)))
+        if self.room:
+            self.kept.append((new_bytes, saved))
+            self.kept_bytes += new_bytes
+            room = self.room - sum([block.held for block in self.blocks]) - self.tape.unrecorded_bytes
+            while self.kept and self.kept_bytes > room:
+                freed, earliest = self.kept.popleft()
+                self.kept_bytes -= freed
+                earliest.box = None
+        return saved
 
 # %% ../../nbs/memory/tape.ipynb #711414c0
 def _foreseen(op: Any, args: tuple, kwargs: dict) -> int:
@@ -299,29 +311,6 @@ def _foreseen(op: Any, args: tuple, kwargs: dict) -> int:
             size = storage_bytes(op(*tree_map(without_memory, args), **tree_map(without_memory, kwargs)))
             return size * (_RNN_RESERVE if "rnn" in op.__name__ else 1)
     return 0
-
-# %% ../../nbs/memory/tape.ipynb #d725f583
-@patch
-def save(self: TapedPass, place: Place, tensor: Tensor) -> Saved:
-    "Note that autograd will want a value that this pass has made"
-    value = place.value
-    block = next(block for block in reversed(self.blocks) if block.start <= value.index)
-    new_bytes = 0 if value.is_saved else value.nbytes
-    value.is_saved = True
-    block.size += new_bytes
-    saved = Saved(place, value.boxed(tensor) if self.room else None, block)
-    block.saved.append(weakref.ref(saved))
-    if self.sums is not None and tensor.is_floating_point():
-        self.sums.append((weakref.ref(saved), _checksum(tensor)))
-    if self.room:
-        self.kept.append((new_bytes, saved))
-        self.kept_bytes += new_bytes
-        room = self.room - sum([block.held for block in self.blocks]) - self.tape.unrecorded_bytes
-        while self.kept and self.kept_bytes > room:
-            freed, earliest = self.kept.popleft()
-            self.kept_bytes -= freed
-            earliest.box = None
-    return saved
 
 # %% ../../nbs/memory/tape.ipynb #0176dd41
 def _checksum(tensor: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
@@ -69,6 +68,30 @@ class HandWritten:
                 self.calls[key] = AlikeLayers([], module, map_tensors(Tensor.detach, plain(inputs)))
             self.calls[key].names.append(name)
 
+    def seeing_the_scale(self, device: torch.device) -> Iterator[str]:
+        "The layers whose backward does not give twice the gradient for twice the gradient, as one that clips"
+        kinds = {type(node): (layer, node) for layer, nodes in self.nodes.items() for node in nodes}
+        for name, node in kinds.values():
+            random, results = RandomState(device), []
+            with suppress(Exception), torch.no_grad():  # the real backward pass will raise it
+                for size in (2.0**-8, 2.0**6):
+                    blanks = [torch.empty(m.shape, dtype=m.dtype, device=device) for m in node._input_metadata]
+                    found = floats_in(node.apply(*(_made_up_gradient(blank) * size for blank in blanks)))
+                    results.append([gradient.float() / size for gradient in found])
+                    random.restore()
+                if _distance(*results) > 0.1:
+                    yield name
+
+    def watch_gradients(self) -> None:
+        "Have the next backward pass note where gradients stop being finite"
+        for node, layer in self.owners.items():
+            if not hasattr(node, "variable"):  # a weight's own node outlives the batch
+                node.register_hook(partial(_note_node, self.gave_nan, layer))
+
+    def first_to_give_nan(self) -> str | None:
+        "The layer that it found, if any"
+        return next((layer for layer, flag in self.gave_nan if flag), None)
+
 # %% ../../nbs/shadow/hand_written.ipynb #c31b5458
 def _made_up_gradient(output: Tensor, period: int = 8191) -> Tensor:
     "A gradient for `output` that is the same in every type and layout. A prime period lines up with no usual size"
@@ -120,22 +143,6 @@ def gradient_error(computation: Computation, module: nn.Module, inputs: tuple[tu
         return math.inf
     return max([0.0, *(error for error in map(_distance, planned, exact) if not math.isnan(error))])
 
-# %% ../../nbs/shadow/hand_written.ipynb #d09c2e75
-@patch
-def seeing_the_scale(self: HandWritten, device: torch.device) -> Iterator[str]:
-    "The layers whose backward does not give twice the gradient for twice the gradient, as one that clips"
-    kinds = {type(node): (layer, node) for layer, nodes in self.nodes.items() for node in nodes}
-    for name, node in kinds.values():
-        random, results = RandomState(device), []
-        with suppress(Exception), torch.no_grad():  # the real backward pass will raise it
-            for size in (2.0**-8, 2.0**6):
-                blanks = [torch.empty(m.shape, dtype=m.dtype, device=device) for m in node._input_metadata]
-                found = floats_in(node.apply(*(_made_up_gradient(blank) * size for blank in blanks)))
-                results.append([gradient.float() / size for gradient in found])
-                random.restore()
-            if _distance(*results) > 0.1:
-                yield name
-
 # %% ../../nbs/shadow/hand_written.ipynb #936242de
 def _are_finite(gradients: tuple) -> Tensor | None:
     sums = [stored_values(gradient).sum(dtype=torch.float32) for gradient in floats_in(gradients)]
@@ -145,17 +152,3 @@ def _are_finite(gradients: tuple) -> Tensor | None:
 def _note_node(notes: list, layer: str, made: tuple, given: tuple) -> None:
     if (before := _are_finite(given)) is not None and (after := _are_finite(made)) is not None:
         notes.append((layer, before & ~after.to(before.device)))
-
-
-@patch
-def watch_gradients(self: HandWritten) -> None:
-    "Have the next backward pass note where gradients stop being finite"
-    for node, layer in self.owners.items():
-        if not hasattr(node, "variable"):  # a weight's own node outlives the batch
-            node.register_hook(partial(_note_node, self.gave_nan, layer))
-
-
-@patch
-def first_to_give_nan(self: HandWritten) -> str | None:
-    "The layer that it found, if any"
-    return next((layer for layer, flag in self.gave_nan if flag), None)

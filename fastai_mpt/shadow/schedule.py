@@ -10,7 +10,6 @@ import math
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.device import Download
@@ -69,26 +68,24 @@ class Schedule:
         "Have the next batch of that kind watched"
         self.seen = {key: figures for key, figures in self.seen.items() if key[0] != training}
 
-# %% ../../nbs/shadow/schedule.ipynb #0fee6cfc
+    def predictions_are_stale(self, model: nn.Module, steps: int, is_final: bool) -> bool:
+        "Whether the next validation has to be watched; notes it if so"
+        has_doubled = steps - self.steps >= max(200, self.steps)
+        if not (has_doubled or is_final):
+            return False
+        sizes, before = _sizes(model), self.sizes
+        has_moved = before.shape != sizes.shape or bool(((sizes - before).abs() > 0.5 * before + 0.1).any())
+        if has_doubled or has_moved:
+            self.steps, self.sizes = steps, sizes
+        return has_doubled or has_moved
+
+# %% ../../nbs/shadow/schedule.ipynb #92313ff0
 @torch.no_grad()
 def _sizes(model: nn.Module) -> Tensor:
     "The root mean square of each weight"
     weights: list[Tensor] = [p for p in weights_of(model) if p.is_floating_point() and p.numel()]
     norms = torch.stack([norm.float().to(weights[0].device) for norm in torch._foreach_norm(weights)]).cpu()
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
-
-
-@patch
-def predictions_are_stale(self: Schedule, model: nn.Module, steps: int, is_final: bool) -> bool:
-    "Whether the next validation has to be watched; notes it if so"
-    has_doubled = steps - self.steps >= max(200, self.steps)
-    if not (has_doubled or is_final):
-        return False
-    sizes, before = _sizes(model), self.sizes
-    has_moved = before.shape != sizes.shape or bool(((sizes - before).abs() > 0.5 * before + 0.1).any())
-    if has_doubled or has_moved:
-        self.steps, self.sizes = steps, sizes
-    return has_doubled or has_moved
 
 # %% ../../nbs/shadow/schedule.ipynb #7aae52a5
 class Reaches:

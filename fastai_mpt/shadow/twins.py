@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -98,45 +97,39 @@ class Twins:
                 self.table[tensor] = self.table[base]
         return self.table.get(tensor)
 
-# %% ../../nbs/shadow/twins.ipynb #7bb63433
-@patch
-def argument(self: Twins, value: Any) -> Any:
-    "What the fp32 call gets in place of `value`"
-    if isinstance(value, torch.dtype) and value in HALF_TYPES:
-        return torch.float32
-    if not isinstance(value, Tensor):
-        return value
-    if (twin := self.get(value)) is not None:
-        return self.cut(twin)
-    value = self.cut(value)
-    # BatchNorm writes to its statistics without saying so, so a vector or a small tensor is a copy.
-    dtype = torch.float32 if value.dtype in HALF_TYPES else value.dtype
-    return value.detach().to(dtype, copy=value.ndim == 1 or value.numel() <= SMALL)
+    def argument(self, value: Any) -> Any:
+        "What the fp32 call gets in place of `value`"
+        if isinstance(value, torch.dtype) and value in HALF_TYPES:
+            return torch.float32
+        if not isinstance(value, Tensor):
+            return value
+        if (twin := self.get(value)) is not None:
+            return self.cut(twin)
+        value = self.cut(value)
+        # BatchNorm writes to its statistics without saying so, so a vector or a small tensor is a copy.
+        dtype = torch.float32 if value.dtype in HALF_TYPES else value.dtype
+        return value.detach().to(dtype, copy=value.ndim == 1 or value.numel() <= SMALL)
 
+    def pair(self, made: list[Tensor], exact: list[Tensor], given: list[Tensor]) -> None:
+        "Make `exact` the twins of `made`. No twin shares memory with a real tensor, since both get written"
+        real_memory = set(storages_in(given))
+        for real, twin in zip(made, exact, strict=False):
+            if _is_plain_float(real) and self.cut(real).shape == twin.shape and twin.is_floating_point():
+                is_shared = twin.untyped_storage() in real_memory
+                if not is_shared or real.dtype in HALF_TYPES:
+                    self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
 
-@patch
-def pair(self: Twins, made: list[Tensor], exact: list[Tensor], given: list[Tensor]) -> None:
-    "Make `exact` the twins of `made`. No twin shares memory with a real tensor, since both get written"
-    real_memory = set(storages_in(given))
-    for real, twin in zip(made, exact, strict=False):
-        if _is_plain_float(real) and self.cut(real).shape == twin.shape and twin.is_floating_point():
-            is_shared = twin.untyped_storage() in real_memory
-            if not is_shared or real.dtype in HALF_TYPES:
-                self.table[real] = twin.to(torch.promote_types(twin.dtype, torch.float32), copy=is_shared)
+    def corrected(self, output: Any) -> Any:
+        "`output` with the values of its twins, and its own gradients"
 
+        def correct(tensor: Tensor) -> Tensor:
+            with torch._C.DisableTorchFunction():
+                if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
+                    return tensor
+                difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
+            return tensor + difference
 
-@patch
-def corrected(self: Twins, output: Any) -> Any:
-    "`output` with the values of its twins, and its own gradients"
-
-    def correct(tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
-                return tensor
-            difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
-        return tensor + difference
-
-    return map_tensors(correct, output)
+        return map_tensors(correct, output)
 
 # %% ../../nbs/shadow/twins.ipynb #1767b819
 class Shadow(Mode):
@@ -193,6 +186,70 @@ class Shadow(Mode):
                     self._follow(function, args, kwargs, given, made, written, has_drawn)
         return result
 
+    def _has_room(self, given: list[Tensor], made: list[Tensor]) -> bool:
+        "Whether a call that makes `made` of `given` is followed; notes on how many samples"
+        if not self.is_frugal:
+            return True
+        count = sum(tensor.numel() for tensor in made)
+        self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
+        if made and given and _are_logits(made[0], given[0]):
+            self.too_many = min(self.too_many, count)
+        if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
+            return False
+        is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
+        self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
+        return True
+
+    def _exact(
+        self, function: Callable, args: tuple, kwargs: dict, made: list, written: list, has_drawn: bool
+    ) -> list[Tensor] | None:
+        name, twins = getattr(function, "__name__", ""), self.twins
+        if "empty" in name:
+            return [torch.zeros_like(twins.cut(tensor), dtype=torch.float32) for tensor in made]
+        if any(twins.get(tensor) is None for tensor in written):  # the repeated write would go to the real tensor
+            return None
+        if has_drawn and name in _DROPOUTS and (share := kwargs.get("p", 1)) < 1:
+            return [twins.argument(args[0]) * (twins.cut(made[0]) != 0) / (1 - share)]
+        if has_drawn or not _may_repeat(function, kwargs) or (made and not _is_plain_float(made[0])):
+            return None
+        if twins.batch and "batch_norm" in name and kwargs.get("training"):  # its statistics need every sample
+            return None
+        return self._in_fp32(_WIDENED.get(function, function), args, kwargs)
+
+    def _in_fp32(self, function: Callable, args: tuple, kwargs: dict) -> list[Tensor] | None:
+        uses_cudnn = torch.backends.cudnn.enabled
+        try:
+            torch._C._set_cudnn_enabled(False)  # it would set up each fp32 shape, for this one call
+            with torch.no_grad(), torch._C._DisableAutocast():
+                args, kwargs = tree_map(self.twins.argument, (args, kwargs))
+                return tensors_in(function(*args, **kwargs))
+        except Exception:  # it needs gradients, has no fp32 form, or does not fit
+            return None
+        finally:
+            torch._C._set_cudnn_enabled(uses_cudnn)
+
+    def _follow(
+        self, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
+    ) -> None:
+        if not self._has_room(given, made):
+            self.is_partial = True
+            return
+        twins = self.twins
+        exact = self._exact(function, args, kwargs, made, written, has_drawn)
+        if exact is not None and twins.batch and not twins.are_short_forms(exact, made):
+            exact = None
+        is_lost = exact is None
+        if exact is None:
+            self.is_partial = True
+            for tensor in written:
+                twins.table.pop(tensor, None)
+            exact = [twins.cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
+        elif twins.batch:
+            for tensor in written:
+                twins.table[tensor] = twins.cut(twins.table[tensor])  # its other samples were not followed
+        twins.pair(made, exact, given)
+        self.on_call(getattr(function, "__name__", ""), given, made + written, is_lost)
+
 # %% ../../nbs/shadow/twins.ipynb #96ccfa09
 class _BelowPython(TorchDispatchMode):
     follow: Callable | None = None
@@ -210,78 +267,6 @@ class _BelowPython(TorchDispatchMode):
         if _get_current_dispatch_mode() is not self:  # Ctrl-C came while it was paused
             _push_mode(self)
         super().__exit__(*error)
-
-# %% ../../nbs/shadow/twins.ipynb #7f909c9e
-@patch
-def _has_room(self: Shadow, given: list[Tensor], made: list[Tensor]) -> bool:
-    "Whether a call that makes `made` of `given` is followed; notes on how many samples"
-    if not self.is_frugal:
-        return True
-    count = sum(tensor.numel() for tensor in made)
-    self.input_size = self.input_size or sum(tensor.numel() for tensor in given[:1])
-    if made and given and _are_logits(made[0], given[0]):
-        self.too_many = min(self.too_many, count)
-    if max([count, *(tensor.numel() for tensor in given if tensor.dtype in HALF_TYPES)]) >= self.too_many:
-        return False
-    is_vast = made and made[0].ndim >= 4 and count > max(2**20, 16 * self.input_size)
-    self.twins.batch = self.twins.batch_to_cut(given, made[0] if is_vast else None)
-    return True
-
-# %% ../../nbs/shadow/twins.ipynb #7f2f2c46
-@patch
-def _exact(
-    self: Shadow, function: Callable, args: tuple, kwargs: dict, made: list, written: list, has_drawn: bool
-) -> list[Tensor] | None:
-    name, twins = getattr(function, "__name__", ""), self.twins
-    if "empty" in name:
-        return [torch.zeros_like(twins.cut(tensor), dtype=torch.float32) for tensor in made]
-    if any(twins.get(tensor) is None for tensor in written):  # the repeated write would go to the real tensor
-        return None
-    if has_drawn and name in _DROPOUTS and (share := kwargs.get("p", 1)) < 1:
-        return [twins.argument(args[0]) * (twins.cut(made[0]) != 0) / (1 - share)]
-    if has_drawn or not _may_repeat(function, kwargs) or (made and not _is_plain_float(made[0])):
-        return None
-    if twins.batch and "batch_norm" in name and kwargs.get("training"):  # its statistics need every sample
-        return None
-    return self._in_fp32(_WIDENED.get(function, function), args, kwargs)
-
-
-@patch
-def _in_fp32(self: Shadow, function: Callable, args: tuple, kwargs: dict) -> list[Tensor] | None:
-    uses_cudnn = torch.backends.cudnn.enabled
-    try:
-        torch._C._set_cudnn_enabled(False)  # it would set up each fp32 shape, for this one call
-        with torch.no_grad(), torch._C._DisableAutocast():
-            args, kwargs = tree_map(self.twins.argument, (args, kwargs))
-            return tensors_in(function(*args, **kwargs))
-    except Exception:  # it needs gradients, has no fp32 form, or does not fit
-        return None
-    finally:
-        torch._C._set_cudnn_enabled(uses_cudnn)
-
-# %% ../../nbs/shadow/twins.ipynb #0c17f8df
-@patch
-def _follow(
-    self: Shadow, function: Callable, args: tuple, kwargs: dict, given: list, made: list, written: list, has_drawn: bool
-) -> None:
-    if not self._has_room(given, made):
-        self.is_partial = True
-        return
-    twins = self.twins
-    exact = self._exact(function, args, kwargs, made, written, has_drawn)
-    if exact is not None and twins.batch and not twins.are_short_forms(exact, made):
-        exact = None
-    is_lost = exact is None
-    if exact is None:
-        self.is_partial = True
-        for tensor in written:
-            twins.table.pop(tensor, None)
-        exact = [twins.cut(t).detach().to(torch.float32, copy=True) if _is_plain_float(t) else t for t in made]
-    elif twins.batch:
-        for tensor in written:
-            twins.table[tensor] = twins.cut(twins.table[tensor])  # its other samples were not followed
-    twins.pair(made, exact, given)
-    self.on_call(getattr(function, "__name__", ""), given, made + written, is_lost)
 
 # %% ../../nbs/shadow/twins.ipynb #e4b001b6
 def saving_aliases() -> torch.autograd.graph.saved_tensors_hooks:

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from fastcore.basics import patch, patch_to
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -150,7 +149,7 @@ def find_leaps(crossings: list[Crossing]) -> dict[str, float]:
             running.append(_OpenLayer(crossing.layer, crossing.of_spread, crossing.of_spread, crossing.of_size))
     return running[0].leaps
 
-# %% ../../nbs/shadow/watch.ipynb #3d744fbf
+# %% ../../nbs/shadow/watch.ipynb #6cd35617
 class Watch:
     "One forward pass under `computation`, with the shadow"
 
@@ -188,124 +187,108 @@ class Watch:
             stack.enter_context(self.writes)
             return self._layer("", computation.model, call)
 
-# %% ../../nbs/shadow/watch.ipynb #332f93e0
-@patch_to(Watch)
-def _layer(self: Watch, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    if is_transformed():
-        return forward(*args, **kwargs)
-    self._note_values(name, True, (args, kwargs))
-    self.running.append(name)
-    try:
-        output = forward(*args, **kwargs)
-        self._note_values(name, False, output)
-    finally:
-        self.running.pop()
-    with torch._C.DisableTorchFunction(), aside():
-        self.hand_written.note_inputs(name, module, (args, kwargs))
-        result = next(iter(floats_in(output)), None)
-        if has_matrix(module) and result is not None and result.ndim:
-            axis = -len(module.kernel_size) - 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
-            axis = max(axis, -result.ndim)  # a subclass may pool its output
-            weights = sum(p.numel() for p in module.parameters(recurse=False))
-            self.found.widths[name] = width = result.size(axis) if not result.is_nested else 1
-            self.found.work[name] = self.found.work.pop(name, 0) + weights * result.numel() // max(1, width)
-    return output
+    def _layer(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if is_transformed():
+            return forward(*args, **kwargs)
+        self._note_values(name, True, (args, kwargs))
+        self.running.append(name)
+        try:
+            output = forward(*args, **kwargs)
+            self._note_values(name, False, output)
+        finally:
+            self.running.pop()
+        with torch._C.DisableTorchFunction(), aside():
+            self.hand_written.note_inputs(name, module, (args, kwargs))
+            result = next(iter(floats_in(output)), None)
+            if has_matrix(module) and result is not None and result.ndim:
+                axis = -len(module.kernel_size) - 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
+                axis = max(axis, -result.ndim)  # a subclass may pool its output
+                weights = sum(p.numel() for p in module.parameters(recurse=False))
+                self.found.widths[name] = width = result.size(axis) if not result.is_nested else 1
+                self.found.work[name] = self.found.work.pop(name, 0) + weights * result.numel() // max(1, width)
+        return output
 
+    def _note_values(self, name: str, is_entering: bool, value: Any) -> None:
+        with torch._C.DisableTorchFunction(), aside(), self.shadow.below.paused(), torch._C._DisableAutocast():
+            self.hand_written.claim(self.running[-1], tensors_in(value))
+            places = self._places(floats_in(value)[: 4 if name else None], 128 if name else 2**12)
+            self.events.append((name, is_entering, places))
+            if self.shadow.too_many == math.inf:
+                self.compared += 1
 
-@patch
-def _note_values(self: Watch, name: str, is_entering: bool, value: Any) -> None:
-    with torch._C.DisableTorchFunction(), aside(), self.shadow.below.paused(), torch._C._DisableAutocast():
-        self.hand_written.claim(self.running[-1], tensors_in(value))
-        places = self._places(floats_in(value)[: 4 if name else None], 128 if name else 2**12)
-        self.events.append((name, is_entering, places))
-        if self.shadow.too_many == math.inf:
-            self.compared += 1
+    def _places(self, tensors: list[Tensor], count: int) -> list[slice]:
+        "Where the `Figures` of those of `tensors` are that can have any"
+        tensors = [t for t in tensors if is_dense(t) and t.numel() and t.device == self.computation.device]
+        for tensor in tensors:
+            if self.places.get(tensor, (0, 0))[1] < count:
+                self.places[tensor] = self._add(measure(tensor, self.shadow.twins.get(tensor), count)), count
+        return [self.places[tensor][0] for tensor in tensors]
 
+    def _add(self, numbers: list[Tensor]) -> slice:
+        self.numbers += numbers
+        return slice(len(self.numbers) - len(numbers), len(self.numbers))
 
-@patch
-def _places(self: Watch, tensors: list[Tensor], count: int) -> list[slice]:
-    "Where the `Figures` of those of `tensors` are that can have any"
-    tensors = [t for t in tensors if is_dense(t) and t.numel() and t.device == self.computation.device]
-    for tensor in tensors:
-        if self.places.get(tensor, (0, 0))[1] < count:
-            self.places[tensor] = self._add(measure(tensor, self.shadow.twins.get(tensor), count)), count
-    return [self.places[tensor][0] for tensor in tensors]
+    def _note_call(self, function: str, given: list[Tensor], made: list[Tensor], is_lost: bool) -> None:
+        if function in ("scaled_dot_product_attention", "multi_head_attention_forward") and len(given) > 1:
+            keys = given[1].size(-2 if function.startswith("scaled") else 0)
+            self.found.attention_keys = max(self.found.attention_keys, keys if isinstance(keys, int) else 0)
+        self.has_rounded = True
+        if is_lost:
+            with torch._C._DisableAutocast():
+                self.lost += self._places([t for t in given[:1] if self.shadow.twins.get(t) is not None], 128)
+        sources = [self.ends[tensor] for tensor in given if tensor in self.ends]
+        for tensor in made:
+            self.places.pop(tensor, None)
+            twin = self.shadow.twins.get(tensor) if tensor.dtype == torch.float16 else None
+            if twin is not None and twin.numel() and twin.device == self.computation.device:
+                self.ends[tensor] = place = self._add([twin.detach().amin(), twin.detach().amax()])
+                self.calls.append((self.running[-1], place, sources))
 
+    def _overflows(self, values: list[float]) -> list[str]:
+        "The layers in which a twin was finite, and too large for fp16"
 
-@patch
-def _add(self: Watch, numbers: list[Tensor]) -> slice:
-    self.numbers += numbers
-    return slice(len(self.numbers) - len(numbers), len(self.numbers))
+        def largest(place: slice) -> float:
+            lowest, highest = values[place]
+            return max(-lowest, highest)
 
-# %% ../../nbs/shadow/watch.ipynb #895bb8ea
-@patch
-def _note_call(self: Watch, function: str, given: list[Tensor], made: list[Tensor], is_lost: bool) -> None:
-    if function in ("scaled_dot_product_attention", "multi_head_attention_forward") and len(given) > 1:
-        keys = given[1].size(-2 if function.startswith("scaled") else 0)
-        self.found.attention_keys = max(self.found.attention_keys, keys if isinstance(keys, int) else 0)
-    self.has_rounded = True
-    if is_lost:
-        with torch._C._DisableAutocast():
-            self.lost += self._places([t for t in given[:1] if self.shadow.twins.get(t) is not None], 128)
-    sources = [self.ends[tensor] for tensor in given if tensor in self.ends]
-    for tensor in made:
-        self.places.pop(tensor, None)
-        twin = self.shadow.twins.get(tensor) if tensor.dtype == torch.float16 else None
-        if twin is not None and twin.numel() and twin.device == self.computation.device:
-            self.ends[tensor] = place = self._add([twin.detach().amin(), twin.detach().amax()])
-            self.calls.append((self.running[-1], place, sources))
+        layers = []
+        for name, place, sources in self.calls:
+            if _FP16_LIMIT < largest(place) < math.inf:
+                # A layer that only passes such values on will do so in fp32, once the one before it does.
+                was_given_such = any(largest(source) > _FP16_LIMIT for source in sources)
+                if has_matrix(self.layers[name]) or not was_given_such:
+                    layers.append(name)
+        return list(dict.fromkeys(layers))
 
-# %% ../../nbs/shadow/watch.ipynb #655951b7
+    def _output_error(self, by_event: list[list[Figures]], lost: list[Figures]) -> float | None:
+        counted = [figures for figures in by_event[-1] if figures.twin_highest is not None]
+        if not counted or self.compared < len(by_event):
+            earlier = [each for event in by_event[: self.compared] for each in event if each.twin_highest is not None]
+            counted += earlier[-1:]
+        return max((figures.errors()[0] for figures in counted + lost), default=None)
+
+    def findings(self) -> Findings:
+        "Read the figures, which waits for the device"
+        values = torch.stack(self.numbers).tolist() if self.numbers else []
+        by_event = [[Figures(*values[place]) for place in places] for *_, places in self.events]
+        found, outputs = self.found, by_event[-1]
+        found.error = self._output_error(by_event, [Figures(*values[place]) for place in self.lost])
+        found.has_nan = any(output.has_nan for output in outputs)
+        found.is_finite = not found.has_nan and all(output.lowest > -math.inf for output in outputs)
+        found.is_partial = self.shadow.is_partial
+        found.is_unknown = found.error is None and self.has_rounded and bool(outputs)
+        found.written = self.writes.names_in(self.computation.model)
+        crossings = [_crossing(*event[:2], figures) for event, figures in zip(self.events, by_event, strict=True)]
+        found.leaps = find_leaps(crossings)
+        found.first_bad = next((c.layer for c in crossings if not (c.is_entering or c.is_finite)), None)
+        found.overflows = self._overflows(values)
+        return found
+
+# %% ../../nbs/shadow/watch.ipynb #3aab9556
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
-
-@patch
-def _overflows(self: Watch, values: list[float]) -> list[str]:
-    "The layers in which a twin was finite, and too large for fp16"
-
-    def largest(place: slice) -> float:
-        lowest, highest = values[place]
-        return max(-lowest, highest)
-
-    layers = []
-    for name, place, sources in self.calls:
-        if _FP16_LIMIT < largest(place) < math.inf:
-            # A layer that only passes such values on will do so in fp32, once the one before it does.
-            was_given_such = any(largest(source) > _FP16_LIMIT for source in sources)
-            if has_matrix(self.layers[name]) or not was_given_such:
-                layers.append(name)
-    return list(dict.fromkeys(layers))
-
-# %% ../../nbs/shadow/watch.ipynb #88832153
-@patch
-def _output_error(self: Watch, by_event: list[list[Figures]], lost: list[Figures]) -> float | None:
-    counted = [figures for figures in by_event[-1] if figures.twin_highest is not None]
-    if not counted or self.compared < len(by_event):
-        earlier = [each for event in by_event[: self.compared] for each in event if each.twin_highest is not None]
-        counted += earlier[-1:]
-    return max((figures.errors()[0] for figures in counted + lost), default=None)
-
-
+# %% ../../nbs/shadow/watch.ipynb #b58f1c8a
 def _crossing(layer: str, is_entering: bool, figures: list[Figures]) -> Crossing:
     errors = [(0.0, 0.0), *(each.errors() for each in figures)]
     of_spread, of_size = map(max, zip(*errors, strict=True))
     return Crossing(layer, is_entering, of_spread, of_size, not any(each.has_nan for each in figures))
-
-# %% ../../nbs/shadow/watch.ipynb #5e0cc5fb
-@patch
-def findings(self: Watch) -> Findings:
-    "Read the figures, which waits for the device"
-    values = torch.stack(self.numbers).tolist() if self.numbers else []
-    by_event = [[Figures(*values[place]) for place in places] for *_, places in self.events]
-    found, outputs = self.found, by_event[-1]
-    found.error = self._output_error(by_event, [Figures(*values[place]) for place in self.lost])
-    found.has_nan = any(output.has_nan for output in outputs)
-    found.is_finite = not found.has_nan and all(output.lowest > -math.inf for output in outputs)
-    found.is_partial = self.shadow.is_partial
-    found.is_unknown = found.error is None and self.has_rounded and bool(outputs)
-    found.written = self.writes.names_in(self.computation.model)
-    crossings = [_crossing(*event[:2], figures) for event, figures in zip(self.events, by_event, strict=True)]
-    found.leaps = find_leaps(crossings)
-    found.first_bad = next((c.layer for c in crossings if not (c.is_entering or c.is_finite)), None)
-    found.overflows = self._overflows(values)
-    return found

@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastcore.basics import patch
 from PIL import Image, ImageFile
 
 # %% ../../nbs/speed/cache.ipynb #6627f945
@@ -160,45 +159,39 @@ class Visit:
             if not is_kept:
                 self.counts[TURNED_AWAY] += _HEAD.size + len(label) + len(data)
 
-# %% ../../nbs/speed/cache.ipynb #b7a3b2ef
-@patch
-def _put_here(self: Visit, name: Hashable, label: bytes, data: bytes) -> bool:
-    cache = self.cache
-    size = _HEAD.size + len(label) + len(data)
-    with cache.lock:
-        self.is_full = self.is_full or not cache.shrink(self.limit - size, self.fit)
-        if self.is_full:
-            return False
-        last = self.segments[-1] if self.segments and self.segments[-1] in cache.segments else None
-        if last is None or (start := last.append(self.fit, label, data)) is None:
-            self.segments.append(last := Segment(max(size, min(SEGMENT, self.limit))))
-            cache.segments.append(last)
-            start = last.append(self.fit, label, data)
-        cache.places[name] = last, start  # type: ignore[assignment]
-    return True
+    def _put_here(self, name: Hashable, label: bytes, data: bytes) -> bool:
+        cache = self.cache
+        size = _HEAD.size + len(label) + len(data)
+        with cache.lock:
+            self.is_full = self.is_full or not cache.shrink(self.limit - size, self.fit)
+            if self.is_full:
+                return False
+            last = self.segments[-1] if self.segments and self.segments[-1] in cache.segments else None
+            if last is None or (start := last.append(self.fit, label, data)) is None:
+                self.segments.append(last := Segment(max(size, min(SEGMENT, self.limit))))
+                cache.segments.append(last)
+                start = last.append(self.fit, label, data)
+            cache.places[name] = last, start  # type: ignore[assignment]
+        return True
 
-# %% ../../nbs/speed/cache.ipynb #0b7f6f0d
-@patch
-def _put_in_inbox(self: Visit, label: bytes, data: bytes) -> bool:
-    if (worker := torch.utils.data.get_worker_info()) and worker.id < len(self.inboxes):
-        claim, segments = self.inboxes[worker.id]
-        if self.segments is segments or claim.acquire(block=False):  # for good: another loader may have this id too
-            self.segments = segments
-            return any(segment.append(self.fit, label, data) is not None for segment in segments)
-    return False
+    def _put_in_inbox(self, label: bytes, data: bytes) -> bool:
+        if (worker := torch.utils.data.get_worker_info()) and worker.id < len(self.inboxes):
+            claim, segments = self.inboxes[worker.id]
+            if self.segments is segments or claim.acquire(block=False):  # for good: another loader may have this id too
+                self.segments = segments
+                return any(segment.append(self.fit, label, data) is not None for segment in segments)
+        return False
 
-# %% ../../nbs/speed/cache.ipynb #c40eae9f
-@patch
-def close(self: Visit, keeps: bool = True) -> None:
-    "Adopt what the workers wrote, or drop all that this visit added"
-    with suppress(OSError, MemoryError):
-        for segment in (segment for _, segments in self.inboxes for segment in segments if keeps and segment.used):
-            self.cache.adopt(segment)
-        if keeps:  # so that the next workers have room
-            self.cache.shrink(self.limit - int(self.counts[TURNED_AWAY]), self.fit)
-        else:
-            self.cache.shrink(0, None, among=self.segments)
-    self.inboxes, self.segments, self.counts[KEEPS] = [], [], False
+    def close(self, keeps: bool = True) -> None:
+        "Adopt what the workers wrote, or drop all that this visit added"
+        with suppress(OSError, MemoryError):
+            for segment in (segment for _, segments in self.inboxes for segment in segments if keeps and segment.used):
+                self.cache.adopt(segment)
+            if keeps:  # so that the next workers have room
+                self.cache.shrink(self.limit - int(self.counts[TURNED_AWAY]), self.fit)
+            else:
+                self.cache.shrink(0, None, among=self.segments)
+        self.inboxes, self.segments, self.counts[KEEPS] = [], [], False
 
 # %% ../../nbs/speed/cache.ipynb #de345165
 VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)  # of this thread; forked workers inherit it

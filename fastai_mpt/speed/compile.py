@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch, patch_to
 from torch import nn
 
 from fastai_mpt.core.layers import WrappedForward, Wrappers
@@ -69,43 +68,39 @@ class Compiler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"function": None, "forwards": {}}
 
-# %% ../../nbs/speed/compile.ipynb #94a9bc5a
+    def reuse_wrappers(self, wrappers: Wrappers, layers: list[nn.Module]) -> None:
+        "Give `wrappers` those of the last epoch, for the `layers` in which nothing has changed"
+        for layer, known in self.forwards.items():
+            if _recipe(known) == _recipe(wrappers.forwards.get(layer)):
+                wrappers.forwards[layer] = known
+        self.forwards = {layer: wrappers.forwards[layer] for layer in layers if layer in wrappers.forwards}
+
+    def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "What `forward` gives, from compiled code if this batch is one that it serves"
+        if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
+            return forward(*args, **kwargs)
+        if self.function is None:
+            # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
+            code = _call_forward.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
+            self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
+        if self.is_new and self.verbose:
+            say("to_mpt: compiling the model, which can take a minute or two.")
+        start = time.perf_counter()
+        try:
+            return self.function(forward, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self.failure = first_line(getattr(error, "inner_exception", error))
+            warn(f"torch.compile failed, so the model runs without it: {self.failure}\nTo stop trying: compile=False")
+            return forward(*args, **kwargs)
+        finally:
+            if self.is_new:
+                self.seconds += time.perf_counter() - start
+                self.is_new = False
+
+# %% ../../nbs/speed/compile.ipynb #2476bb37
 def _recipe(forward: Any) -> list:
     "The functions that `forward` is made of, with their arguments"
     if not isinstance(forward, WrappedForward):
         return []
     *arguments, inner = forward.args
     return [forward.func, *arguments, forward.replaced, *_recipe(inner)]
-
-
-@patch
-def reuse_wrappers(self: Compiler, wrappers: Wrappers, layers: list[nn.Module]) -> None:
-    "Give `wrappers` those of the last epoch, for the `layers` in which nothing has changed"
-    for layer, known in self.forwards.items():
-        if _recipe(known) == _recipe(wrappers.forwards.get(layer)):
-            wrappers.forwards[layer] = known
-    self.forwards = {layer: wrappers.forwards[layer] for layer in layers if layer in wrappers.forwards}
-
-# %% ../../nbs/speed/compile.ipynb #ff3de035
-@patch_to(Compiler)
-def run(self: Compiler, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    "What `forward` gives, from compiled code if this batch is one that it serves"
-    if self.failure or self.serves != (torch.is_grad_enabled(), batch_size((args, kwargs))):
-        return forward(*args, **kwargs)
-    if self.function is None:
-        # torch counts recompilations, and remembers shapes, for each function. So each Learner gets its own.
-        code = _call_forward.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
-        self.function = torch.compile(FunctionType(code, globals()), **self.arguments)
-    if self.is_new and self.verbose:
-        say("to_mpt: compiling the model, which can take a minute or two.")
-    start = time.perf_counter()
-    try:
-        return self.function(forward, *args, **kwargs)
-    except torch._dynamo.exc.TorchDynamoException as error:
-        self.failure = first_line(getattr(error, "inner_exception", error))
-        warn(f"torch.compile failed, so the model runs without it: {self.failure}\nTo stop trying: compile=False")
-        return forward(*args, **kwargs)
-    finally:
-        if self.is_new:
-            self.seconds += time.perf_counter() - start
-            self.is_new = False

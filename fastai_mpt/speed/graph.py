@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import nn
 
 from fastai_mpt.core.callbacks import learner_device
@@ -74,52 +73,46 @@ class Replay:
         finally:
             self.running = False
 
-# %% ../../nbs/speed/graph.ipynb #62cfe17a
-@patch
-def _prepare(self: Replay, forward: Callable, inputs: tuple) -> None:
-    "Drop a recording that is out of date, and make one if it is time"
-    try:
-        if self.recording and self.recording.shortfall:
-            raise CannotReplay(self.recording.shortfall)
-        device = next(self.subject.model.parameters()).device
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled(device.type)
-        key = outline(inputs), modes
-        if self.recording and not (key == self.key and self.recording.is_current()):
+    def _prepare(self, forward: Callable, inputs: tuple) -> None:
+        "Drop a recording that is out of date, and make one if it is time"
+        try:
+            if self.recording and self.recording.shortfall:
+                raise CannotReplay(self.recording.shortfall)
+            device = next(self.subject.model.parameters()).device
+            modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled(device.type)
+            key = outline(inputs), modes
+            if self.recording and not (key == self.key and self.recording.is_current()):
+                self._drop()
+            self.alike = self.alike + 1 if self.key in (key, ()) else 1
+            self.key = key
+            if self.recording is None and self.alike >= self.patience:
+                # Its many short-lived objects would set off a full collection, which takes as long as several steps.
+                with uninterrupted(), collection_paused():
+                    self.recording = self._taken_over(forward) or _new_recording(self.subject, device, forward, inputs)
+        except Exception as error:  # if it is the model's own fault, the call in Python raises it again
+            is_known = isinstance(error, CannotReplay)
+            self.tally.obstacle = str(error) if is_known else f"recording failed ({first_line(error)})"
             self._drop()
-        self.alike = self.alike + 1 if self.key in (key, ()) else 1
-        self.key = key
-        if self.recording is None and self.alike >= self.patience:
-            # Its many short-lived objects would set off a full collection, which takes as long as several steps.
-            with uninterrupted(), collection_paused():
-                self.recording = self._taken_over(forward) or _new_recording(self.subject, device, forward, inputs)
-    except Exception as error:  # if it is the model's own fault, the call in Python raises it again
-        is_known = isinstance(error, CannotReplay)
-        self.tally.obstacle = str(error) if is_known else f"recording failed ({first_line(error)})"
-        self._drop()
 
+    def _taken_over(self, forward: Callable) -> Recording | None:
+        if (earlier := self.earlier) is None:
+            return None
+        recording = earlier.recording
+        earlier.recording = None
+        self.earlier = None
+        if recording is None or recording.shortfall or earlier.key != self.key:
+            return None
+        return recording if recording.resume(self.subject, forward) else None
 
-@patch
-def _taken_over(self: Replay, forward: Callable) -> Recording | None:
-    if (earlier := self.earlier) is None:
-        return None
-    recording = earlier.recording
-    earlier.recording = None
-    self.earlier = None
-    if recording is None or recording.shortfall or earlier.key != self.key:
-        return None
-    return recording if recording.resume(self.subject, forward) else None
+    def _drop(self) -> None:
+        if self.recording:
+            self.recording.graphs = None
+            self.dropped.append(self.recording)
+        self.recording = None
+        self.alike = 0
+        self.patience = 4 * self.patience
 
-
-@patch
-def _drop(self: Replay) -> None:
-    if self.recording:
-        self.recording.graphs = None
-        self.dropped.append(self.recording)
-    self.recording = None
-    self.alike = 0
-    self.patience = 4 * self.patience
-
-
+# %% ../../nbs/speed/graph.ipynb #cfe7548d
 def _new_recording(subject: Subject, device: torch.device, forward: Callable, inputs: tuple) -> Recording:
     if device.type not in RECORDERS:
         raise CannotReplay("there is no CUDA device")
@@ -199,25 +192,21 @@ class CudaGraph:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"spare": None}
 
-# %% ../../nbs/speed/graph.ipynb #baa5c332
+    def is_undecided(self, learn: Learner, plan: Plan, options: Options) -> bool:
+        "Whether this training step is one to look at"
+        if len(self.card_waited) >= SAMPLES or options.kernels != "auto":
+            return False
+        remaining = (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
+        is_possible = learner_device(learn).type in RECORDERS and _obstacle(learn, plan) is None
+        return is_possible and remaining >= MIN_STEPS + SAMPLES - len(self.card_waited)
+
+    def decided(self, plan: Plan, card_waited: bool) -> Plan:
+        "`plan` after one more such step"
+        self.card_waited.append(card_waited)
+        if len(self.card_waited) < SAMPLES:
+            return plan
+        why = f"the card waited for Python in {sum(self.card_waited)} of {SAMPLES} steps"
+        return plan.having("cuda_graph", 2 * sum(self.card_waited) > SAMPLES, "measured", why)
+
+# %% ../../nbs/speed/graph.ipynb #203ce74d
 SAMPLES, MIN_STEPS = 5, 32  # the steps that are looked at, and those that must remain after them
-
-
-@patch
-def is_undecided(self: CudaGraph, learn: Learner, plan: Plan, options: Options) -> bool:
-    "Whether this training step is one to look at"
-    if len(self.card_waited) >= SAMPLES or options.kernels != "auto":
-        return False
-    remaining = (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
-    is_possible = learner_device(learn).type in RECORDERS and _obstacle(learn, plan) is None
-    return is_possible and remaining >= MIN_STEPS + SAMPLES - len(self.card_waited)
-
-
-@patch
-def decided(self: CudaGraph, plan: Plan, card_waited: bool) -> Plan:
-    "`plan` after one more such step"
-    self.card_waited.append(card_waited)
-    if len(self.card_waited) < SAMPLES:
-        return plan
-    why = f"the card waited for Python in {sum(self.card_waited)} of {SAMPLES} steps"
-    return plan.having("cuda_graph", 2 * sum(self.card_waited) > SAMPLES, "measured", why)

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from fastai.callback.hook import Hook
 from fastai.torch_core import TensorBase
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
@@ -58,7 +57,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
 
-# %% ../../nbs/speed/graph_purity.ipynb #5f33cae3
+# %% ../../nbs/speed/graph_purity.ipynb #f69ca155
 class _Reader:
     "Reads all the code that a model can reach"
 
@@ -99,73 +98,65 @@ class _Reader:
                 self._read_function(value)
         return True
 
-# %% ../../nbs/speed/graph_purity.ipynb #0044ffcd
-@patch
-def _read_class(self: _Reader, kind: type) -> None:
-    for base in kind.__mro__:
-        for name, member in vars(base).items():
-            member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-            if not isinstance(member, FunctionType):
-                if not _is_library(base.__module__):
-                    self.unwatched.add(name)
-            elif base is nn.Module and not name.startswith("_"):  # other packages add helpers of their own to it
-                if not _is_library(member.__module__):
-                    self.unwatched.add(name)
-            elif name != "__init__" or base not in self.built:
-                self.is_code(member)  # also in a library's class: users patch those
+    def _read_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            for name, member in vars(base).items():
+                member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                if not isinstance(member, FunctionType):
+                    if not _is_library(base.__module__):
+                        self.unwatched.add(name)
+                elif base is nn.Module and not name.startswith("_"):  # other packages add helpers of their own to it
+                    if not _is_library(member.__module__):
+                        self.unwatched.add(name)
+                elif name != "__init__" or base not in self.built:
+                    self.is_code(member)  # also in a library's class: users patch those
 
-# %% ../../nbs/speed/graph_purity.ipynb #d946fb9f
-@patch
-def _read_function(self: _Reader, function: FunctionType) -> None:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    outer = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
-    if _is_library(function.__globals__.get("__name__")):
-        for value in outer.values():
-            if isinstance(value, FunctionType):  # what a decorator wraps
-                self.is_code(value)
-        return
-    if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
-        raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")
-    for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
-        if parameter.default is not parameter.empty and not isinstance(parameter.default, _CONSTANTS):
-            outer[name] = parameter.default
-    for step in _instructions(function.__code__):
-        if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
-            raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
-        if step.opcode in dis.hasname or (step.opname == "LOAD_CONST" and isinstance(step.argval, str)):
-            self.names[step.argval] = function.__qualname__  # constants, for `getattr(self, 'name')`
-        if step.opcode in dis.hasname and (step.argval in _EFFECTS or step.opname == "STORE_GLOBAL"):
-            raise CannotReplay(f"{function.__qualname__} uses {step.argval!r}")
-        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-            outer[step.argval] = function.__globals__[step.argval]
-    for name, value in outer.items():
-        if not self.is_code(value):
-            raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model")
+    def _read_function(self, function: FunctionType) -> None:
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        outer = {name: cell.cell_contents for name, cell in cells if "empty" not in repr(cell)}
+        if _is_library(function.__globals__.get("__name__")):
+            for value in outer.values():
+                if isinstance(value, FunctionType):  # what a decorator wraps
+                    self.is_code(value)
+            return
+        if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
+            raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")
+        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+            if parameter.default is not parameter.empty and not isinstance(parameter.default, _CONSTANTS):
+                outer[name] = parameter.default
+        for step in _instructions(function.__code__):
+            if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
+                raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
+            if step.opcode in dis.hasname or (step.opname == "LOAD_CONST" and isinstance(step.argval, str)):
+                self.names[step.argval] = function.__qualname__  # constants, for `getattr(self, 'name')`
+            if step.opcode in dis.hasname and (step.argval in _EFFECTS or step.opname == "STORE_GLOBAL"):
+                raise CannotReplay(f"{function.__qualname__} uses {step.argval!r}")
+            if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
+                outer[step.argval] = function.__globals__[step.argval]
+        for name, value in outer.items():
+            if not self.is_code(value):
+                raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model")
 
-# %% ../../nbs/speed/graph_purity.ipynb #b8dfd901
-@patch
-def read_layer(self: _Reader, layer: nn.Module) -> str | None:
-    "What is wrong with `layer`, if anything"
-    if isinstance(layer, (torch.jit.ScriptModule, nn.SyncBatchNorm)):
-        return "cannot be recorded"
-    if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
-        return "uses cuDNN's own dropout, whose state can move"
-    self.is_code(type(layer))
-    for name, value in vars(layer).items():
-        if name not in TORCH_OWN and not self.is_known(value):
-            if callable(value):
-                return f"calls {name!r}, which is not part of the model"
-            self.unwatched.add(name)
-    return None
+    def read_layer(self, layer: nn.Module) -> str | None:
+        "What is wrong with `layer`, if anything"
+        if isinstance(layer, (torch.jit.ScriptModule, nn.SyncBatchNorm)):
+            return "cannot be recorded"
+        if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+            return "uses cuDNN's own dropout, whose state can move"
+        self.is_code(type(layer))
+        for name, value in vars(layer).items():
+            if name not in TORCH_OWN and not self.is_known(value):
+                if callable(value):
+                    return f"calls {name!r}, which is not part of the model"
+                self.unwatched.add(name)
+        return None
 
-
-@patch
-def accepts_hook(self: _Reader, hook: Any) -> bool:
-    "Whether `hook` belongs to the model, as weight_norm's does"
-    owner = getattr(hook, "__self__", None)
-    if isinstance(owner, Hook):
-        return id(owner) in self.parts and owner.hook_func is not None and self.is_known(owner.hook_func)
-    return type(hook).__module__.startswith("torch.nn.utils.")
+    def accepts_hook(self, hook: Any) -> bool:
+        "Whether `hook` belongs to the model, as weight_norm's does"
+        owner = getattr(hook, "__self__", None)
+        if isinstance(owner, Hook):
+            return id(owner) in self.parts and owner.hook_func is not None and self.is_known(owner.hook_func)
+        return type(hook).__module__.startswith("torch.nn.utils.")
 
 # %% ../../nbs/speed/graph_purity.ipynb #d2eb55dc
 def check_purity(model: nn.Module) -> bool:
@@ -203,7 +194,7 @@ def outline(value: Any) -> tuple:
         return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
     raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
 
-# %% ../../nbs/speed/graph_purity.ipynb #84bd491a
+# %% ../../nbs/speed/graph_purity.ipynb #46f07d86
 def _may_hold_tensors(value: Any) -> bool:
     return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 
@@ -225,78 +216,62 @@ class Settings:
         self.tensors = tensors_in([value for value in self.values if _may_hold_tensors(value)])
         self.places = self._places()
 
-# %% ../../nbs/speed/graph_purity.ipynb #0a92e169
-@patch
-def _watch(self: Settings, value: Any) -> None:
-    if isinstance(value, partial) and not isinstance(value, WrappedForward):
-        value = (value.args, value.keywords)
-    if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
-        return
-    if not isinstance(value, tuple):
-        self.tables[id(value)] = value
-    entries = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, item in entries:
-        if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
-            self._watch(item)
+    def _watch(self, value: Any) -> None:
+        if isinstance(value, partial) and not isinstance(value, WrappedForward):
+            value = (value.args, value.keywords)
+        if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
+            return
+        if not isinstance(value, tuple):
+            self.tables[id(value)] = value
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in entries:
+            if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
+                self._watch(item)
 
+    def _free_positions(self, tables: list) -> Iterator[int]:
+        start = 0
+        names = {*_RNN_CACHES, *(key for _, key in self.loose)}
+        for table in tables:
+            if isinstance(table, dict) and not names.isdisjoint(table):
+                keys = enumerate(table, start)
+                yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
+            start += len(table)
 
-@patch
-def _free_positions(self: Settings, tables: list) -> Iterator[int]:
-    start = 0
-    names = {*_RNN_CACHES, *(key for _, key in self.loose)}
-    for table in tables:
-        if isinstance(table, dict) and not names.isdisjoint(table):
-            keys = enumerate(table, start)
-            yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
-        start += len(table)
+    def _values(self) -> list[Any]:
+        values = list(chain.from_iterable(self.views))
+        for index in self.free:
+            values[index : index + 1] = [None]
+        return values
 
-# %% ../../nbs/speed/graph_purity.ipynb #3aa92231
-@patch
-def _values(self: Settings) -> list[Any]:
-    values = list(chain.from_iterable(self.views))
-    for index in self.free:
-        values[index : index + 1] = [None]
-    return values
+    def _places(self) -> tuple[list[int], list[bool]]:
+        return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
 
+    def tensors_in_place(self) -> bool:
+        "Whether every tensor has the same address and `requires_grad`"
+        return self._places() == self.places
 
-@patch
-def _places(self: Settings) -> tuple[list[int], list[bool]]:
-    return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
+    def hold(self) -> bool:
+        "Whether nothing has changed"
+        values = self._values()
+        same = len(values) == len(self.values) and all(map(is_, values, self.values))
+        return same and not any(self.empty) and self.tensors_in_place()
 
+    def replaced(self) -> list[tuple[Slot, Any]]:
+        "The attributes that have been given new values, each with its old one"
+        found = []
+        # Most tables are empty ones for hooks. They need no copy.
+        for table, saved in self.saved + [(table, {}) for table in self.empty if table]:
+            if isinstance(table, dict) and table.keys() == saved.keys():
+                keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
+                found += [((table, key), saved[key]) for key in keys]
+            elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
+                raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
+        return found
 
-@patch
-def tensors_in_place(self: Settings) -> bool:
-    "Whether every tensor has the same address and `requires_grad`"
-    return self._places() == self.places
-
-
-@patch
-def hold(self: Settings) -> bool:
-    "Whether nothing has changed"
-    values = self._values()
-    same = len(values) == len(self.values) and all(map(is_, values, self.values))
-    return same and not any(self.empty) and self.tensors_in_place()
-
-# %% ../../nbs/speed/graph_purity.ipynb #99a9cc4e
-@patch
-def replaced(self: Settings) -> list[tuple[Slot, Any]]:
-    "The attributes that have been given new values, each with its old one"
-    found = []
-    # Most tables are empty ones for hooks. They need no copy.
-    for table, saved in self.saved + [(table, {}) for table in self.empty if table]:
-        if isinstance(table, dict) and table.keys() == saved.keys():
-            keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
-            found += [((table, key), saved[key]) for key in keys]
-        elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
-            raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
-    return found
-
-
-@patch
-def hold_but_for_wrappers(self: Settings) -> bool:
-    "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
-    try:
-        changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
-    except CannotReplay:
-        return False
-    return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()
+    def hold_but_for_wrappers(self) -> bool:
+        "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
+        try:
+            changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
+        except CannotReplay:
+            return False
+        return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()

@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.gradients import upstream
@@ -26,7 +25,7 @@ from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
 from fastai_mpt.speed.graph_purity import Settings, Slot, check_purity, outline
 
-# %% ../../nbs/speed/graph_recording.ipynb #43549e68
+# %% ../../nbs/speed/graph_recording.ipynb #1d8b20af
 class Subject(NamedTuple):
     "What is recorded"
 
@@ -62,92 +61,82 @@ class Passes:
         "The tensors of `output` and of the carried attributes"
         return plain(tensors_in((output, self.carried_values())))
 
-# %% ../../nbs/speed/graph_recording.ipynb #af3f29b9
-@patch
-def gradients(self: Passes, results: list[Tensor], weights: list[Tensor], arriving: list[Tensor]) -> dict[int, Tensor]:
-    "By position in `weights`, the gradients that follow from those `arriving` at `results`"
-    live = [i for i, result in enumerate(results) if result.requires_grad]
-    if not live:
-        return {}
-    outputs = [results[i] for i in live]
-    directions = [arriving[i] for i in live]
-    with self.subject.in_backward():
-        found = torch.autograd.grad(outputs, weights, directions, allow_unused=True)
-    if any(gradient is not None and gradient.layout != torch.strided for gradient in found):
-        raise CannotReplay("the model has sparse gradients")
-    return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
+    def gradients(self, results: list[Tensor], weights: list[Tensor], arriving: list[Tensor]) -> dict[int, Tensor]:
+        "By position in `weights`, the gradients that follow from those `arriving` at `results`"
+        live = [i for i, result in enumerate(results) if result.requires_grad]
+        if not live:
+            return {}
+        outputs = [results[i] for i in live]
+        directions = [arriving[i] for i in live]
+        with self.subject.in_backward():
+            found = torch.autograd.grad(outputs, weights, directions, allow_unused=True)
+        if any(gradient is not None and gradient.layout != torch.strided for gradient in found):
+            raise CannotReplay("the model has sparse gradients")
+        return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
 
-# %% ../../nbs/speed/graph_recording.ipynb #8dab4133
-@patch
-def backup(self: Passes) -> Backup:
-    "Of what the passes write"
-    model = self.subject.model
-    # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
-    constants = [tensor for tensor in model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
-    return Backup(list(model.modules()), self.device, own_hooks(model), [*self.written, *constants])
+    def backup(self) -> Backup:
+        "Of what the passes write"
+        model = self.subject.model
+        # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
+        constants = [tensor for tensor in model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
+        return Backup(list(model.modules()), self.device, own_hooks(model), [*self.written, *constants])
 
-# %% ../../nbs/speed/graph_recording.ipynb #72f8a49c
+    def _trace(self, results: list[Tensor], weights: list[Tensor]) -> None:
+        sources = [_sources(result) for result in results]
+        known = set(map(id, weights))
+        if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):
+            raise CannotReplay("gradients flow to a tensor that is not one of the model's parameters")
+        # Replayed results do not depend on each other. Code of one's own may rely on that, as Grad-CAM does.
+        if not self.is_library and any(a < b for a in sources for b in sources if a):
+            raise CannotReplay("the model keeps or returns an activation that its output depends on")
+        self.upstream = [set(map(id, nodes)) for nodes in sources]
+
+    def covers(self, used: tuple[bool, ...]) -> bool:
+        "Whether the results that are not `used` lie on the way to those that are, where a zero changes nothing"
+        # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
+        reached = set().union(*(nodes for nodes, is_used in zip(self.upstream, used, strict=True) if is_used))
+        return all(nodes <= reached for nodes in self.upstream)
+
+    def check(self, inputs: tuple, weights: list[Tensor]) -> None:
+        "Find what is carried, or raise `CannotReplay`"
+        before = Settings(self.owners)
+        random = RandomState(self.device)
+        given = tensors_in(inputs)
+        if any(tensor.device != self.device for tensor in (*given, *before.tensors)):
+            raise CannotReplay(f"some of the model's tensors are not on {self.device}")
+        versions = [tensor._version for tensor in given]
+        try:
+            with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
+                output = self.forward(*inputs)
+        except RuntimeError as error:
+            if _CHECKPOINTING in str(error):
+                raise CannotReplay(_CHECKPOINTING) from None
+            raise
+        outline(output)  # refuses what a replay could not rebuild
+        for (table, key), old in before.replaced():
+            if outline(table[key]) != outline(old):
+                raise CannotReplay(f"the model changes {key!r} in every pass")
+            self.carried.append((table, key))
+        results = self.results(output)
+        after = Settings(self.owners)
+        self._trace(results, weights)
+        self.gradients(results, weights, [torch.zeros_like(result) for result in results])
+        if random.host_has_drawn():
+            raise CannotReplay("the model draws random numbers on the CPU")
+        if versions != [tensor._version for tensor in given]:
+            raise CannotReplay("the model changes its input in place")
+        if not (before.tensors_in_place() and after.hold()):
+            raise CannotReplay("the model replaces a tensor's `.data`, or changes itself in the backward pass")
+
+# %% ../../nbs/speed/graph_recording.ipynb #2606094c
 _COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
 
 
 def _sources(tensor: Tensor) -> set[Any]:
     return {node for node in upstream(tensor) if not node.name().startswith(_COPIES)}
 
-
-@patch
-def _trace(self: Passes, results: list[Tensor], weights: list[Tensor]) -> None:
-    sources = [_sources(result) for result in results]
-    known = set(map(id, weights))
-    if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):
-        raise CannotReplay("gradients flow to a tensor that is not one of the model's parameters")
-    # Replayed results do not depend on each other. Code of one's own may rely on that, as Grad-CAM does.
-    if not self.is_library and any(a < b for a in sources for b in sources if a):
-        raise CannotReplay("the model keeps or returns an activation that its output depends on")
-    self.upstream = [set(map(id, nodes)) for nodes in sources]
-
-
-@patch
-def covers(self: Passes, used: tuple[bool, ...]) -> bool:
-    "Whether the results that are not `used` lie on the way to those that are, where a zero changes nothing"
-    # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
-    reached = set().union(*(nodes for nodes, is_used in zip(self.upstream, used, strict=True) if is_used))
-    return all(nodes <= reached for nodes in self.upstream)
-
-# %% ../../nbs/speed/graph_recording.ipynb #ff4a4702
+# %% ../../nbs/speed/graph_recording.ipynb #42d1d4ed
 _CHECKPOINTING = "the model uses gradient checkpointing, which rewinds random numbers in Python"
-
-
-@patch
-def check(self: Passes, inputs: tuple, weights: list[Tensor]) -> None:
-    "Find what is carried, or raise `CannotReplay`"
-    before = Settings(self.owners)
-    random = RandomState(self.device)
-    given = tensors_in(inputs)
-    if any(tensor.device != self.device for tensor in (*given, *before.tensors)):
-        raise CannotReplay(f"some of the model's tensors are not on {self.device}")
-    versions = [tensor._version for tensor in given]
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
-            output = self.forward(*inputs)
-    except RuntimeError as error:
-        if _CHECKPOINTING in str(error):
-            raise CannotReplay(_CHECKPOINTING) from None
-        raise
-    outline(output)  # refuses what a replay could not rebuild
-    for (table, key), old in before.replaced():
-        if outline(table[key]) != outline(old):
-            raise CannotReplay(f"the model changes {key!r} in every pass")
-        self.carried.append((table, key))
-    results = self.results(output)
-    after = Settings(self.owners)
-    self._trace(results, weights)
-    self.gradients(results, weights, [torch.zeros_like(result) for result in results])
-    if random.host_has_drawn():
-        raise CannotReplay("the model draws random numbers on the CPU")
-    if versions != [tensor._version for tensor in given]:
-        raise CannotReplay("the model changes its input in place")
-    if not (before.tensors_in_place() and after.hold()):
-        raise CannotReplay("the model replaces a tensor's `.data`, or changes itself in the backward pass")
 
 # %% ../../nbs/speed/graph_recording.ipynb #df1ea472
 @contextmanager
@@ -202,7 +191,7 @@ class _Graphs:
         if any(self.differentiable):
             self.backward, self.gradients = recorder.record(lambda: passes.gradients(live, weights, self.arriving))
 
-# %% ../../nbs/speed/graph_recording.ipynb #444b3c16
+# %% ../../nbs/speed/graph_recording.ipynb #9d3b491d
 class Recording:
     "The passes of `forward(*inputs)`, which computes the model of `subject`"
 
@@ -237,64 +226,56 @@ class Recording:
         self.passes.carry(carried)
         return output
 
-# %% ../../nbs/speed/graph_recording.ipynb #8049795f
-@patch
-def is_current(self: Recording) -> bool:
-    "Whether the model is still as it was recorded"
-    return self.settings.hold() and outline(self.passes.carried_values()) == self.carried_outline
+    def is_current(self) -> bool:
+        "Whether the model is still as it was recorded"
+        return self.settings.hold() and outline(self.passes.carried_values()) == self.carried_outline
 
+    def resume(self, subject: Subject, forward: Callable) -> bool:
+        "Serve `subject`, in a later epoch, if the plan and the model are still as they were recorded"
+        passes = self.passes
+        then, now = passes.subject.plan, subject.plan
+        is_alike = (then.rounding, then.kernels, then.written) == (now.rounding, now.kernels, now.written)
+        is_same = is_alike and passes.subject.model is subject.model
+        if not (is_same and self.settings.hold_but_for_wrappers()):
+            return False
+        passes.subject = subject
+        passes.forward = forward
+        self.settings = Settings(passes.owners, passes.carried)
+        return self.is_current()
 
-@patch
-def resume(self: Recording, subject: Subject, forward: Callable) -> bool:
-    "Serve `subject`, in a later epoch, if the plan and the model are still as they were recorded"
-    passes = self.passes
-    then, now = passes.subject.plan, subject.plan
-    is_alike = (then.rounding, then.kernels, then.written) == (now.rounding, now.kernels, now.written)
-    is_same = is_alike and passes.subject.model is subject.model
-    if not (is_same and self.settings.hold_but_for_wrappers()):
-        return False
-    passes.subject = subject
-    passes.forward = forward
-    self.settings = Settings(passes.owners, passes.carried)
-    return self.is_current()
+    def backward(self, step: "_Step", arriving: tuple, given: Callable[[], tuple]) -> Iterable[Tensor | None]:
+        "The weights' gradients, from those `arriving` at the results of `step`"
+        graphs = self.graphs
+        is_first = self.awaiting() is step
+        if is_first:
+            self.awaiting = lambda: None
+        if graphs is None or not is_first or torch.is_grad_enabled():
+            self.shortfall = "the model is differentiated more than once for a batch"
+        elif not self.covers(tuple(gradient is not None for gradient in arriving)):
+            self.shortfall = "the loss leaves one of the model's outputs unused"
+        else:
+            for static, gradient, live in zip(graphs.arriving, arriving, graphs.differentiable, strict=True):
+                if live and gradient is None:
+                    static.zero_()
+                elif live:
+                    static.copy_(gradient)
+            graphs.backward()
+            copies = torch._foreach_mul(list(graphs.gradients.values()), 1)  # copies them all in one call
+            by_position = dict(zip(graphs.gradients, copies, strict=True))
+            return [by_position.get(position) for position in range(len(self.weights))]
+        return self._backward_in_python(step.random, _filled(self.given, given()), arriving)
 
-# %% ../../nbs/speed/graph_recording.ipynb #f287fb1c
-@patch
-def backward(self: Recording, step: "_Step", arriving: tuple, given: Callable[[], tuple]) -> Iterable[Tensor | None]:
-    "The weights' gradients, from those `arriving` at the results of `step`"
-    graphs = self.graphs
-    is_first = self.awaiting() is step
-    if is_first:
-        self.awaiting = lambda: None
-    if graphs is None or not is_first or torch.is_grad_enabled():
-        self.shortfall = "the model is differentiated more than once for a batch"
-    elif not self.covers(tuple(gradient is not None for gradient in arriving)):
-        self.shortfall = "the loss leaves one of the model's outputs unused"
-    else:
-        for static, gradient, live in zip(graphs.arriving, arriving, graphs.differentiable, strict=True):
-            if live and gradient is None:
-                static.zero_()
-            elif live:
-                static.copy_(gradient)
-        graphs.backward()
-        copies = torch._foreach_mul(list(graphs.gradients.values()), 1)  # copies them all in one call
-        by_position = dict(zip(graphs.gradients, copies, strict=True))
-        return [by_position.get(position) for position in range(len(self.weights))]
-    return self._backward_in_python(step.random, _filled(self.given, given()), arriving)
-
-
-@patch
-def _backward_in_python(self: Recording, random: Tensor, given: tuple, arriving: tuple) -> tuple:
-    passes = self.passes
-    inputs, carried = given
-    create_graph = torch.is_grad_enabled()
-    with passes.backup(), torch.enable_grad():
-        self.generator.set_state(random)
-        self.state.restore_values()
-        passes.carry(carried)
-        pairs = zip(passes.results(passes.forward(*inputs)), arriving, strict=True)
-        results, gradients = zip(*((r, g) for r, g in pairs if g is not None and r.requires_grad), strict=True)
-        return torch.autograd.grad(results, self.weights, gradients, create_graph=create_graph, allow_unused=True)
+    def _backward_in_python(self, random: Tensor, given: tuple, arriving: tuple) -> tuple:
+        passes = self.passes
+        inputs, carried = given
+        create_graph = torch.is_grad_enabled()
+        with passes.backup(), torch.enable_grad():
+            self.generator.set_state(random)
+            self.state.restore_values()
+            passes.carry(carried)
+            pairs = zip(passes.results(passes.forward(*inputs)), arriving, strict=True)
+            results, gradients = zip(*((r, g) for r, g in pairs if g is not None and r.requires_grad), strict=True)
+            return torch.autograd.grad(results, self.weights, gradients, create_graph=create_graph, allow_unused=True)
 
 # %% ../../nbs/speed/graph_recording.ipynb #5d1a4418
 class _Step:

@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from fastai.learner import Learner
-from fastcore.basics import patch
 from fastcore.foundation import L
 
 from fastai_mpt.core.callbacks import learner_device
@@ -144,7 +143,7 @@ def _why_not_shared(start_method: str) -> str:
         fix += ", or multiprocessing.set_start_method('fork', force=True)"
     return f"workers that are started by {start_method} cannot share it. {fix}."
 
-# %% ../../nbs/speed/loader.ipynb #73443767
+# %% ../../nbs/speed/loader.ipynb #f1184bab
 _FITS = count(1)
 
 
@@ -158,99 +157,92 @@ class Loader:
         self.turned_away = {True: 0, False: 0}  # bytes, in the last epoch and the last validation
         self.is_serving = self.has_explained = False
 
-# %% ../../nbs/speed/loader.ipynb #4e48c510
+    @contextmanager
+    def serving(self, learn: Learner, options: Options) -> Iterator[Waiting | None]:
+        "The context for one epoch or validation"
+        dl = vars(learn).get("dl")
+        loader = getattr(dl, "fake_l", dl)  # fastai's has the real number of workers there
+        if options.loader is False or not hasattr(loader, "num_workers") or getattr(dl, "n", None) == 1:
+            yield None
+            return
+        if not self.fit or (learn.training and id(dl.dataset) != self.data):
+            self.fit = next(_FITS)
+            self.data = id(dl.dataset)
+            self.pays = None
+        workers = loader.num_workers
+        start_method = _start_method(loader)
+        is_asked = options.loader != "auto"
+        with ExitStack() as undo:
+            visit = None
+            if start_method == "fork":
+                with suppress(OSError, MemoryError):
+                    visit = Visit(CACHE, self.fit, _limit(learn, options), workers, self.pays is not False)
+                if workers and loader is not dl:
+                    start = partial(_start_worker, loader.worker_init_fn)
+                    undo.enter_context(assigned(vars(loader), "worker_init_fn", start))
+            elif is_asked:
+                self._explain(learn, options, _why_not_shared(start_method))
+            may_judge = learn.training or self.pays is None  # the validation of a fit follows its training
+            waiting = Waiting(learn, visit, workers, bool(self.pays) or is_asked, may_judge)
+            undo.callback(waiting.close)
+            undo.callback(VISIT.reset, VISIT.set(visit))
+            yield waiting
+            waiting.judge()
+            self.turned_away[learn.training] = int(visit.counts[TURNED_AWAY]) if visit else 0
+            if learn.training and waiting.batches > 1:
+                self._conclude(learn, options, waiting, start_method)
+
+    def _conclude(self, learn: Learner, options: Options, waiting: Waiting, start_method: str) -> None:
+        visit, dataset = waiting.visit, learn.dl.dataset
+        is_read = bool(visit and visit.counts[CALLS])
+        if not self.pays:
+            self.first_share = waiting.share
+        self.pays, self.last_share = waiting.pays, waiting.share
+        self.is_serving = is_read and waiting.pays and bool(visit and visit.limit)
+        is_long = waiting.share >= WORTH_SAYING and waiting.seconds >= 1
+        if is_read or not (options.loader != "auto" or (is_long and options.verbose and _may_read_files(dataset))):
+            return
+        if start_method != "fork":
+            self._explain(learn, options, _why_not_shared(start_method))
+        elif visit:
+            why = "it is only for the files that PILImage.create or PILMask.create opens."
+            fix = (
+                _advice_for_files(dataset) if _may_read_files(dataset) else "This loader opens none; leave loader= out."
+            )
+            self._explain(learn, options, f"{why}\n{fix}")
+
+    def _explain(self, learn: Learner, options: Options, why: str) -> None:
+        if self.has_explained or not Ranks(learn.model).is_first:
+            return
+        self.has_explained = True
+        if options.loader == "auto":
+            waits = f"steps wait for batches {self.last_share:.0%} of the time"
+            say(f"to_mpt: {waits}, and the loader's cache cannot help, since {why}")
+        else:
+            warn(f"to_mpt: the loader's cache of {format_bytes(options.loader)} stays empty, since {why}")
+
+    def described_in(self, plan: Plan) -> Plan:
+        "`plan`, saying whether the cache serves the fit"
+        if not (self.is_serving and CACHE.nbytes):
+            return plan.without("loader")
+        why = f"{format_bytes(CACHE.nbytes)} of decoded files are kept in host memory"
+        return plan.having(
+            "loader", True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
+        )
+
+    @property
+    def note(self) -> str | None:
+        "For the report"
+        if not (self.is_serving and CACHE.nbytes):
+            return None
+        text = f"holds {format_bytes(CACHE.nbytes)}; steps now wait {self.last_share:.0%} of the time"
+        if self.last_share < WORTH:
+            return text
+        if self.turned_away[True]:
+            return f"{text}, for the files that did not fit in the cache"
+        return f"{text}, for the item transforms, which run every time"
+
+# %% ../../nbs/speed/loader.ipynb #617e9fe2
 def _start_worker(stock: Callable[[int], None], index: int) -> None:
     gc.freeze()  # a collection would copy every page of the parent's objects
     stock(index)
-
-
-@patch
-@contextmanager
-def serving(self: Loader, learn: Learner, options: Options) -> Iterator[Waiting | None]:
-    "The context for one epoch or validation"
-    dl = vars(learn).get("dl")
-    loader = getattr(dl, "fake_l", dl)  # fastai's has the real number of workers there
-    if options.loader is False or not hasattr(loader, "num_workers") or getattr(dl, "n", None) == 1:
-        yield None
-        return
-    if not self.fit or (learn.training and id(dl.dataset) != self.data):
-        self.fit = next(_FITS)
-        self.data = id(dl.dataset)
-        self.pays = None
-    workers = loader.num_workers
-    start_method = _start_method(loader)
-    is_asked = options.loader != "auto"
-    with ExitStack() as undo:
-        visit = None
-        if start_method == "fork":
-            with suppress(OSError, MemoryError):
-                visit = Visit(CACHE, self.fit, _limit(learn, options), workers, self.pays is not False)
-            if workers and loader is not dl:
-                start = partial(_start_worker, loader.worker_init_fn)
-                undo.enter_context(assigned(vars(loader), "worker_init_fn", start))
-        elif is_asked:
-            self._explain(learn, options, _why_not_shared(start_method))
-        may_judge = learn.training or self.pays is None  # the validation of a fit follows its training
-        waiting = Waiting(learn, visit, workers, bool(self.pays) or is_asked, may_judge)
-        undo.callback(waiting.close)
-        undo.callback(VISIT.reset, VISIT.set(visit))
-        yield waiting
-        waiting.judge()
-        self.turned_away[learn.training] = int(visit.counts[TURNED_AWAY]) if visit else 0
-        if learn.training and waiting.batches > 1:
-            self._conclude(learn, options, waiting, start_method)
-
-# %% ../../nbs/speed/loader.ipynb #d2a28da3
-@patch
-def _conclude(self: Loader, learn: Learner, options: Options, waiting: Waiting, start_method: str) -> None:
-    visit, dataset = waiting.visit, learn.dl.dataset
-    is_read = bool(visit and visit.counts[CALLS])
-    if not self.pays:
-        self.first_share = waiting.share
-    self.pays, self.last_share = waiting.pays, waiting.share
-    self.is_serving = is_read and waiting.pays and bool(visit and visit.limit)
-    is_long = waiting.share >= WORTH_SAYING and waiting.seconds >= 1
-    if is_read or not (options.loader != "auto" or (is_long and options.verbose and _may_read_files(dataset))):
-        return
-    if start_method != "fork":
-        self._explain(learn, options, _why_not_shared(start_method))
-    elif visit:
-        why = "it is only for the files that PILImage.create or PILMask.create opens."
-        fix = _advice_for_files(dataset) if _may_read_files(dataset) else "This loader opens none; leave loader= out."
-        self._explain(learn, options, f"{why}\n{fix}")
-
-
-@patch
-def _explain(self: Loader, learn: Learner, options: Options, why: str) -> None:
-    if self.has_explained or not Ranks(learn.model).is_first:
-        return
-    self.has_explained = True
-    if options.loader == "auto":
-        waits = f"steps wait for batches {self.last_share:.0%} of the time"
-        say(f"to_mpt: {waits}, and the loader's cache cannot help, since {why}")
-    else:
-        warn(f"to_mpt: the loader's cache of {format_bytes(options.loader)} stays empty, since {why}")
-
-# %% ../../nbs/speed/loader.ipynb #919a507c
-@patch
-def described_in(self: Loader, plan: Plan) -> Plan:
-    "`plan`, saying whether the cache serves the fit"
-    if not (self.is_serving and CACHE.nbytes):
-        return plan.without("loader")
-    why = f"{format_bytes(CACHE.nbytes)} of decoded files are kept in host memory"
-    return plan.having(
-        "loader", True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
-    )
-
-
-@patch(as_prop=True)
-def note(self: Loader) -> str | None:
-    "For the report"
-    if not (self.is_serving and CACHE.nbytes):
-        return None
-    text = f"holds {format_bytes(CACHE.nbytes)}; steps now wait {self.last_share:.0%} of the time"
-    if self.last_share < WORTH:
-        return text
-    if self.turned_away[True]:
-        return f"{text}, for the files that did not fit in the cache"
-    return f"{text}, for the item transforms, which run every time"

@@ -13,7 +13,6 @@ from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
-from fastcore.basics import patch
 from fastcore.foundation import L
 from fastcore.imports import noop
 
@@ -133,27 +132,23 @@ class Prefetcher:
         error, self.error = self.error, None
         raise error or StopIteration
 
-# %% ../../nbs/speed/prefetch.ipynb #3a49c0e8
-@patch
-def allow_second_stream(self: Prefetcher, device: torch.device) -> None:
-    "Let the next fetch run beside whatever is queued on `device` from now on"
-    if not (has_queue(device) and is_stock(self.loader, "__iter__") and hasattr(self.loader, "after_batch")):
-        return
-    if (transforms := _batch_transforms(self.loader)) != self.transforms:
-        self.transforms = transforms
-        self.are_fastais = _runs_only_fastai(transforms, set())
-    stream = torch.get_device_module(device).current_stream(device)
-    if self.are_fastais and isinstance(stream, torch.Stream):  # `record_stream` takes no other
-        self.step_began = stream, stream.record_event()
+    def allow_second_stream(self, device: torch.device) -> None:
+        "Let the next fetch run beside whatever is queued on `device` from now on"
+        if not (has_queue(device) and is_stock(self.loader, "__iter__") and hasattr(self.loader, "after_batch")):
+            return
+        if (transforms := _batch_transforms(self.loader)) != self.transforms:
+            self.transforms = transforms
+            self.are_fastais = _runs_only_fastai(transforms, set())
+        stream = torch.get_device_module(device).current_stream(device)
+        if self.are_fastais and isinstance(stream, torch.Stream):  # `record_stream` takes no other
+            self.step_began = stream, stream.record_event()
 
-
-@patch
-def before_upload(self: Prefetcher, batch: Any, device: torch.device) -> None:
-    "Change to the second stream for the rest of this fetch, if that is safe"
-    if self.fetching is None or self.step_began is None:
-        return
-    (stream, event), self.step_began = self.step_began, None
-    tensors = tensors_in(batch)
-    is_on_host = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
-    if tensors and is_on_host and stream == torch.get_device_module(device).current_stream(device):
-        self.fetching.enter_context(_beside_the_step(stream.device, event, self.ahead))
+    def before_upload(self, batch: Any, device: torch.device) -> None:
+        "Change to the second stream for the rest of this fetch, if that is safe"
+        if self.fetching is None or self.step_began is None:
+            return
+        (stream, event), self.step_began = self.step_began, None
+        tensors = tensors_in(batch)
+        is_on_host = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
+        if tensors and is_on_host and stream == torch.get_device_module(device).current_stream(device):
+            self.fetching.enter_context(_beside_the_step(stream.device, event, self.ahead))

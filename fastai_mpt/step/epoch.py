@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from fastai.optimizer import Optimizer
-from fastcore.basics import patch
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.computation import Computation
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
     from fastai_mpt.step.mixed_precision import AutoMixedPrecision
     from fastai_mpt.step.own_batch import OwnBatch
 
-# %% ../../nbs/step/epoch.ipynb #f482df0d
+# %% ../../nbs/step/epoch.ipynb #1fe668f8
 class Epoch:
     "The batches that the Learner of the callback `mpt` is running"
 
@@ -87,176 +86,148 @@ class Epoch:
         learn = self.learn
         return Job(unwrap(learn.model), hardware_of(learn), self.mpt.options, learn.xb, learn.yb, learn.training)
 
-# %% ../../nbs/step/epoch.ipynb #587126f9
-@patch
-def follow(self: Epoch, plan: Plan) -> Computation:
-    "A computation for `plan`"
-    if self.computation is None or not self.computation.serves(plan):
-        with uninterrupted():
+    def follow(self, plan: Plan) -> Computation:
+        "A computation for `plan`"
+        if self.computation is None or not self.computation.serves(plan):
+            with uninterrupted():
+                self._stop_computing()
+                self.computation = Computation(self.learn, plan, self.mpt.speedups)
+        return self.computation
+
+    def _stop_computing(self) -> None:
+        computation, self.computation = self.computation, None
+        if computation:
+            computation.close()
+
+    def _bring_up_to_date(self) -> Changeable:
+        learn, old = self.learn, self.changeable
+        is_current = old is not None and old.is_current(learn)
+        if not is_current:
             self._stop_computing()
-            self.computation = Computation(self.learn, plan, self.mpt.speedups)
-    return self.computation
+            self.device = learner_device(learn)
+            self.ranks = Ranks(learn.model if learn.training else unwrap(learn.model))
+            if Ranks(learn.model).count == 1:  # other ranks would not join in a second review
+                self.is_reviewed = False
+        # One plain batch gives lazy layers their weights.
+        if not self.is_reviewed and (old or self.plans.plan or not any(map(is_lazy, learn.model.parameters()))):
+            self._review()
+        may_have_new_state = learn.training and self.count == 1  # from the first batch
+        if old and is_current and old.written == self.plan.written and not may_have_new_state:
+            return old
+        self.changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
+        if old:
+            self.changeable.gradients.take_over(old.gradients)
+        self.listeners = listeners_of(learn, self.changeable.modules)
+        return self.changeable
 
+    def _review(self) -> None:
+        learn, mpt = self.learn, self.mpt
+        mpt.refuse_rivals()
+        widen_weights(learn.model, learn.opt)
+        is_final = not mpt.fitting or learn.epoch == learn.n_epoch - 1
+        self.plan = self.plans.review(learn, len(mpt.history), is_final)
+        self.is_reviewed = True
 
-@patch
-def _stop_computing(self: Epoch) -> None:
-    computation, self.computation = self.computation, None
-    if computation:
-        computation.close()
+    def begin_batch(self) -> Attempt:
+        "Note what the batch that the Learner holds can change, and give the first attempt at it"
+        learn = self.learn
+        self.show_recorder()
+        learn.pred = None  # the last batch's may be the largest tensor there is
+        changeable = self._bring_up_to_date()
+        if self.prefetcher and self.listeners.events <= {"before_batch"} and not self.listeners.has_hooks:
+            self.prefetcher.allow_second_stream(self.device)
+        self.count += 1
+        looks_closely = learn.training and self.count.bit_count() == 1  # in batches 1, 2, 4, 8 and so on
+        self.before = Rollback(learn, changeable, self.device, looks_closely)
+        self.can_take_back = True
+        self.after_fetch = None
+        is_quiet = self._allows_quiet()
+        compare = any(self.ranks.gather(self._is_due(is_quiet)))
+        self.may_be_quiet = is_quiet and not self.reaches.unread
+        return Attempt(self.plan, compare)
 
-# %% ../../nbs/step/epoch.ipynb #15acad66
-@patch
-def _bring_up_to_date(self: Epoch) -> Changeable:
-    learn, old = self.learn, self.changeable
-    is_current = old is not None and old.is_current(learn)
-    if not is_current:
+    def _allows_quiet(self) -> bool:
+        return (
+            self.learn.training
+            and self.plan.fused
+            and self.listeners.allow_quiet
+            and self.ranks.count == 1
+            and (self.device.type == "cpu" or has_queue(self.device))
+            and self.before.gradients.began_blank
+        )
+
+    def _is_due(self, is_quiet: bool) -> bool:
+        may_be_edited = "before_batch" in self.listeners.events
+        if may_be_edited:
+            self.reaches.upcoming = None
+        # Only a quiet step fetches early, so one wait here gets the steps after it going.
+        starts_quiet = is_quiet and self.prefetcher is not None and not may_be_edited
+        cannot_run_again = self.ranks.count > 1 if self.learn.training else not self.may_run_again
+        return self.reaches.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
+
+    def fetch_next(self) -> None:
+        "Fetch the next batch, and start measuring its reach"
+        learn, prefetcher = self.learn, self.prefetcher
+        if prefetcher is None or prefetcher.has_fetched:
+            return
+        with attributes_kept(learn, "train_iter", "pct_train"):
+            if "train_eval" in vars(learn):  # a loader that follows a schedule reads these, and fastai counts first
+                learn.train_eval("after_batch")
+            prefetcher.fetch_next()
+        if prefetcher.ahead and self.plan.precision != "fp32":
+            inputs, _ = split_batch(learn, prefetcher.ahead[0])
+            self.reaches.upcoming = Reach(inputs)
+
+    def zero_grad(self) -> None:
+        "What `learn.opt.zero_grad()` does"
+        opt = self.learn.opt
+        if type(opt) is not Optimizer or not is_stock(opt, "step", "zero_grad", "all_params"):
+            return opt.zero_grad()
+        weights = [p for group in opt.param_lists for p in group]
+        if self.listeners.is_anyone:
+            self.before.gradients.zero(weights)
+        else:
+            self.before.gradients.release(weights)
+
+    def take_back_count(self) -> None:
+        "A quiet step's kernel has done nothing, so Adam must not count it"
+        if self.quiet_flags and self.computation and self.computation.fused_step:
+            self.computation.fused_step.uncount()
+        self.quiet_flags = None
+
+    def hide_recorder(self) -> None:
+        "Keep the recorder from hearing the rest of a batch that is dropped"
+        recorder = vars(self.learn).get("recorder")
+        if recorder and recorder.run:
+            self.has_hidden_recorder = True
+            recorder.run = False
+
+    def show_recorder(self) -> None:
+        "Let it hear batches again"
+        if self.has_hidden_recorder:
+            self.learn.recorder.run = True
+            self.has_hidden_recorder = False
+
+    def _abandon(self) -> None:
+        "Take back a batch that an error or an interrupt has cut short"
+        if self.quiet_flags:
+            with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
+                if self.quiet_flags.found_inf:
+                    self.take_back_count()
+                else:
+                    self.can_take_back = False
+        if self.can_take_back:
+            self.can_take_back = False
+            self.before.undo(spare_callbacks=True)
+
+    def close(self) -> None:
+        "Leave an ordinary fp32 Learner"
+        self._abandon()
         self._stop_computing()
-        self.device = learner_device(learn)
-        self.ranks = Ranks(learn.model if learn.training else unwrap(learn.model))
-        if Ranks(learn.model).count == 1:  # other ranks would not join in a second review
-            self.is_reviewed = False
-    # One plain batch gives lazy layers their weights.
-    if not self.is_reviewed and (old or self.plans.plan or not any(map(is_lazy, learn.model.parameters()))):
-        self._review()
-    may_have_new_state = learn.training and self.count == 1  # from the first batch
-    if old and is_current and old.written == self.plan.written and not may_have_new_state:
-        return old
-    self.changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
-    if old:
-        self.changeable.gradients.take_over(old.gradients)
-    self.listeners = listeners_of(learn, self.changeable.modules)
-    return self.changeable
-
-
-@patch
-def _review(self: Epoch) -> None:
-    learn, mpt = self.learn, self.mpt
-    mpt.refuse_rivals()
-    widen_weights(learn.model, learn.opt)
-    is_final = not mpt.fitting or learn.epoch == learn.n_epoch - 1
-    self.plan = self.plans.review(learn, len(mpt.history), is_final)
-    self.is_reviewed = True
-
-# %% ../../nbs/step/epoch.ipynb #7e827142
-@patch
-def begin_batch(self: Epoch) -> Attempt:
-    "Note what the batch that the Learner holds can change, and give the first attempt at it"
-    learn = self.learn
-    self.show_recorder()
-    learn.pred = None  # the last batch's may be the largest tensor there is
-    changeable = self._bring_up_to_date()
-    if self.prefetcher and self.listeners.events <= {"before_batch"} and not self.listeners.has_hooks:
-        self.prefetcher.allow_second_stream(self.device)
-    self.count += 1
-    looks_closely = learn.training and self.count.bit_count() == 1  # in batches 1, 2, 4, 8 and so on
-    self.before = Rollback(learn, changeable, self.device, looks_closely)
-    self.can_take_back = True
-    self.after_fetch = None
-    is_quiet = self._allows_quiet()
-    compare = any(self.ranks.gather(self._is_due(is_quiet)))
-    self.may_be_quiet = is_quiet and not self.reaches.unread
-    return Attempt(self.plan, compare)
-
-
-@patch
-def _allows_quiet(self: Epoch) -> bool:
-    return (
-        self.learn.training
-        and self.plan.fused
-        and self.listeners.allow_quiet
-        and self.ranks.count == 1
-        and (self.device.type == "cpu" or has_queue(self.device))
-        and self.before.gradients.began_blank
-    )
-
-
-@patch
-def _is_due(self: Epoch, is_quiet: bool) -> bool:
-    may_be_edited = "before_batch" in self.listeners.events
-    if may_be_edited:
-        self.reaches.upcoming = None
-    # Only a quiet step fetches early, so one wait here gets the steps after it going.
-    starts_quiet = is_quiet and self.prefetcher is not None and not may_be_edited
-    cannot_run_again = self.ranks.count > 1 if self.learn.training else not self.may_run_again
-    return self.reaches.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
-
-# %% ../../nbs/step/epoch.ipynb #329696c1
-@patch
-def fetch_next(self: Epoch) -> None:
-    "Fetch the next batch, and start measuring its reach"
-    learn, prefetcher = self.learn, self.prefetcher
-    if prefetcher is None or prefetcher.has_fetched:
-        return
-    with attributes_kept(learn, "train_iter", "pct_train"):
-        if "train_eval" in vars(learn):  # a loader that follows a schedule reads these, and fastai counts first
-            learn.train_eval("after_batch")
-        prefetcher.fetch_next()
-    if prefetcher.ahead and self.plan.precision != "fp32":
-        inputs, _ = split_batch(learn, prefetcher.ahead[0])
-        self.reaches.upcoming = Reach(inputs)
-
-# %% ../../nbs/step/epoch.ipynb #ecdeab5c
-@patch
-def zero_grad(self: Epoch) -> None:
-    "What `learn.opt.zero_grad()` does"
-    opt = self.learn.opt
-    if type(opt) is not Optimizer or not is_stock(opt, "step", "zero_grad", "all_params"):
-        return opt.zero_grad()
-    weights = [p for group in opt.param_lists for p in group]
-    if self.listeners.is_anyone:
-        self.before.gradients.zero(weights)
-    else:
-        self.before.gradients.release(weights)
-
-# %% ../../nbs/step/epoch.ipynb #1bcf8e42
-@patch
-def take_back_count(self: Epoch) -> None:
-    "A quiet step's kernel has done nothing, so Adam must not count it"
-    if self.quiet_flags and self.computation and self.computation.fused_step:
-        self.computation.fused_step.uncount()
-    self.quiet_flags = None
-
-
-@patch
-def hide_recorder(self: Epoch) -> None:
-    "Keep the recorder from hearing the rest of a batch that is dropped"
-    recorder = vars(self.learn).get("recorder")
-    if recorder and recorder.run:
-        self.has_hidden_recorder = True
-        recorder.run = False
-
-
-@patch
-def show_recorder(self: Epoch) -> None:
-    "Let it hear batches again"
-    if self.has_hidden_recorder:
-        self.learn.recorder.run = True
-        self.has_hidden_recorder = False
-
-# %% ../../nbs/step/epoch.ipynb #965a1463
-@patch
-def _abandon(self: Epoch) -> None:
-    "Take back a batch that an error or an interrupt has cut short"
-    if self.quiet_flags:
-        with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
-            if self.quiet_flags.found_inf:
-                self.take_back_count()
-            else:
-                self.can_take_back = False
-    if self.can_take_back:
-        self.can_take_back = False
-        self.before.undo(spare_callbacks=True)
-
-
-@patch
-def close(self: Epoch) -> None:
-    "Leave an ordinary fp32 Learner"
-    self._abandon()
-    self._stop_computing()
-    self.show_recorder()
-    if self.changeable:
-        self.changeable.gradients.refill()
-    for metric in self.metrics_on_device:
-        if isinstance(metric.total, torch.Tensor):
-            metric.total = metric.total.cpu()
-    self.prefetcher = self.quiet_flags = None
+        self.show_recorder()
+        if self.changeable:
+            self.changeable.gradients.refill()
+        for metric in self.metrics_on_device:
+            if isinstance(metric.total, torch.Tensor):
+                metric.total = metric.total.cpu()
+        self.prefetcher = self.quiet_flags = None

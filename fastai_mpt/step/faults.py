@@ -14,7 +14,6 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.schedule import LRFinder
 from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor, nn
 
 from fastai_mpt.core.callbacks import find_callback
@@ -151,29 +150,25 @@ class Faults:
         may_have_diverged = self.last_loss is not None and fault.cause in ("forward", "backward") and not fault.layer
         return f"Lower the learning rate. {fault.fix}" if may_have_diverged else fault.fix
 
-# %% ../../nbs/step/faults.ipynb #ef7eb52e
-@patch
-def hide_loss(self: Faults, loss_ok: bool) -> None:
-    "Keep the loss of a dropped batch from the callbacks that read it"
-    learn = self.learn
-    if (recorder := vars(learn).get("recorder")) and recorder.smooth_loss.count == 0:
-        learn.smooth_loss = torch.tensor(torch.nan)  # lr_find reads it after every batch
-    if not loss_ok and find_callback(learn, TerminateOnNaNCallback):
-        learn.loss = torch.tensor(torch.nan)  # so that it stops every rank
-    elif not loss_ok:  # callbacks that average the loss themselves get the last good one
-        learn.loss = torch.tensor(0.0) if self.last_loss is None else self.last_loss.clone()
+    def hide_loss(self, loss_ok: bool) -> None:
+        "Keep the loss of a dropped batch from the callbacks that read it"
+        learn = self.learn
+        if (recorder := vars(learn).get("recorder")) and recorder.smooth_loss.count == 0:
+            learn.smooth_loss = torch.tensor(torch.nan)  # lr_find reads it after every batch
+        if not loss_ok and find_callback(learn, TerminateOnNaNCallback):
+            learn.loss = torch.tensor(torch.nan)  # so that it stops every rank
+        elif not loss_ok:  # callbacks that average the loss themselves get the last good one
+            learn.loss = torch.tensor(0.0) if self.last_loss is None else self.last_loss.clone()
 
-
-@patch
-def report(self: Faults, causes: list[str | None]) -> None:
-    "At the end of an epoch whose batches were skipped for `causes`: say how many, and why"
-    skipped, learn = Counter(filter(None, causes)), self.learn
-    if skipped and self.last and Ranks(learn.model).is_first and not find_callback(learn, LRFinder):
-        counts = ", ".join(f"{count} {cause}" for cause, count in skipped.items())
-        warn(
-            f"to_mpt: {skipped.total()} of {len(causes)} batches were skipped as not finite ({counts}) in epoch "
-            f"{vars(learn).get('epoch', 0)}. In the last, {self.last.what}.\n{self._fix(self.last)}"
-        )
+    def report(self, causes: list[str | None]) -> None:
+        "At the end of an epoch whose batches were skipped for `causes`: say how many, and why"
+        skipped, learn = Counter(filter(None, causes)), self.learn
+        if skipped and self.last and Ranks(learn.model).is_first and not find_callback(learn, LRFinder):
+            counts = ", ".join(f"{count} {cause}" for cause, count in skipped.items())
+            warn(
+                f"to_mpt: {skipped.total()} of {len(causes)} batches were skipped as not finite ({counts}) in epoch "
+                f"{vars(learn).get('epoch', 0)}. In the last, {self.last.what}.\n{self._fix(self.last)}"
+            )
 
 # %% ../../nbs/step/faults.ipynb #93420394
 def sums_of_batch(learn: Learner) -> list[list[Tensor]]:

@@ -15,7 +15,6 @@ from typing import Any
 
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.schedule import LRFinder
-from fastcore.basics import patch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -39,7 +38,7 @@ from fastai_mpt.step.plans import Plans
 from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 
-# %% ../../nbs/step/mixed_precision.ipynb #0106c48b
+# %% ../../nbs/step/mixed_precision.ipynb #e0652188
 class AutoMixedPrecision(Scoped, MixedPrecision):
     "The callback behind `to_mpt()`"
 
@@ -95,116 +94,155 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
         "Why the last fit last dropped a batch"
         return self.faults.last if self.faults else None
 
-# %% ../../nbs/step/mixed_precision.ipynb #493b2e57
-@patch
-def scaling_in(self: AutoMixedPrecision, precision: str | None) -> LossScaling | None:
-    "The callback that scales the loss in `precision`, if one does. One that the user added goes first"
-    if precision not in self.scaled_types:
-        return None
-    scalers = [cb for cb in self.learn.cbs.items if isinstance(cb, LossScaling)]
-    last = max(reversed(scalers), key=lambda cb: cb not in self.companions, default=None)
-    return last if last and last.run and last.run_train else None
+    def scaling_in(self, precision: str | None) -> LossScaling | None:
+        "The callback that scales the loss in `precision`, if one does. One that the user added goes first"
+        if precision not in self.scaled_types:
+            return None
+        scalers = [cb for cb in self.learn.cbs.items if isinstance(cb, LossScaling)]
+        last = max(reversed(scalers), key=lambda cb: cb not in self.companions, default=None)
+        return last if last and last.run and last.run_train else None
 
+    @property
+    def loss_scale(self) -> float:
+        "The present loss scale; 1 if the loss is not scaled"
+        scaling = self.scaling_in(self.precision)
+        return scaling.scale if scaling else 1.0
 
-@patch(as_prop=True)
-def loss_scale(self: AutoMixedPrecision) -> float:
-    "The present loss scale; 1 if the loss is not scaled"
-    scaling = self.scaling_in(self.precision)
-    return scaling.scale if scaling else 1.0
+    def plot_scale(self, ax: Any = None) -> Any:
+        "Plot the loss scale and the skipped batches"
+        return plot_history(self.history, ax)
 
+    def refuse_rivals(self) -> None:
+        "Raise if something else would decide how the model computes"
+        learn = self.learn
+        if isinstance(learn.model, nn.DataParallel) and len(learn.model.device_ids) > 1:
+            raise ValueError("to_mpt() does not work with DataParallel. Use `with learn.distrib_ctx():` instead.")
+        trainer = vars(learn).get("distributed_trainer")
+        if (trainer and trainer.accelerator.mixed_precision != "no") or "_original_forward" in vars(
+            unwrap(learn.model)
+        ):
+            raise ValueError(
+                "Accelerate's mixed_precision would override to_mpt(). Turn it off: `accelerate launch "
+                "--mixed_precision=no`, `accelerate config`, or ACCELERATE_MIXED_PRECISION=no."
+            )
 
-@patch
-def plot_scale(self: AutoMixedPrecision, ax: Any = None) -> Any:
-    "Plot the loss scale and the skipped batches"
-    return plot_history(self.history, ax)
+    def around_fit(self, run: Action) -> None:
+        learn, speedups = self.learn, self.speedups
+        self.refuse_rivals()
+        start = len(self.history)
+        is_search = find_callback(learn, LRFinder)
+        self.plans.begin_fit()
+        speedups.begin_fit()
+        self.faults = Faults(learn, self.options.on_nonfinite)
+        with recovering(learn, is_fit=True), attributes_kept(self, "fitting"):
+            self.fitting = True
+            try:
+                run()
+            except BaseException:
+                with uninterrupted():
+                    Changeable(learn, (), self.seen_written).gradients.clear()
+                raise
+            finally:
+                speedups.graph.release()
+                if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
+                    del self.history[start:]
+            self.plans.announce(learn, training=True)
 
-# %% ../../nbs/step/mixed_precision.ipynb #3f364ff5
-@patch
-def refuse_rivals(self: AutoMixedPrecision) -> None:
-    "Raise if something else would decide how the model computes"
-    learn = self.learn
-    if isinstance(learn.model, nn.DataParallel) and len(learn.model.device_ids) > 1:
-        raise ValueError("to_mpt() does not work with DataParallel. Use `with learn.distrib_ctx():` instead.")
-    trainer = vars(learn).get("distributed_trainer")
-    if (trainer and trainer.accelerator.mixed_precision != "no") or "_original_forward" in vars(unwrap(learn.model)):
-        raise ValueError(
-            "Accelerate's mixed_precision would override to_mpt(). Turn it off: `accelerate launch "
-            "--mixed_precision=no`, `accelerate config`, or ACCELERATE_MIXED_PRECISION=no."
-        )
-
-
-@patch
-def around_fit(self: AutoMixedPrecision, run: Action) -> None:
-    learn, speedups = self.learn, self.speedups
-    self.refuse_rivals()
-    start = len(self.history)
-    is_search = find_callback(learn, LRFinder)
-    self.plans.begin_fit()
-    speedups.begin_fit()
-    self.faults = Faults(learn, self.options.on_nonfinite)
-    with recovering(learn, is_fit=True), attributes_kept(self, "fitting"):
-        self.fitting = True
+    @contextmanager
+    def _epoch(self) -> Iterator[Epoch]:
+        self.rest()  # a callback may be validating in the middle of a batch
+        epoch = Epoch(self)
+        outer = self.running
+        outer_in_thread = RUNNING.get()
         try:
-            run()
-        except BaseException:
-            with uninterrupted():
-                Changeable(learn, (), self.seen_written).gradients.clear()
-            raise
+            self.running = epoch
+            RUNNING.set(epoch)
+            with self.speedups.loader.serving(self.learn, self.options) as waiting:
+                epoch.timers += [cb for cb in self.learn.cbs.items if isinstance(cb, ThroughputMeter)]
+                if waiting:
+                    epoch.timers.append(waiting)
+                yield epoch
         finally:
-            speedups.graph.release()
-            if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
-                del self.history[start:]
-        self.plans.announce(learn, training=True)
+            with uninterrupted():
+                self.running = outer
+                RUNNING.set(outer_in_thread)
+                epoch.close()
+        if self.plan and outer is None:
+            self.plans.adopt(self.speedups.described_in(self.plan), training=True)
 
-# %% ../../nbs/step/mixed_precision.ipynb #1ee00e51
+    def rest(self) -> None:
+        "Make the model's recurrent state fp32, as a plain call of it needs"
+        if self.running and self.running.computation:
+            self.running.computation.widen_state()
+
+    def during_train(self, run: Action) -> None:
+        start = len(self.history)
+        with self._epoch() as epoch:
+            run()
+        epoch.faults.report([batch.skipped for batch in self.history[start:]])
+
+    def around_validate(self, run: Action) -> None:
+        with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
+            run()
+
+    def during_validate(self, run: Action) -> None:
+        learn = self.learn
+        random = RandomState(learner_device(learn))
+        with self._epoch() as epoch:
+            run()
+            epoch.looks_at_losses = _doubts_the_loss(epoch)
+            if watch_again(epoch) or epoch.looks_at_losses:
+                random.restore()
+                if "recorder" in vars(learn):
+                    learn.recorder("before_validate")
+                run()
+        if _loss_is_nan(epoch) and Ranks(learn.model).is_first:
+            explain_validation(learn, epoch.sums)
+
+    def all_batches(self) -> None:
+        "What `Learner.all_batches` does, with batches that the step can fetch early"
+        learn, epoch = self.learn, self.running
+        assert epoch
+        learn.n_iter = len(learn.dl)
+        epoch.prefetcher = Prefetcher(learn.dl, epoch.timers)
+        for index, batch in enumerate(epoch.prefetcher):
+            learn.one_batch(index, batch)
+
+    def one_batch_for(self, own: Action) -> Action:
+        "What to run in the place of `own`, which is the Learner's `_do_one_batch`"
+        learn, epoch = self.learn, self.running
+        if epoch is None:  # `one_batch` outside a fit
+            return partial(self._lone_batch, own)
+        if not learn.training and self._is_one_prediction():
+            return own
+        if not is_stock(learn, "_do_one_batch") or (learn.training and not is_stock(learn, "_do_grad_opt")):
+            return lambda: OwnBatch(epoch)(own)
+        return partial(do_one_batch, epoch)
+
+    def _lone_batch(self, own: Action) -> None:
+        with self._epoch():
+            self.one_batch_for(own)()
+
+    def _is_one_prediction(self) -> bool:
+        "As in `learn.predict`, which gains nothing from 16 bits"
+        learn = self.learn
+        if (
+            self.fitting
+            or self.options.precision != "auto"
+            or vars(learn).get("n_iter") != 1
+            or batch_size(learn.xb) > 1
+        ):
+            return False
+        if any(p.dtype in HALF_TYPES for p in learn.model.parameters()):
+            return False
+        if self.plan is None:
+            self.plans.adopt(Plan().giving_up("one prediction gains nothing from 16 bits", "precision"), training=False)
+        return True
+
+# %% ../../nbs/step/mixed_precision.ipynb #3967b070
 RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose batches this thread runs
 
-
-@patch
-@contextmanager
-def _epoch(self: AutoMixedPrecision) -> Iterator[Epoch]:
-    self.rest()  # a callback may be validating in the middle of a batch
-    epoch = Epoch(self)
-    outer = self.running
-    outer_in_thread = RUNNING.get()
-    try:
-        self.running = epoch
-        RUNNING.set(epoch)
-        with self.speedups.loader.serving(self.learn, self.options) as waiting:
-            epoch.timers += [cb for cb in self.learn.cbs.items if isinstance(cb, ThroughputMeter)]
-            if waiting:
-                epoch.timers.append(waiting)
-            yield epoch
-    finally:
-        with uninterrupted():
-            self.running = outer
-            RUNNING.set(outer_in_thread)
-            epoch.close()
-    if self.plan and outer is None:
-        self.plans.adopt(self.speedups.described_in(self.plan), training=True)
-
-
-@patch
-def rest(self: AutoMixedPrecision) -> None:
-    "Make the model's recurrent state fp32, as a plain call of it needs"
-    if self.running and self.running.computation:
-        self.running.computation.widen_state()
-
-
-@patch
-def during_train(self: AutoMixedPrecision, run: Action) -> None:
-    start = len(self.history)
-    with self._epoch() as epoch:
-        run()
-    epoch.faults.report([batch.skipped for batch in self.history[start:]])
-
 # %% ../../nbs/step/mixed_precision.ipynb #579b2829
-@patch
-def around_validate(self: AutoMixedPrecision, run: Action) -> None:
-    with nullcontext() if self.fitting else recovering(self.learn, is_fit=False):
-        run()
-
-
 def _doubts_the_loss(epoch: Epoch) -> bool:
     "Whether a second validation, which looks at each loss, may give a finite one"
     learn = epoch.learn
@@ -216,62 +254,3 @@ def _doubts_the_loss(epoch: Epoch) -> bool:
 def _loss_is_nan(epoch: Epoch) -> bool:
     recorder = vars(epoch.learn).get("recorder")
     return recorder is not None and bool(epoch.sums) and not math.isfinite(recorder.loss.total)
-
-
-@patch
-def during_validate(self: AutoMixedPrecision, run: Action) -> None:
-    learn = self.learn
-    random = RandomState(learner_device(learn))
-    with self._epoch() as epoch:
-        run()
-        epoch.looks_at_losses = _doubts_the_loss(epoch)
-        if watch_again(epoch) or epoch.looks_at_losses:
-            random.restore()
-            if "recorder" in vars(learn):
-                learn.recorder("before_validate")
-            run()
-    if _loss_is_nan(epoch) and Ranks(learn.model).is_first:
-        explain_validation(learn, epoch.sums)
-
-# %% ../../nbs/step/mixed_precision.ipynb #55215571
-@patch
-def all_batches(self: AutoMixedPrecision) -> None:
-    "What `Learner.all_batches` does, with batches that the step can fetch early"
-    learn, epoch = self.learn, self.running
-    assert epoch
-    learn.n_iter = len(learn.dl)
-    epoch.prefetcher = Prefetcher(learn.dl, epoch.timers)
-    for index, batch in enumerate(epoch.prefetcher):
-        learn.one_batch(index, batch)
-
-
-@patch
-def one_batch_for(self: AutoMixedPrecision, own: Action) -> Action:
-    "What to run in the place of `own`, which is the Learner's `_do_one_batch`"
-    learn, epoch = self.learn, self.running
-    if epoch is None:  # `one_batch` outside a fit
-        return partial(self._lone_batch, own)
-    if not learn.training and self._is_one_prediction():
-        return own
-    if not is_stock(learn, "_do_one_batch") or (learn.training and not is_stock(learn, "_do_grad_opt")):
-        return lambda: OwnBatch(epoch)(own)
-    return partial(do_one_batch, epoch)
-
-
-@patch
-def _lone_batch(self: AutoMixedPrecision, own: Action) -> None:
-    with self._epoch():
-        self.one_batch_for(own)()
-
-
-@patch
-def _is_one_prediction(self: AutoMixedPrecision) -> bool:
-    "As in `learn.predict`, which gains nothing from 16 bits"
-    learn = self.learn
-    if self.fitting or self.options.precision != "auto" or vars(learn).get("n_iter") != 1 or batch_size(learn.xb) > 1:
-        return False
-    if any(p.dtype in HALF_TYPES for p in learn.model.parameters()):
-        return False
-    if self.plan is None:
-        self.plans.adopt(Plan().giving_up("one prediction gains nothing from 16 bits", "precision"), training=False)
-    return True

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fastcore.basics import patch, patch_to
 from torch import Tensor, nn
 
 from fastai_mpt.core.callbacks import CANCELS
@@ -21,7 +20,7 @@ from fastai_mpt.step.ending import after_problem, change_plan, drop, end_early
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #f179c77c
+# %% ../../nbs/step/own_batch.ipynb #a8796dcd
 class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
@@ -63,59 +62,51 @@ class OwnBatch(Mode):
         finally:
             self.wrapper.__enter__()
 
-# %% ../../nbs/step/own_batch.ipynb #131a0bbd
+    def _predict(self, model: nn.Module, inputs: tuple[tuple, dict]) -> Any:
+        given = inputs
+        while True:
+            try:
+                return self.run.predict(_call_forward_of, model, *given)
+            except (NotFinite, *CANCELS):
+                raise
+            except Exception as error:
+                self.computing.close()
+                self.run = BatchRun(self.epoch, after_problem(self.run, error))
+            self.computing.enter_context(self.run.computing())
+            given = self.epoch.before.as_it_came(inputs)
+
+    def _forward(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        with self.unwrapped():
+            if self.has_predicted:
+                with self.run.wrappers:
+                    return model.forward(*args, **kwargs)
+            with self.epoch.before.from_here((args, kwargs)):
+                output = self._predict(model, (args, kwargs))
+            self.has_predicted = True
+            return output
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
+            return func(*args, **kwargs)
+        learn, run = self.learn, self.run
+        loss, direction = args[0], kwargs.pop("gradient", None)
+        if direction is not None:
+            loss = (loss * direction).sum()
+        logged = loss if vars(learn).get("loss") is run.before.loss else learn.loss  # its code may set that only later
+        with self.unwrapped(), assigned(learn.__dict__, "loss_grad", loss), assigned(learn.__dict__, "loss", logged):
+            run.is_checked = False
+            run.scaled_backward(lambda: func(learn.loss_grad, **kwargs), search=loss.numel() == 1, may_repeat=False)
+            run.check(may_repeat=False, keep_loss=True)
+
+    def _drop(self, problem: NotFinite) -> None:
+        epoch, plan = self.epoch, self.epoch.plan
+        is_in_doubt = plan.precision != "fp32" and problem.fault.cause != "input"
+        if is_in_doubt and epoch.may_fix and not epoch.faults.is_diverging_on_purpose:
+            why = f"a batch was not finite in {plan.precision}, and the Learner's own code cannot run it again"
+            change_plan(self.run, plan.giving_up(why, "precision"), is_late=True)
+        drop(self.run, problem)
+
+# %% ../../nbs/step/own_batch.ipynb #a8eebe51
 def _call_forward_of(model: nn.Module, args: tuple, kwargs: dict) -> Any:
     return model.forward(*args, **kwargs)  # looked up only now, when the wrappers are on
-
-
-@patch
-def _predict(self: OwnBatch, model: nn.Module, inputs: tuple[tuple, dict]) -> Any:
-    given = inputs
-    while True:
-        try:
-            return self.run.predict(_call_forward_of, model, *given)
-        except (NotFinite, *CANCELS):
-            raise
-        except Exception as error:
-            self.computing.close()
-            self.run = BatchRun(self.epoch, after_problem(self.run, error))
-        self.computing.enter_context(self.run.computing())
-        given = self.epoch.before.as_it_came(inputs)
-
-
-@patch_to(OwnBatch)
-def _forward(self: OwnBatch, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    with self.unwrapped():
-        if self.has_predicted:
-            with self.run.wrappers:
-                return model.forward(*args, **kwargs)
-        with self.epoch.before.from_here((args, kwargs)):
-            output = self._predict(model, (args, kwargs))
-        self.has_predicted = True
-        return output
-
-# %% ../../nbs/step/own_batch.ipynb #e461bb90
-@patch
-def __torch_function__(self: OwnBatch, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-    kwargs = kwargs or {}
-    if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
-        return func(*args, **kwargs)
-    learn, run = self.learn, self.run
-    loss, direction = args[0], kwargs.pop("gradient", None)
-    if direction is not None:
-        loss = (loss * direction).sum()
-    logged = loss if vars(learn).get("loss") is run.before.loss else learn.loss  # its code may set that only later
-    with self.unwrapped(), assigned(learn.__dict__, "loss_grad", loss), assigned(learn.__dict__, "loss", logged):
-        run.is_checked = False
-        run.scaled_backward(lambda: func(learn.loss_grad, **kwargs), search=loss.numel() == 1, may_repeat=False)
-        run.check(may_repeat=False, keep_loss=True)
-
-# %% ../../nbs/step/own_batch.ipynb #2ac77cb1
-@patch
-def _drop(self: OwnBatch, problem: NotFinite) -> None:
-    epoch, plan = self.epoch, self.epoch.plan
-    is_in_doubt = plan.precision != "fp32" and problem.fault.cause != "input"
-    if is_in_doubt and epoch.may_fix and not epoch.faults.is_diverging_on_purpose:
-        why = f"a batch was not finite in {plan.precision}, and the Learner's own code cannot run it again"
-        change_plan(self.run, plan.giving_up(why, "precision"), is_late=True)
-    drop(self.run, problem)

@@ -9,7 +9,6 @@ __all__ = []
 from dataclasses import replace
 
 from fastai.learner import Learner
-from fastcore.basics import patch
 
 from fastai_mpt.callback.master_weights import MasterWeights
 from fastai_mpt.choose import choose
@@ -58,7 +57,7 @@ def _brought(learn: Learner, options: Options, now: Workload) -> Plan:
         plan, fp32_layers=layers, written=(), error=None, from_scratch=False, on_probation=(), did_not_help=()
     )
 
-# %% ../../nbs/step/plans.ipynb #5679e207
+# %% ../../nbs/step/plans.ipynb #34a3a25c
 class Plans:
     "The plan of one Learner, and which of its batches have been compared with fp32"
 
@@ -96,33 +95,99 @@ class Plans:
             self.schedule.forget(training=False)
         self.plan = plan
 
-# %% ../../nbs/step/plans.ipynb #5bc23c4c
+    def _chosen(self, learn: Learner) -> Plan:
+        model, hardware = unwrap(learn.model), hardware_of(learn)
+        now = Workload.of(hardware.name, model, learn.xb, learn.training)
+        then = self.plan.workload if self.plan else None
+        if self.plan and then and then.training and not learn.training:
+            if (then.hardware, then.parameters) == (now.hardware, now.parameters):
+                return self.plan
+        known = _still_known(self.plan, now) if then else _brought(learn, self.options, now)
+        has_masters = any(isinstance(cb, MasterWeights) and cb.run for cb in learn.cbs.items)
+        options = replace(self.options, master_weights=has_masters and self.options.precision != "fp32")
+        plan = choose(hardware, model, (learn.xb, learn.yb), options, known.without("master_weights"))
+        if not (learn.training or then) and options.precision == "auto" and vars(learn).get("n_iter", 0) < FEW_BATCHES:
+            guesses = [name for name in plan.departures if plan.source(name) != "asked"]
+            return plan.giving_up("so few predictions would not repay a comparison with fp32", *guesses)
+        if learn.training and learn.opt is not None:
+            plan = with_fused_step(plan, learn.opt, options.fused, learner_device(learn))
+        if options.part_size and not plan.part_size:
+            plan = in_named_parts(learn, plan, options.part_size)
+        is_same_work = then is not None and known.workload is not None and then.is_like(now)
+        return replace(plan, workload=then if is_same_work and then and then.trainable == now.trainable else now)
+
+    def review(self, learn: Learner, steps: int, is_final: bool) -> Plan:
+        "The plan for the epoch or validation that begins, after so many `steps`; `is_final` if no training will follow"
+        model = unwrap(learn.model)
+        before = self.plan
+        ranks = Ranks(learn.model)
+        mine = self._chosen(learn) if ranks.is_first else before or Plan()
+        plan = _for_all_ranks(ranks.gather(mine))
+        layers = self.layers
+        self.layers = tuple(map(type, model.modules()))
+        then = before.workload if before else None
+        now = plan.workload
+        if layers != self.layers or not (
+            then and now and (then.parameters, then.training) == (now.parameters, now.training)
+        ):
+            self.schedule.seen, self.amended = {}, None
+        self.adopt(plan, training=True)
+        if learn.training:
+            return plan
+        if plan.departures and batch_size(learn.xb) > 1 and self.schedule.predictions_are_stale(model, steps, is_final):
+            self.schedule.forget(training=False)
+            if (amended := self.for_predictions) and (amended.departures != plan.departures or amended.did_not_help):
+                self.amended = None  # the new weights may agree in 16 bits
+        if self.for_predictions is plan and plan.did_not_help and now and now.training:
+            return replace(plan, did_not_help=())  # with BatchNorm's stored statistics, those layers may help
+        return self.for_predictions or plan
+
+    def announce(self, learn: Learner, training: bool) -> None:
+        "Print what is news of the plan"
+        plan, predicting = self.plan, self.for_predictions
+        if not (plan and predicting and self.options.verbose and Ranks(learn.model).is_first):
+            return
+        pin = plan.pin(self.options)
+        if pin != self.announced and (training or self.announced is None):
+            self.announced = pin
+            choice = f"to_mpt: {plan.precision} ({plan.reasons.get('precision')})."
+            say(f"{choice} To pin: {pin}" if len(choice + pin) < 92 else f"{choice}\nTo pin: {pin}")
+        if training or self.has_told_of_predictions:
+            return
+        more = [name for name in predicting.fp32_layers if name not in plan.fp32_layers]
+        if predicting.precision != plan.precision:
+            say(f"to_mpt: to match an export, predictions compute the whole model in {predicting.precision}.")
+        elif more:
+            names = ", ".join(map(repr, more))
+            shown = names if len(names) < 35 else f"{len(more)} more layers"
+            say(f"to_mpt: to match an export, predictions compute {shown} in fp32.")
+        self.has_told_of_predictions = bool(more) or predicting.precision != plan.precision
+
+    def warn_of_change(
+        self, learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_late: bool, cause: str = ""
+    ) -> None:
+        "If it is news. Predictions mend themselves in silence, unless there is a `cause` such as memory"
+        text = _news(learn, before, after, overflow, is_late or bool(cause))
+        if text and (learn.training or cause or not (overflow or is_late)) and Ranks(learn.model).is_first:
+            pin = (after if learn.training else after.without("part_size")).pin(self.options)  # it would split training
+            if self.announced and learn.training:
+                self.announced = pin
+            warn(f"to_mpt: {cause}{text}.\nTo start that way: {pin}")
+
+    def warn_of_costly(self, learn: Learner, plan: Plan, layers: tuple[str, ...]) -> None:
+        "Once: that `layers` put the outputs far off, in the type that the user named"
+        if layers and not self.has_warned:
+            self.has_warned, kept = True, [*plan.fp32_layers, *layers]
+            cure = "to_mpt('fp32')" if "" in kept else f"to_mpt({plan.precision!r}, keep_fp32={kept!r})"
+            what = f"{plan.precision} outputs are {plan.error:.0%} off those of fp32"
+            warn(
+                f"to_mpt: {what}, because of {layer_label(unwrap(learn.model), layers[0])}.\nTo make them agree: {cure}"
+            )
+
+# %% ../../nbs/step/plans.ipynb #54fd32cf
 FEW_BATCHES = 24  # of predictions; comparing one with fp32 takes as long as 16 bits save on these
 
-
-@patch
-def _chosen(self: Plans, learn: Learner) -> Plan:
-    model, hardware = unwrap(learn.model), hardware_of(learn)
-    now = Workload.of(hardware.name, model, learn.xb, learn.training)
-    then = self.plan.workload if self.plan else None
-    if self.plan and then and then.training and not learn.training:
-        if (then.hardware, then.parameters) == (now.hardware, now.parameters):
-            return self.plan
-    known = _still_known(self.plan, now) if then else _brought(learn, self.options, now)
-    has_masters = any(isinstance(cb, MasterWeights) and cb.run for cb in learn.cbs.items)
-    options = replace(self.options, master_weights=has_masters and self.options.precision != "fp32")
-    plan = choose(hardware, model, (learn.xb, learn.yb), options, known.without("master_weights"))
-    if not (learn.training or then) and options.precision == "auto" and vars(learn).get("n_iter", 0) < FEW_BATCHES:
-        guesses = [name for name in plan.departures if plan.source(name) != "asked"]
-        return plan.giving_up("so few predictions would not repay a comparison with fp32", *guesses)
-    if learn.training and learn.opt is not None:
-        plan = with_fused_step(plan, learn.opt, options.fused, learner_device(learn))
-    if options.part_size and not plan.part_size:
-        plan = in_named_parts(learn, plan, options.part_size)
-    is_same_work = then is not None and known.workload is not None and then.is_like(now)
-    return replace(plan, workload=then if is_same_work and then and then.trainable == now.trainable else now)
-
-# %% ../../nbs/step/plans.ipynb #b1f0a262
+# %% ../../nbs/step/plans.ipynb #ad2f4eab
 def _for_all_ranks(plans: list[Plan]) -> Plan:
     plan = plans[0]
     for other in plans[1:]:
@@ -131,57 +196,6 @@ def _for_all_ranks(plans: list[Plan]) -> Plan:
         if plan.precision != "fp32":
             plan = plan.keeping(other.fp32_layers)
     return plan
-
-
-@patch
-def review(self: Plans, learn: Learner, steps: int, is_final: bool) -> Plan:
-    "The plan for the epoch or validation that begins, after so many `steps`; `is_final` if no training will follow"
-    model = unwrap(learn.model)
-    before = self.plan
-    ranks = Ranks(learn.model)
-    mine = self._chosen(learn) if ranks.is_first else before or Plan()
-    plan = _for_all_ranks(ranks.gather(mine))
-    layers = self.layers
-    self.layers = tuple(map(type, model.modules()))
-    then = before.workload if before else None
-    now = plan.workload
-    if layers != self.layers or not (
-        then and now and (then.parameters, then.training) == (now.parameters, now.training)
-    ):
-        self.schedule.seen, self.amended = {}, None
-    self.adopt(plan, training=True)
-    if learn.training:
-        return plan
-    if plan.departures and batch_size(learn.xb) > 1 and self.schedule.predictions_are_stale(model, steps, is_final):
-        self.schedule.forget(training=False)
-        if (amended := self.for_predictions) and (amended.departures != plan.departures or amended.did_not_help):
-            self.amended = None  # the new weights may agree in 16 bits
-    if self.for_predictions is plan and plan.did_not_help and now and now.training:
-        return replace(plan, did_not_help=())  # with BatchNorm's stored statistics, those layers may help
-    return self.for_predictions or plan
-
-# %% ../../nbs/step/plans.ipynb #af2c4df6
-@patch
-def announce(self: Plans, learn: Learner, training: bool) -> None:
-    "Print what is news of the plan"
-    plan, predicting = self.plan, self.for_predictions
-    if not (plan and predicting and self.options.verbose and Ranks(learn.model).is_first):
-        return
-    pin = plan.pin(self.options)
-    if pin != self.announced and (training or self.announced is None):
-        self.announced = pin
-        choice = f"to_mpt: {plan.precision} ({plan.reasons.get('precision')})."
-        say(f"{choice} To pin: {pin}" if len(choice + pin) < 92 else f"{choice}\nTo pin: {pin}")
-    if training or self.has_told_of_predictions:
-        return
-    more = [name for name in predicting.fp32_layers if name not in plan.fp32_layers]
-    if predicting.precision != plan.precision:
-        say(f"to_mpt: to match an export, predictions compute the whole model in {predicting.precision}.")
-    elif more:
-        names = ", ".join(map(repr, more))
-        shown = names if len(names) < 35 else f"{len(more)} more layers"
-        say(f"to_mpt: to match an export, predictions compute {shown} in fp32.")
-    self.has_told_of_predictions = bool(more) or predicting.precision != plan.precision
 
 # %% ../../nbs/step/plans.ipynb #c144bdee
 def differences(before: Plan, after: Plan) -> str:
@@ -205,26 +219,3 @@ def _news(learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_
         return f"{lost[0]} is not used, since {after.reasons[lost[0]].replace('with it,', 'with it')}"
     setups = [(plan.rounding, plan.compile, plan.memory, plan.part_size) for plan in (before, after)]
     return f"the plan has changed: {differences(before, after)}" if is_late and setups[0] != setups[1] else None
-
-# %% ../../nbs/step/plans.ipynb #0e8fae8d
-@patch
-def warn_of_change(
-    self: Plans, learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_late: bool, cause: str = ""
-) -> None:
-    "If it is news. Predictions mend themselves in silence, unless there is a `cause` such as memory"
-    text = _news(learn, before, after, overflow, is_late or bool(cause))
-    if text and (learn.training or cause or not (overflow or is_late)) and Ranks(learn.model).is_first:
-        pin = (after if learn.training else after.without("part_size")).pin(self.options)  # it would split training
-        if self.announced and learn.training:
-            self.announced = pin
-        warn(f"to_mpt: {cause}{text}.\nTo start that way: {pin}")
-
-
-@patch
-def warn_of_costly(self: Plans, learn: Learner, plan: Plan, layers: tuple[str, ...]) -> None:
-    "Once: that `layers` put the outputs far off, in the type that the user named"
-    if layers and not self.has_warned:
-        self.has_warned, kept = True, [*plan.fp32_layers, *layers]
-        cure = "to_mpt('fp32')" if "" in kept else f"to_mpt({plan.precision!r}, keep_fp32={kept!r})"
-        what = f"{plan.precision} outputs are {plan.error:.0%} off those of fp32"
-        warn(f"to_mpt: {what}, because of {layer_label(unwrap(learn.model), layers[0])}.\nTo make them agree: {cure}")

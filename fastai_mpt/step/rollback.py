@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from fastcore.basics import patch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
@@ -74,7 +73,7 @@ def _marks(tensors: list[Tensor], closely: bool) -> list:
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
 
-# %% ../../nbs/step/rollback.ipynb #24fb3d08
+# %% ../../nbs/step/rollback.ipynb #5cafebcf
 class Rollback:
     "All that the batch which `learn` holds is about to change, as it is now"
 
@@ -98,70 +97,56 @@ class Rollback:
             self.inputs = {key: tensor.clone() for key, tensor in inputs.items() if not tensor.requires_grad}
             self.has_graph = any(tensor.grad_fn for tensor in inputs.values())
 
-# %% ../../nbs/step/rollback.ipynb #e710ca81
-@patch
-def undo(self: Rollback, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
-    "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
-    if self.writes:
-        self.writes.put_back()
-    self.snapshot.restore(self.after_forward if spare_callbacks else None)
-    self.gradients.undo(leave_zeros)
+    def undo(self, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
+        "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
+        if self.writes:
+            self.writes.put_back()
+        self.snapshot.restore(self.after_forward if spare_callbacks else None)
+        self.gradients.undo(leave_zeros)
 
+    def as_it_came(self, inputs: Any) -> Any:
+        "`inputs` with the values that they had, in new memory: the loader may have put the next batch in the old"
 
-@patch
-def as_it_came(self: Rollback, inputs: Any) -> Any:
-    "`inputs` with the values that they had, in new memory: the loader may have put the next batch in the old"
+        def fresh(tensor: Tensor) -> Tensor:
+            return retyped_like(tensor, self.inputs[id(tensor)].clone()) if id(tensor) in self.inputs else tensor
 
-    def fresh(tensor: Tensor) -> Tensor:
-        return retyped_like(tensor, self.inputs[id(tensor)].clone()) if id(tensor) in self.inputs else tensor
+        return map_tensors(fresh, inputs)
 
-    return map_tensors(fresh, inputs)
+    def restore_inputs(self) -> None:
+        "Give the Learner the batch as it came"
+        self.learn.xb, self.learn.yb = self.as_it_came(self.batch)
 
+    def rewind(self) -> None:
+        "After `undo`: be ready to run the batch again, with the same random numbers, and free what it holds"
+        self.restore_inputs()
+        self.random.restore()
+        self.writes = self.after_forward = None
+        vars(self.learn).update(pred=None, loss=self.loss, loss_grad=None)
 
-@patch
-def restore_inputs(self: Rollback) -> None:
-    "Give the Learner the batch as it came"
-    self.learn.xb, self.learn.yb = self.as_it_came(self.batch)
+    @contextmanager
+    def from_here(self, inputs: Any) -> Iterator[None]:
+        "Within the block, go back only as far as this moment, with `inputs` too"
+        with attributes_kept(self, "snapshot", "random", "batch", "inputs"):
+            self.snapshot = copy.copy(self.snapshot)
+            self.snapshot.identities = ()  # so that it makes room for copies of its own
+            self._remember(inputs)
+            yield
 
+    def notice_writes(self) -> None:
+        "Have later batches keep a copy of the large tensors that this one wrote"
+        large = self.snapshot.uncopied
+        for tensor, old, new in zip(large, self.marks, _marks(large, self.looks_closely), strict=True):
+            if old != new:
+                self.changeable.seen_written[tensor] = None
+                self.snapshot.identities = ()
 
-@patch
-def rewind(self: Rollback) -> None:
-    "After `undo`: be ready to run the batch again, with the same random numbers, and free what it holds"
-    self.restore_inputs()
-    self.random.restore()
-    self.writes = self.after_forward = None
-    vars(self.learn).update(pred=None, loss=self.loss, loss_grad=None)
-
-# %% ../../nbs/step/rollback.ipynb #60429159
-@patch
-@contextmanager
-def from_here(self: Rollback, inputs: Any) -> Iterator[None]:
-    "Within the block, go back only as far as this moment, with `inputs` too"
-    with attributes_kept(self, "snapshot", "random", "batch", "inputs"):
-        self.snapshot = copy.copy(self.snapshot)
-        self.snapshot.identities = ()  # so that it makes room for copies of its own
-        self._remember(inputs)
-        yield
-
-# %% ../../nbs/step/rollback.ipynb #050bc986
-@patch
-def notice_writes(self: Rollback) -> None:
-    "Have later batches keep a copy of the large tensors that this one wrote"
-    large = self.snapshot.uncopied
-    for tensor, old, new in zip(large, self.marks, _marks(large, self.looks_closely), strict=True):
-        if old != new:
-            self.changeable.seen_written[tensor] = None
-            self.snapshot.identities = ()
-
-
-@patch
-def state(self: Rollback, slots: list | None = None) -> list[Tensor]:
-    "The floating-point state that this batch can have changed, or the part of it in `slots`"
-    constants = set(map(id, self.snapshot.uncopied))
-    held = self.snapshot.tensors(self.changeable.slots if slots is None else slots)
-    if slots is None:
-        written = self.writes.written if self.writes else set()
-        held += [*self.snapshot.written.values(), *written]
-        constants -= set(map(id, written))
-    floats = [t for t in held if t.dtype.is_floating_point and 0 not in t.shape]
-    return [t for t in floats if id(t) not in constants] if constants else floats
+    def state(self, slots: list | None = None) -> list[Tensor]:
+        "The floating-point state that this batch can have changed, or the part of it in `slots`"
+        constants = set(map(id, self.snapshot.uncopied))
+        held = self.snapshot.tensors(self.changeable.slots if slots is None else slots)
+        if slots is None:
+            written = self.writes.written if self.writes else set()
+            held += [*self.snapshot.written.values(), *written]
+            constants -= set(map(id, written))
+        floats = [t for t in held if t.dtype.is_floating_point and 0 not in t.shape]
+        return [t for t in floats if id(t) not in constants] if constants else floats

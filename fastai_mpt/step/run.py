@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastcore.basics import patch, patch_to
 
 from fastai_mpt.callback.loss_scaling import HEADROOM
 from fastai_mpt.core.callbacks import is_stock
@@ -31,7 +30,7 @@ from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.flags import Flags, state_is_harmless
 from fastai_mpt.step.listeners import Forgiving
 
-# %% ../../nbs/step/run.ipynb #dca5b96e
+# %% ../../nbs/step/run.ipynb #4cefc985
 class BatchRun:
     "One `attempt` at the batch that the Learner of `epoch` holds"
 
@@ -69,328 +68,293 @@ class BatchRun:
             self.computation.enter_batch(stack)
             yield
 
-# %% ../../nbs/step/run.ipynb #cf53a7b0
-@patch_to(BatchRun)
-def predict(self: BatchRun, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    "The output of `model`, computed as the attempt says"
-    self.where = "model"
-    if self.attempt.compare:
-        output = self._compared(partial(model, *args, **kwargs))
-    else:
-        with self.wrappers:
-            output = model(*args, **kwargs)
-        if self._must_look():
-            is_finite = all_finite(output) or (self.learn.training and self.epoch.schedule.expects_infinity)
-            if any(self.epoch.ranks.gather(not is_finite or self.epoch.reaches.was_due(self.epoch.plan))):
-                raise Unchecked
-    self.where = None
-    self._raise_if_it_passed("model")
-    if self.listeners.is_anyone:
-        self.before.after_forward = list(map(dict.copy, self.before.snapshot.namespaces))
-        if self.scaling and torch.is_grad_enabled():
-            for node in filter(None, (tensor.grad_fn for tensor in floats_in(output)[:1])):
-                node.register_prehook(partial(_note_unscaled, self.scaling.hidden, self.unscaled_passes))
-    return output
+    def predict(self, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "The output of `model`, computed as the attempt says"
+        self.where = "model"
+        if self.attempt.compare:
+            output = self._compared(partial(model, *args, **kwargs))
+        else:
+            with self.wrappers:
+                output = model(*args, **kwargs)
+            if self._must_look():
+                is_finite = all_finite(output) or (self.learn.training and self.epoch.schedule.expects_infinity)
+                if any(self.epoch.ranks.gather(not is_finite or self.epoch.reaches.was_due(self.epoch.plan))):
+                    raise Unchecked
+        self.where = None
+        self._raise_if_it_passed("model")
+        if self.listeners.is_anyone:
+            self.before.after_forward = list(map(dict.copy, self.before.snapshot.namespaces))
+            if self.scaling and torch.is_grad_enabled():
+                for node in filter(None, (tensor.grad_fn for tensor in floats_in(output)[:1])):
+                    node.register_prehook(partial(_note_unscaled, self.scaling.hidden, self.unscaled_passes))
+        return output
 
+    def _raise_if_it_passed(self, where: str) -> None:
+        "An error that has not come again, under the same plan, was not the plan's doing"
+        failure = self.attempt.failure
+        if self.attempt.is_unchanged and failure and failure.where == where:
+            raise failure.error
 
-@patch
-def _raise_if_it_passed(self: BatchRun, where: str) -> None:
-    "An error that has not come again, under the same plan, was not the plan's doing"
-    failure = self.attempt.failure
-    if self.attempt.is_unchanged and failure and failure.where == where:
-        raise failure.error
+    def _must_look(self) -> bool:
+        precision = self.attempt.plan.precision
+        if precision == "fp16":
+            return not self.learn.training or self.listeners.would_hear_twice or bool(self.epoch.own_batch)
+        # bf16 has the range of fp32, so a NaN is hardly ever its doing.
+        return precision == "bf16" and self.learn.training and "after_pred" in self.listeners.events
 
+    def _compared(self, call: Callable[[], Any]) -> Any:
+        epoch, plan, to_explain = self.epoch, self.attempt.plan, self.attempt.to_explain
+        watch = Watch(self.computation, epoch.schedule.keeps_aliases)
+        self.before.writes, self.hand_written = watch.writes, watch.hand_written
+        try:
+            output = watch.run(call)
+        except RuntimeError as error:
+            if watch.keeps_aliases and "saved tensor hooks" in str(error):
+                epoch.schedule.keeps_aliases = False
+                raise Again from None
+            raise
+        self.found = found = watch.findings()
+        if not watch.writes.written:
+            self.before.writes = None
+        verdicts = epoch.ranks.gather(judge(epoch.job(), plan, watch, found))
+        if spoilt := [verdict for verdict in verdicts if verdict.is_spoilt]:
+            self._refuse(spoilt)
+        self.verdict = verdicts[epoch.ranks.index]
+        if to_explain and not to_explain.loss_ok and any(epoch.ranks.gather(found.has_nan)):
+            raise NotFinite(self._fault(forward_ok=False, loss_ok=False), loss_ok=False)
+        if to_explain:
+            self.hand_written.watch_gradients()
+        return watch.shadow.twins.corrected(output) if self.verdict.needs_twins else output
 
+    def _refuse(self, verdicts: list[Verdict]) -> None:
+        "Raise the problem of a batch that these ranks found spoilt"
+        plan = min((verdict.plan for verdict in verdicts), key=lambda plan: plan.precision != "fp32")
+        if plan.precision != "fp32":
+            for verdict in verdicts:
+                plan = plan.keeping(verdict.plan.fp32_layers)
+        overflows = next((verdict.overflows for verdict in verdicts if verdict.overflows), None)
+        fault = faults.overflow(self.learn.xb, self.attempt.plan, overflows) if overflows else None
+        if fault and not self.epoch.may_fix:
+            raise NotFinite(fault, loss_ok=False)
+        raise Disagrees(plan, fault, any(verdict.is_guess for verdict in verdicts))
+
+    def compute_loss(self) -> None:
+        "Set `learn.loss_grad` and `learn.loss`, if the batch has targets"
+        learn = self.learn
+        if not len(learn.yb):
+            return
+        self.where = "loss"
+        is_library = type(learn.loss_func).__module__ in ("fastai.losses", "torch.nn.modules.loss")
+        with self.wrappers, Forgiving() if self.attempt.plan.departures and not is_library else nullcontext():
+            learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+        learn.loss = learn.loss_grad.clone()
+        self.where = None
+        self._raise_if_it_passed("loss")
+        if not learn.training and self.doubts_loss and (self.epoch.looks_at_losses or not self.epoch.may_run_again):
+            if not all_finite(learn.loss) and all_finite((learn.xb, learn.yb)):
+                raise self._doubtful_loss()
+
+    @property
+    def doubts_loss(self) -> bool:
+        "Whether 16 bits may be why the loss is not finite. In training, bf16's doing would show in the gradients"
+        if self.epoch.loss_is_nan_in_fp32:
+            return False
+        if self.learn.training:
+            return self.attempt.plan.precision == "fp16"
+        # A callback that collects predictions would get this batch's twice.
+        return self.attempt.plan.precision != "fp32" and "after_pred" not in self.listeners.events
+
+    def _doubtful_loss(self) -> NotFinite:
+        return NotFinite(
+            faults.loss_fault(self.learn), faults.suspicion(self.learn, self.attempt.plan, forward_ok=False)
+        )
+
+    def backward(self) -> None:
+        "What `learn._backward` does, with gradients that are unscaled and, unless the step is quiet, checked"
+        learn, plan, is_heard = self.learn, self.attempt.plan, self.listeners.would_hear_twice
+        self.is_in_backward = True
+        searches = self.searches or (is_heard and self.attempt.compare)
+        can_repeat = is_stock(learn, "_backward") and self.epoch.ranks.count == 1 and not (plan.memory or plan.compile)
+        repeats = self.scaling is not None and is_heard and can_repeat and not searches
+        # A callback may have made the inputs with a network of its own, whose graph another attempt would need.
+        keeps_graph = self.before.has_graph and is_stock(learn, "_backward") and not _is_compiled(learn.loss_grad)
+        if repeats or keeps_graph:
+            self.scaled_backward(lambda: learn.loss_grad.backward(retain_graph=True), searches, may_repeat=repeats)
+            if keeps_graph:
+                self.kept_graph = learn.loss_grad
+            else:
+                free_graph(learn.loss_grad)
+        else:
+            self.scaled_backward(learn._backward, searches, may_repeat=False)
+        if self.is_quiet:
+            self.before.gradients.merge()
+        else:
+            self.check()
+        self.is_in_backward = False
+
+    def scaled_backward(self, backward: Action, search: bool, may_repeat: bool) -> None:
+        "Run `backward` on `learn.loss_grad` times a scale, and make the flags"
+        gradients, scaling = self.before.gradients, self.scaling
+        self.where = "backward pass"
+        if self.may_have_hooks:
+            gradients.include(leaves_of(self.learn.loss_grad))
+        gradients.set_aside(is_scaled=scaling is not None)
+        # These hooks read `.grad`, so they wait until that is whole and unscaled.
+        held_back = hook_places(gradients.leaves, "_post_accumulate_grad_hooks") if scaling or gradients.earlier else []
+        deferring = replaced_hooks(held_back, lambda table, key: partial(_defer, self.hooks_due, table[key]))
+        with self.wrappers, self.computation.backward(), deferring if held_back else nullcontext():
+            flags = self._one_pass(backward, search)
+            while may_repeat and flags.read().state_ok and (lower := self._lower_scale(flags)):
+                gradients.discard()
+                self.hooks_due.clear()
+                self.scale = lower
+                flags = self._one_pass(backward, search=True)
+        self.where = None
+        if scaling and not is_stock(self.learn, "_backward") and any(g.requires_grad for g in gradients.values()):
+            why = "the gradients keep their graph, which would see fp16's loss scale"
+            raise Disagrees(without_scale(self.epoch.job(), self.attempt.plan, why))
+
+    def _one_pass(self, backward: Action, search: bool) -> Flags:
+        learn, scaling, gradients = self.learn, self.scaling, self.before.gradients
+        if scaling is None:
+            backward()
+        else:
+            if search:
+                found = scaling.search(learn.loss_grad, gradients.leaves, self.scale)
+                self.searches = True
+                self.no_scale_helps = found is None
+                self.scale = found or self.scale
+            scaling.hidden.can_fall = not self.no_scale_helps and self.scale > scaling.min_scale
+            with attributes_kept(learn, "loss_grad"), scaling.hidden.from_leaves(gradients.leaves, self.scale):
+                learn.loss_grad = learn.loss_grad * self.scale
+                backward()
+            gradients.divide(self.scale)
+        mpt = self.epoch.mpt
+        is_steady = mpt.fitting and not self.attempt.compare
+        is_sample = is_steady and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
+        done = Stamp(self.before.device) if is_sample else None
+        self.flags = Flags(self.before, bool(scaling and scaling.hidden.has_overflowed), self.doubts_loss)
+        self.card_waited = done.has_passed() if done else None
+        return self.flags
+
+    def _lower_scale(self, flags: Flags) -> float | None:
+        "Where to search from, if the loss scale may be what set `flags`"
+        scaling = self.scaling
+        if scaling is None or flags.gradients_ok or self.no_scale_helps or self.scale <= scaling.min_scale:
+            return None
+        factor = 1 / HEADROOM if self.searches else scaling.backoff_factor  # a search that could not run is no guide
+        return max(self.scale * factor, scaling.min_scale)
+
+    def check(self, may_repeat: bool = True, keep_loss: bool = False) -> None:
+        "Read the flags, and raise unless the batch is finite"
+        learn, epoch = self.learn, self.epoch
+        flags = self.flags = self.flags or Flags(self.before)
+        flags.read()
+        self.before.notice_writes()
+        if may_repeat and not self.attempt.compare and epoch.reaches.was_due(epoch.plan):
+            raise Unchecked
+        is_alarm = not flags.state_ok
+        if is_alarm and (flags.loss_ok or flags.gradients_ok):
+            flags.state_ok = all(epoch.ranks.gather(state_is_harmless(self.before)))
+        if not (flags.state_ok and flags.gradients_ok):
+            raise self._not_finite(flags, may_repeat)
+        if may_repeat and self.doubts_loss and not flags.loss_ok:
+            raise self._doubtful_loss()
+        if is_alarm and self.is_quiet:  # a false one, but the kernel took no step
+            self._step()
+        if self.attempt.suspicion and flags.loss_ok and not epoch.may_fix:
+            raise NotFinite(self.attempt.suspicion)
+        if not self.is_quiet:
+            self.before.gradients.merge()
+        while self.hooks_due:
+            self.hooks_due.pop(0)()
+        if flags.has_loss and not (keep_loss or learn.loss.ndim):
+            learn.loss = flags.loss
+        self.is_checked = True
+        if not self.listeners.events.isdisjoint({"after_backward", "before_step"}):
+            self.gradient_marks = self.before.gradients.marks()
+
+    def _not_finite(self, flags: Flags, may_repeat: bool) -> NotFinite:
+        learn, epoch, found = self.learn, self.epoch, self.found
+        if self.is_quiet:
+            self.before.restore_inputs()  # the loader may have refilled them
+        predicted = all(epoch.ranks.gather(flags.loss_ok or all_finite(learn.pred)))
+        fault = self._fault(flags.state_ok and predicted, flags.loss_ok)
+        if not may_repeat:
+            return NotFinite(fault, loss_ok=flags.loss_ok)
+        is_data = fault.cause == "input" and not flags.loss_ok
+        is_explained = is_data or any(epoch.ranks.gather(bool(found and found.has_nan and not flags.loss_ok)))
+        is_unheard = not (predicted and self.listeners.would_hear_twice)
+        is_news = not (is_data and (predicted or self.attempt.plan.precision == "fp32"))
+        suspicion = faults.suspicion(learn, self.attempt.plan, flags.state_ok and flags.loss_ok)
+        return NotFinite(
+            fault,
+            suspicion=None if is_explained else epoch.ranks.gather(suspicion)[0],
+            lower_scale=self._lower_scale(flags) if flags.state_ok and predicted and not is_data else None,
+            may_explain=is_unheard and is_news and (found is None or fault.cause == "backward"),
+            loss_ok=flags.loss_ok,
+        )
+
+    def _fault(self, forward_ok: bool, loss_ok: bool) -> faults.Fault:
+        "The earliest cause on any rank"
+        learn, model = self.learn, self.computation.model
+        if bad_input := faults.bad_input(learn.xb, learn.yb):
+            fault = bad_input
+        elif not forward_ok:
+            fault = faults.forward_fault(model, self.found.first_bad if self.found else None)
+        elif not loss_ok:
+            fault = faults.loss_fault(learn)
+        else:
+            fault = faults.backward_fault(
+                model, self.hand_written.first_to_give_nan(), self.scale if self.scaling else None
+            )
+        return min(self.epoch.ranks.gather(fault), key=lambda fault: faults.CAUSES.index(fault.cause))
+
+    def update(self) -> None:
+        "What `learn._step` does. A quiet step hands the flag to the kernel, which does nothing if it is set"
+        if self.is_quiet and self.flags:
+            with uninterrupted():
+                if self._fused_step(self.flags.found_inf):
+                    self.epoch.quiet_flags = self.flags
+                    return
+            self.is_quiet = False
+            self.check()
+        if not self.is_checked or (self.gradient_marks is not None and self._has_been_edited()):
+            self.flags = None
+            self.check(may_repeat=False)
+        self._step()
+
+    def _has_been_edited(self) -> bool:
+        return any(self.epoch.ranks.gather(self.gradient_marks != self.before.gradients.marks()))
+
+    def _step(self) -> None:
+        with uninterrupted():
+            self.where = "update"
+            self.epoch.take_back_count()
+            self.epoch.can_take_back = False
+            if not self._fused_step(None):
+                self.learn._step()
+            self.where = None
+
+    def _fused_step(self, unless: torch.Tensor | None) -> bool:
+        learn, stepper = self.learn, self.computation.fused_step
+        if stepper is None or not (is_stock(learn, "_step") and is_stock(learn.opt, "step")):
+            return False
+        self.where = "update"
+        has_stepped = stepper(learn.opt, unless)
+        self.where = None
+        return has_stepped
+
+# %% ../../nbs/step/run.ipynb #e6f435fe
 def _note_unscaled(hidden: Any, passes: list[bool], gradients: Any) -> None:
     if hidden.scale is None:
         passes.append(True)
 
-
-@patch
-def _must_look(self: BatchRun) -> bool:
-    precision = self.attempt.plan.precision
-    if precision == "fp16":
-        return not self.learn.training or self.listeners.would_hear_twice or bool(self.epoch.own_batch)
-    # bf16 has the range of fp32, so a NaN is hardly ever its doing.
-    return precision == "bf16" and self.learn.training and "after_pred" in self.listeners.events
-
-# %% ../../nbs/step/run.ipynb #6b51f538
-@patch
-def _compared(self: BatchRun, call: Callable[[], Any]) -> Any:
-    epoch, plan, to_explain = self.epoch, self.attempt.plan, self.attempt.to_explain
-    watch = Watch(self.computation, epoch.schedule.keeps_aliases)
-    self.before.writes, self.hand_written = watch.writes, watch.hand_written
-    try:
-        output = watch.run(call)
-    except RuntimeError as error:
-        if watch.keeps_aliases and "saved tensor hooks" in str(error):
-            epoch.schedule.keeps_aliases = False
-            raise Again from None
-        raise
-    self.found = found = watch.findings()
-    if not watch.writes.written:
-        self.before.writes = None
-    verdicts = epoch.ranks.gather(judge(epoch.job(), plan, watch, found))
-    if spoilt := [verdict for verdict in verdicts if verdict.is_spoilt]:
-        self._refuse(spoilt)
-    self.verdict = verdicts[epoch.ranks.index]
-    if to_explain and not to_explain.loss_ok and any(epoch.ranks.gather(found.has_nan)):
-        raise NotFinite(self._fault(forward_ok=False, loss_ok=False), loss_ok=False)
-    if to_explain:
-        self.hand_written.watch_gradients()
-    return watch.shadow.twins.corrected(output) if self.verdict.needs_twins else output
-
-
-@patch
-def _refuse(self: BatchRun, verdicts: list[Verdict]) -> None:
-    "Raise the problem of a batch that these ranks found spoilt"
-    plan = min((verdict.plan for verdict in verdicts), key=lambda plan: plan.precision != "fp32")
-    if plan.precision != "fp32":
-        for verdict in verdicts:
-            plan = plan.keeping(verdict.plan.fp32_layers)
-    overflows = next((verdict.overflows for verdict in verdicts if verdict.overflows), None)
-    fault = faults.overflow(self.learn.xb, self.attempt.plan, overflows) if overflows else None
-    if fault and not self.epoch.may_fix:
-        raise NotFinite(fault, loss_ok=False)
-    raise Disagrees(plan, fault, any(verdict.is_guess for verdict in verdicts))
-
-# %% ../../nbs/step/run.ipynb #4d0c093e
-@patch
-def compute_loss(self: BatchRun) -> None:
-    "Set `learn.loss_grad` and `learn.loss`, if the batch has targets"
-    learn = self.learn
-    if not len(learn.yb):
-        return
-    self.where = "loss"
-    is_library = type(learn.loss_func).__module__ in ("fastai.losses", "torch.nn.modules.loss")
-    with self.wrappers, Forgiving() if self.attempt.plan.departures and not is_library else nullcontext():
-        learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
-    learn.loss = learn.loss_grad.clone()
-    self.where = None
-    self._raise_if_it_passed("loss")
-    if not learn.training and self.doubts_loss and (self.epoch.looks_at_losses or not self.epoch.may_run_again):
-        if not all_finite(learn.loss) and all_finite((learn.xb, learn.yb)):
-            raise self._doubtful_loss()
-
-
-@patch(as_prop=True)
-def doubts_loss(self: BatchRun) -> bool:
-    "Whether 16 bits may be why the loss is not finite. In training, bf16's doing would show in the gradients"
-    if self.epoch.loss_is_nan_in_fp32:
-        return False
-    if self.learn.training:
-        return self.attempt.plan.precision == "fp16"
-    # A callback that collects predictions would get this batch's twice.
-    return self.attempt.plan.precision != "fp32" and "after_pred" not in self.listeners.events
-
-
-@patch
-def _doubtful_loss(self: BatchRun) -> NotFinite:
-    return NotFinite(faults.loss_fault(self.learn), faults.suspicion(self.learn, self.attempt.plan, forward_ok=False))
-
-# %% ../../nbs/step/run.ipynb #a3eb9e9b
+# %% ../../nbs/step/run.ipynb #0f69f2f6
 def _is_compiled(loss: torch.Tensor) -> bool:
     "Whether part of its backward pass is compiled code, which may refuse to keep its graph"
     return any(node.name() == "CompiledFunctionBackward" for node in upstream(loss))
 
-
-@patch
-def backward(self: BatchRun) -> None:
-    "What `learn._backward` does, with gradients that are unscaled and, unless the step is quiet, checked"
-    learn, plan, is_heard = self.learn, self.attempt.plan, self.listeners.would_hear_twice
-    self.is_in_backward = True
-    searches = self.searches or (is_heard and self.attempt.compare)
-    can_repeat = is_stock(learn, "_backward") and self.epoch.ranks.count == 1 and not (plan.memory or plan.compile)
-    repeats = self.scaling is not None and is_heard and can_repeat and not searches
-    # A callback may have made the inputs with a network of its own, whose graph another attempt would need.
-    keeps_graph = self.before.has_graph and is_stock(learn, "_backward") and not _is_compiled(learn.loss_grad)
-    if repeats or keeps_graph:
-        self.scaled_backward(lambda: learn.loss_grad.backward(retain_graph=True), searches, may_repeat=repeats)
-        if keeps_graph:
-            self.kept_graph = learn.loss_grad
-        else:
-            free_graph(learn.loss_grad)
-    else:
-        self.scaled_backward(learn._backward, searches, may_repeat=False)
-    if self.is_quiet:
-        self.before.gradients.merge()
-    else:
-        self.check()
-    self.is_in_backward = False
-
-# %% ../../nbs/step/run.ipynb #19016e74
-@patch
-def scaled_backward(self: BatchRun, backward: Action, search: bool, may_repeat: bool) -> None:
-    "Run `backward` on `learn.loss_grad` times a scale, and make the flags"
-    gradients, scaling = self.before.gradients, self.scaling
-    self.where = "backward pass"
-    if self.may_have_hooks:
-        gradients.include(leaves_of(self.learn.loss_grad))
-    gradients.set_aside(is_scaled=scaling is not None)
-    # These hooks read `.grad`, so they wait until that is whole and unscaled.
-    held_back = hook_places(gradients.leaves, "_post_accumulate_grad_hooks") if scaling or gradients.earlier else []
-    deferring = replaced_hooks(held_back, lambda table, key: partial(_defer, self.hooks_due, table[key]))
-    with self.wrappers, self.computation.backward(), deferring if held_back else nullcontext():
-        flags = self._one_pass(backward, search)
-        while may_repeat and flags.read().state_ok and (lower := self._lower_scale(flags)):
-            gradients.discard()
-            self.hooks_due.clear()
-            self.scale = lower
-            flags = self._one_pass(backward, search=True)
-    self.where = None
-    if scaling and not is_stock(self.learn, "_backward") and any(g.requires_grad for g in gradients.values()):
-        why = "the gradients keep their graph, which would see fp16's loss scale"
-        raise Disagrees(without_scale(self.epoch.job(), self.attempt.plan, why))
-
-
+# %% ../../nbs/step/run.ipynb #8835cfff
 def _defer(due: list[Action], hook: Callable, leaf: torch.Tensor) -> None:
     due.append(partial(hook, leaf))
-
-# %% ../../nbs/step/run.ipynb #a319cc40
-@patch
-def _one_pass(self: BatchRun, backward: Action, search: bool) -> Flags:
-    learn, scaling, gradients = self.learn, self.scaling, self.before.gradients
-    if scaling is None:
-        backward()
-    else:
-        if search:
-            found = scaling.search(learn.loss_grad, gradients.leaves, self.scale)
-            self.searches = True
-            self.no_scale_helps = found is None
-            self.scale = found or self.scale
-        scaling.hidden.can_fall = not self.no_scale_helps and self.scale > scaling.min_scale
-        with attributes_kept(learn, "loss_grad"), scaling.hidden.from_leaves(gradients.leaves, self.scale):
-            learn.loss_grad = learn.loss_grad * self.scale
-            backward()
-        gradients.divide(self.scale)
-    mpt = self.epoch.mpt
-    is_steady = mpt.fitting and not self.attempt.compare
-    is_sample = is_steady and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
-    done = Stamp(self.before.device) if is_sample else None
-    self.flags = Flags(self.before, bool(scaling and scaling.hidden.has_overflowed), self.doubts_loss)
-    self.card_waited = done.has_passed() if done else None
-    return self.flags
-
-
-@patch
-def _lower_scale(self: BatchRun, flags: Flags) -> float | None:
-    "Where to search from, if the loss scale may be what set `flags`"
-    scaling = self.scaling
-    if scaling is None or flags.gradients_ok or self.no_scale_helps or self.scale <= scaling.min_scale:
-        return None
-    factor = 1 / HEADROOM if self.searches else scaling.backoff_factor  # a search that could not run is no guide
-    return max(self.scale * factor, scaling.min_scale)
-
-# %% ../../nbs/step/run.ipynb #4e6e7fd1
-@patch
-def check(self: BatchRun, may_repeat: bool = True, keep_loss: bool = False) -> None:
-    "Read the flags, and raise unless the batch is finite"
-    learn, epoch = self.learn, self.epoch
-    flags = self.flags = self.flags or Flags(self.before)
-    flags.read()
-    self.before.notice_writes()
-    if may_repeat and not self.attempt.compare and epoch.reaches.was_due(epoch.plan):
-        raise Unchecked
-    is_alarm = not flags.state_ok
-    if is_alarm and (flags.loss_ok or flags.gradients_ok):
-        flags.state_ok = all(epoch.ranks.gather(state_is_harmless(self.before)))
-    if not (flags.state_ok and flags.gradients_ok):
-        raise self._not_finite(flags, may_repeat)
-    if may_repeat and self.doubts_loss and not flags.loss_ok:
-        raise self._doubtful_loss()
-    if is_alarm and self.is_quiet:  # a false one, but the kernel took no step
-        self._step()
-    if self.attempt.suspicion and flags.loss_ok and not epoch.may_fix:
-        raise NotFinite(self.attempt.suspicion)
-    if not self.is_quiet:
-        self.before.gradients.merge()
-    while self.hooks_due:
-        self.hooks_due.pop(0)()
-    if flags.has_loss and not (keep_loss or learn.loss.ndim):
-        learn.loss = flags.loss
-    self.is_checked = True
-    if not self.listeners.events.isdisjoint({"after_backward", "before_step"}):
-        self.gradient_marks = self.before.gradients.marks()
-
-# %% ../../nbs/step/run.ipynb #1772498c
-@patch
-def _not_finite(self: BatchRun, flags: Flags, may_repeat: bool) -> NotFinite:
-    learn, epoch, found = self.learn, self.epoch, self.found
-    if self.is_quiet:
-        self.before.restore_inputs()  # the loader may have refilled them
-    predicted = all(epoch.ranks.gather(flags.loss_ok or all_finite(learn.pred)))
-    fault = self._fault(flags.state_ok and predicted, flags.loss_ok)
-    if not may_repeat:
-        return NotFinite(fault, loss_ok=flags.loss_ok)
-    is_data = fault.cause == "input" and not flags.loss_ok
-    is_explained = is_data or any(epoch.ranks.gather(bool(found and found.has_nan and not flags.loss_ok)))
-    is_unheard = not (predicted and self.listeners.would_hear_twice)
-    is_news = not (is_data and (predicted or self.attempt.plan.precision == "fp32"))
-    suspicion = faults.suspicion(learn, self.attempt.plan, flags.state_ok and flags.loss_ok)
-    return NotFinite(
-        fault,
-        suspicion=None if is_explained else epoch.ranks.gather(suspicion)[0],
-        lower_scale=self._lower_scale(flags) if flags.state_ok and predicted and not is_data else None,
-        may_explain=is_unheard and is_news and (found is None or fault.cause == "backward"),
-        loss_ok=flags.loss_ok,
-    )
-
-
-@patch
-def _fault(self: BatchRun, forward_ok: bool, loss_ok: bool) -> faults.Fault:
-    "The earliest cause on any rank"
-    learn, model = self.learn, self.computation.model
-    if bad_input := faults.bad_input(learn.xb, learn.yb):
-        fault = bad_input
-    elif not forward_ok:
-        fault = faults.forward_fault(model, self.found.first_bad if self.found else None)
-    elif not loss_ok:
-        fault = faults.loss_fault(learn)
-    else:
-        fault = faults.backward_fault(
-            model, self.hand_written.first_to_give_nan(), self.scale if self.scaling else None
-        )
-    return min(self.epoch.ranks.gather(fault), key=lambda fault: faults.CAUSES.index(fault.cause))
-
-# %% ../../nbs/step/run.ipynb #b48c85d4
-@patch
-def update(self: BatchRun) -> None:
-    "What `learn._step` does. A quiet step hands the flag to the kernel, which does nothing if it is set"
-    if self.is_quiet and self.flags:
-        with uninterrupted():
-            if self._fused_step(self.flags.found_inf):
-                self.epoch.quiet_flags = self.flags
-                return
-        self.is_quiet = False
-        self.check()
-    if not self.is_checked or (self.gradient_marks is not None and self._has_been_edited()):
-        self.flags = None
-        self.check(may_repeat=False)
-    self._step()
-
-
-@patch
-def _has_been_edited(self: BatchRun) -> bool:
-    return any(self.epoch.ranks.gather(self.gradient_marks != self.before.gradients.marks()))
-
-
-@patch
-def _step(self: BatchRun) -> None:
-    with uninterrupted():
-        self.where = "update"
-        self.epoch.take_back_count()
-        self.epoch.can_take_back = False
-        if not self._fused_step(None):
-            self.learn._step()
-        self.where = None
-
-
-@patch
-def _fused_step(self: BatchRun, unless: torch.Tensor | None) -> bool:
-    learn, stepper = self.learn, self.computation.fused_step
-    if stepper is None or not (is_stock(learn, "_step") and is_stock(learn.opt, "step")):
-        return False
-    self.where = "update"
-    has_stepped = stepper(learn.opt, unless)
-    self.where = None
-    return has_stepped
