@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.1 'fastcore<1.9' 'plum-dispatch<2.10' fastprogress==1.0.3
+VIRTUAL_GPU := $(BIN)/python -m tests.virtual_gpu
 PYTEST := -m pytest -q -n 2
 
 PAGES ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
@@ -20,7 +21,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(MAKE) -j 2 lint test-notebooks
 	$(BIN)/python $(PYTEST)
-	$(BIN)/python $(PYTEST) --stand-in
+	$(VIRTUAL_GPU) "RTX 2080" $(PYTEST) -m "cuda and not ampere"
+	$(VIRTUAL_GPU) "RTX 3090" $(PYTEST) -m "cuda and ampere"
 
 test-notebooks: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2

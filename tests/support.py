@@ -1,6 +1,8 @@
 "Small Learners, faults to inject, and checks that several test files share"
 
 import copy
+import gc
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -106,6 +108,35 @@ def pinned(text, learn):
     return eval("learn.to_mpt(" + text.rpartition("to_mpt(")[2], {"learn": learn})
 
 
+class SyncLog:
+    "Notes, with a 'sync' between them for each on the virtual GPU's default stream, and a 'side' for each on another"
+
+    def __init__(self, counts):
+        self.counts, self.entries, self.seen = counts, [], (counts.side_syncs, counts.syncs)
+
+    def note(self, text, x=None):
+        now = self.counts.side_syncs, self.counts.syncs
+        self.entries += [*["side"] * int(now[0] - self.seen[0]), *["sync"] * int(now[1] - self.seen[1]), text]
+        self.seen = now
+        return x
+
+    def between(self, text):
+        "What happened from each note of `text` to the next"
+        return [part.split() for part in " ".join(self.entries).split(text)[1:]]
+
+
+@contextmanager
+def only(room):
+    "The GPU lets this process reserve `room` more bytes"
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 class Spy(nn.Module):
     "Notes what passes through it, in extra passes too, which mute hooks and put attributes back"
 
@@ -189,7 +220,7 @@ def assert_at_rest(learn):
     "An ordinary, finite fp32 Learner, in a process with nothing switched on"
     assert torch.is_grad_enabled() and torch._C._is_torch_function_enabled() and not is_aside()
     assert not torch._C._len_torch_function_stack()
-    assert {type(mode).__module__ for mode in _get_current_dispatch_mode_stack()} <= {"stand_in"}
+    assert not _get_current_dispatch_mode_stack()
     assert not any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
     assert torch.backends.cuda.flash_sdp_enabled()
     for p in learn.model.parameters():

@@ -217,7 +217,6 @@ class Reads(nn.Module):
         return self.rnn(x[None])[0][0]
 
 
-@pytest.mark.real_device
 def test_on_a_card_rnns_get_fp16_and_so_loss_scaling(device):
     learn = on(gpu_named("H100"), toy(device, lambda: mlp(Reads())))
     learn.fit(1)

@@ -129,9 +129,7 @@ def build(application, device):
     return silent(application(device))
 
 
-@pytest.mark.parametrize(
-    "application", [pytest.param(each, marks=[pytest.mark.real_device] * (each is text)) for each in APPLICATIONS]
-)
+@pytest.mark.parametrize("application", APPLICATIONS)
 def test_training_agrees_with_fp32(device, mode, application):
     exact = build(application, device)
     exact.fit(2, 1e-3)
@@ -147,7 +145,6 @@ def test_training_agrees_with_fp32(device, mode, application):
 
 
 @pytest.mark.parametrize("application", APPLICATIONS)
-@pytest.mark.real_device
 def test_every_analysis_runs_before_and_after_a_fit(device, application):
     learn = build(application, device)
     assert learn.check_numerics().layers and learn.bs_find(max_bs=8).largest == 8
@@ -159,7 +156,6 @@ def test_every_analysis_runs_before_and_after_a_fit(device, application):
 
 
 @pytest.mark.filterwarnings("ignore:.*cnn_learner")
-@pytest.mark.real_device
 def test_the_vision_workflow(device, mode):
     def run(convert):
         learn = convert(build(partial(vision, factory=cnn_learner), device))

@@ -5,7 +5,6 @@ import torch
 from fastai.callback.training import GradientClip
 from fastai.optimizer import SGD
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from fastai_mpt.options import DTYPES
@@ -174,20 +173,15 @@ def test_an_overflow_in_validation_is_computed_again_in_fp32(device):
     assert seen == {torch.float16, torch.float32}
 
 
-@pytest.mark.skipif(torch.version.cuda is None or torch.cuda.is_available(), reason="stands in for a missing card")
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its fake tensors need a driver")
 @pytest.mark.parametrize("masters", [False, True])
-def test_under_cuda_autocast_rules(monkeypatch, masters):
-    monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
-    with FakeTensorMode(), torch.no_grad():
-        linears = [nn.Linear(8, 8, device="cuda") for _ in range(3)]
-        model = nn.Sequential(linears[0], nn.LayerNorm(8, device="cuda"), linears[1], linears[2], nn.Sigmoid())
-        seen, x = [watch_dtypes(layer) for layer in model], torch.ones(4, 8, device="cuda")
-        with following(Plan("fp16", master_weights=masters).keeping({"2": ""}), model, x.device):
-            assert nn.BCELoss()(model(x), x).dtype == torch.float32
-        assert seen == [{torch.float16}, {torch.float32}, {torch.float32}, {torch.float16}, {torch.float16}]
-        with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):
-            nn.BCELoss()(model(x), x)
+def test_under_cuda_autocast_rules(gpu, masters):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Sigmoid()).to(gpu)
+    seen, x = [watch_dtypes(layer) for layer in model], torch.ones(4, 8, device=gpu)
+    with following(Plan("fp16", master_weights=masters).keeping({"2": ""}), model, x.device):
+        assert nn.BCELoss()(model(x), x).dtype == torch.float32
+    assert seen == [{torch.float16}, {torch.float32}, {torch.float32}, {torch.float16}, {torch.float16}]
+    with torch.autocast("cuda"), pytest.raises(RuntimeError, match="unsafe to autocast"):
+        nn.BCELoss()(model(x), x)
 
 
 def test_large_16_bit_state_is_not_taken_for_an_overflow(device):

@@ -76,7 +76,6 @@ def test_one_batch_outside_a_fit(mode):
 
 
 @pytest.mark.parametrize("cbs", [None, TensorCoreCheck])
-@pytest.mark.real_device
 def test_lazy_layers(device, cbs):
     learn = toy(device, lambda: nn.Sequential(nn.LazyLinear(16), nn.Tanh(), nn.LazyLinear(1))).to_mpt("bf16")
     assert_at_rest(fit_in_16_bits(learn, 1, cbs=cbs and cbs()))

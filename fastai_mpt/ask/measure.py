@@ -209,6 +209,9 @@ class NoDropout(Callback):
                     vars(module)[name] = 1e-30 if name == "weight_p" else 0.0  # fastai's `WeightDropout` fails at 0
 
 # %% ../../nbs/ask/measure.ipynb #a018b17a
+MATRIX_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
+
+
 def best_seconds(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
     "The shortest of `repeats` runs, after one to warm up"
     work()
@@ -230,7 +233,7 @@ def matrix_peak(device: torch.device, dtype: torch.dtype, for_convolutions: bool
     # By default cuDNN runs fp32 convolutions in TF32, and cuBLAS does not do that for matrix products.
     product: Callable = _as_convolution if for_convolutions and device.type == "cuda" else F.linear
     best = 0.0
-    for size in (128, 256, 512, 1024, 2048, 4096, 8192):
+    for size in MATRIX_SIZES:
         if best and 4 * size**2 * dtype.itemsize > free_bytes(device) / 4:
             break
         matrix = noise(size, size, device=device, dtype=dtype)

@@ -61,7 +61,7 @@ def arithmetic_bound(device):
         (arithmetic_bound, "arithmetic", None),
     ],
 )
-@pytest.mark.real_device
+@pytest.mark.real_gpu
 def test_each_verdict_on_a_run_built_to_have_it(device, build, limit, code, use_mpt):
     learn = build(device).to_mpt("fp32") if use_mpt else build(device)
     learn.fit(2)

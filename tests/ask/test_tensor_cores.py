@@ -24,6 +24,7 @@ def test_kernel_names(kernel, share):
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu
 def test_the_profiler_sees_tensor_cores():
     def model():
         return nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 4096), nn.Linear(4096, 1))

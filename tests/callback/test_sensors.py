@@ -38,6 +38,7 @@ def test_the_card_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatc
 
 
 @pytest.mark.cuda
+@pytest.mark.real_gpu
 def test_a_real_card_reports_its_memory():
     held = torch.ones(2**24, device="cuda")
     assert Sensors(held.device).read().used_bytes > held.nbytes

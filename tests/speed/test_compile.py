@@ -10,7 +10,7 @@ from torch import nn
 from support import assert_at_rest, assert_same, convnet, flat_weights, images, mlp, rows, toy
 
 
-@pytest.mark.real_device
+@pytest.mark.real_gpu
 def test_compiling_lasts_through_a_whole_workflow_without_recompiling(device, mode, capsys):
     graphs, calls = [], []
 
@@ -35,7 +35,7 @@ def test_compiling_lasts_through_a_whole_workflow_without_recompiling(device, mo
     assert len(graphs) == count
 
 
-@pytest.mark.real_device
+@pytest.mark.real_gpu
 def test_a_failing_compiler_falls_back_with_the_reason(device):
     def backend(graph, inputs):
         raise RuntimeError("no working C++ compiler")
@@ -50,7 +50,7 @@ def test_a_failing_compiler_falls_back_with_the_reason(device):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("error:torch.compile failed", "ignore:.*skipped")
-@pytest.mark.real_device
+@pytest.mark.real_gpu
 def test_the_real_compiler_with_a_bad_batch_and_an_export(device):
     x, y = rows()
     x[9, 0] = torch.nan
@@ -80,7 +80,7 @@ def test_one_learners_shapes_do_not_make_anothers_dynamic():
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("arguments", [{"keep_fp32": "0"}, {"kernels": "depthwise_backward"}])
-@pytest.mark.real_device
+@pytest.mark.real_gpu
 def test_wrapped_layers_are_compiled_once(device, arguments, precision):
     graphs = []
 

@@ -18,16 +18,16 @@ def card_waits(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "fp16"])
-def test_any_precision_gets_a_graph_once_the_card_waits_and_the_numbers_stay(card, card_waits, precision):
-    learn, plain = (toy(card, data=rows(8 * 20)).to_mpt(precision, kernels=kernels) for kernels in ("auto", []))
+def test_any_precision_gets_a_graph_once_the_card_waits_and_the_numbers_stay(gpu, card_waits, precision):
+    learn, plain = (toy(gpu, data=rows(8 * 20)).to_mpt(precision, kernels=kernels) for kernels in ("auto", []))
     learn.fit(2), plain.fit(2)
     assert (learn.mpt.plan.kernels, learn.mpt.plan.source("cuda_graph")) == (("cuda_graph",), "measured")
     assert replays(learn).replayed == 19 and not replays(plain).calls
     assert_same(learn, plain)
 
 
-def test_a_card_that_is_busy_gets_none_and_each_fit_looks_again(card, card_waits):
-    learn, outcomes = toy(card, data=rows(8 * 40)).to_mpt("bf16"), []
+def test_a_card_that_is_busy_gets_none_and_each_fit_looks_again(gpu, card_waits):
+    learn, outcomes = toy(gpu, data=rows(8 * 40)).to_mpt("bf16"), []
     for card_waits[0] in (False, True, False):
         learn.fit(1)
         outcomes.append(learn.mpt.plan.kernels)
@@ -35,14 +35,14 @@ def test_a_card_that_is_busy_gets_none_and_each_fit_looks_again(card, card_waits
 
 
 @pytest.mark.parametrize("batches, epochs", [(30, 1), (15, 4)])
-def test_a_short_fit_or_short_epochs_get_none(card, card_waits, batches, epochs):
-    learn = toy(card, data=rows(8 * batches)).to_mpt("bf16")
+def test_a_short_fit_or_short_epochs_get_none(gpu, card_waits, batches, epochs):
+    learn = toy(gpu, data=rows(8 * batches)).to_mpt("bf16")
     learn.fit(epochs)
     assert not learn.mpt.plan.kernels
 
 
-def test_a_line_says_why_a_model_has_no_graph(card, card_waits, capsys):
-    learn = toy(card, lambda: mlp(Lambda(lambda x: x * SETTINGS["gain"])), rows(8 * 20)).to_mpt("bf16")
+def test_a_line_says_why_a_model_has_no_graph(gpu, card_waits, capsys):
+    learn = toy(gpu, lambda: mlp(Lambda(lambda x: x * SETTINGS["gain"])), rows(8 * 20)).to_mpt("bf16")
     learn.fit(3)
     assert capsys.readouterr().out.count("uses 'SETTINGS'") == 1 and not replays(learn).replayed
 
@@ -54,15 +54,15 @@ def replayed_in_validation(learn, batches):
     return tallies[-1].replayed
 
 
-def test_predictions_need_a_longer_pass_unless_the_graph_was_asked_for(card, card_waits):
-    learn, asked = (toy(card, data=rows(8 * 40)).to_mpt("bf16", kernels=k) for k in ("auto", ["cuda_graph"]))
+def test_predictions_need_a_longer_pass_unless_the_graph_was_asked_for(gpu, card_waits):
+    learn, asked = (toy(gpu, data=rows(8 * 40)).to_mpt("bf16", kernels=k) for k in ("auto", ["cuda_graph"]))
     learn.fit(1), asked.fit(1)
     assert [replayed_in_validation(learn, batches) for batches in (63, 64)] == [0, 63]
     assert replayed_in_validation(asked, 16) == 15
 
 
-def test_analyses_do_not_time_a_graph_that_the_fit_could_not_use(card, monkeypatch):
-    learn = toy(card).to_mpt("bf16", kernels=["cuda_graph"])
+def test_analyses_do_not_time_a_graph_that_the_fit_could_not_use(gpu, monkeypatch):
+    learn = toy(gpu).to_mpt("bf16", kernels=["cuda_graph"])
     learn.fit(1)
     recorded = []
     monkeypatch.setattr("fastai_mpt.speed.graph.Recording", lambda *args: recorded.append(args))

@@ -96,7 +96,6 @@ class Reads(nn.Module):
         return self.head(outputs[:, -1])
 
 
-@pytest.mark.real_device
 def test_a_fit_in_16_bits_agrees_with_fp32(device, mode):
     ours, stock = (toy(device, Reads, rows(32, (5, 4))) for _ in range(2))
     seen = set()

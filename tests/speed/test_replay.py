@@ -51,9 +51,9 @@ def noisy():
 
 
 @pytest.mark.parametrize("model, data", [(noisy, rows), (convnet, images)])
-def test_weights_statistics_and_dropout_are_those_of_python(card, mode, model, data):
+def test_weights_statistics_and_dropout_are_those_of_python(gpu, mode, model, data):
     def make():
-        return toy(card, model, data(ROWS + 4), data(ROWS))
+        return toy(gpu, model, data(ROWS + 4), data(ROWS))
 
     learn = both(make, lambda learn: learn.fit(2), **mode)
     assert (replays(learn).calls, replays(learn).replayed) == (BATCHES + 1, BATCHES - 1)
@@ -62,31 +62,31 @@ def test_weights_statistics_and_dropout_are_those_of_python(card, mode, model, d
     assert not torch.allclose(flat_weights(learn), flat_weights(exact), atol=1e-5)  # so 16 bits ran
 
 
-def test_validation_is_replayed_and_its_predictions_are_kept(card):
-    learn, kept, replayed = toy(card, valid=rows(ROWS)).to_mpt("bf16", kernels="cuda_graph"), [], []
+def test_validation_is_replayed_and_its_predictions_are_kept(gpu):
+    learn, kept, replayed = toy(gpu, valid=rows(ROWS)).to_mpt("bf16", kernels="cuda_graph"), [], []
     learn.model.register_forward_hook(lambda model, inputs, output: kept.append(output))
     learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.speedups.graph.tally.replayed))
     predictions = learn.get_preds()[0]
     assert replayed[-1] == BATCHES - 1
     assert_same(torch.cat(kept).cpu(), predictions)
-    assert_same(predictions, toy(card, valid=rows(ROWS)).to_mpt("bf16").get_preds()[0])
+    assert_same(predictions, toy(gpu, valid=rows(ROWS)).to_mpt("bf16").get_preds()[0])
 
 
-def language_model(card):
+def language_model(gpu):
     config = awd_lstm_lm_config | {"emb_sz": 8, "n_hid": 16, "n_layers": 2}
     words = torch.randint(24, (2, ROWS, 5), generator=torch.Generator().manual_seed(0))
     data = (words[0], words[1])
     arguments = {"loss_func": CrossEntropyLossFlat(), "cbs": rnn_cbs(alpha=2, beta=1)}
-    return toy(card, lambda: get_language_model(AWD_LSTM, 24, config), data, data, **arguments)
+    return toy(gpu, lambda: get_language_model(AWD_LSTM, 24, config), data, data, **arguments)
 
 
-def unet(card):
+def unet(gpu):
     def model():
         stages = [nn.Sequential(nn.Conv2d(n, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU()) for n in (3, 8)]
         return DynamicUnet(nn.Sequential(*stages), 3, (8, 8))
 
     x = rows(ROWS, (3, 8, 8))[0]
-    return toy(card, model, (x, x.sin()), (x, x.sin()), lr=1e-4)
+    return toy(gpu, model, (x, x.sin()), (x, x.sin()), lr=1e-4)
 
 
 class Recurrent(nn.Module):
@@ -101,19 +101,19 @@ class Recurrent(nn.Module):
         return self.head(output[:, -1]) + self.level
 
 
-def recurrent(card):
-    return toy(card, Recurrent, rows(ROWS))
+def recurrent(gpu):
+    return toy(gpu, Recurrent, rows(ROWS))
 
 
-def weight_normed(card):
-    return toy(card, lambda: mlp(nn.utils.spectral_norm(nn.Linear(16, 16))), rows(ROWS))
+def weight_normed(gpu):
+    return toy(gpu, lambda: mlp(nn.utils.spectral_norm(nn.Linear(16, 16))), rows(ROWS))
 
 
 @pytest.mark.parametrize("make", [language_model, unet, recurrent, weight_normed])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_state_that_the_forward_pass_replaces_is_carried(card, make, precision):
+def test_state_that_the_forward_pass_replaces_is_carried(gpu, make, precision):
     scale = {"init_scale": 16} if precision == "fp16" else {}
-    learn = both(lambda: make(card), lambda learn: learn.fit(2), 1e-4, precision, **scale)
+    learn = both(lambda: make(gpu), lambda learn: learn.fit(2), 1e-4, precision, **scale)
     assert replays(learn).replayed == BATCHES - 1
 
 
@@ -135,43 +135,43 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_batches_takes_effect(card, change):
+def test_a_change_between_batches_takes_effect(gpu, change):
     learn = both(
-        lambda: toy(card, noisy, rows(ROWS)), lambda learn: learn.fit(1, cbs=At("after_batch", CHANGES[change], 4))
+        lambda: toy(gpu, noisy, rows(ROWS)), lambda learn: learn.fit(1, cbs=At("after_batch", CHANGES[change], 4))
     )
     keeps_the_graph = change in ("loading", "validation")  # they leave every tensor where it was
     assert replays(learn).replayed >= 4 and (replays(learn).replayed == BATCHES - 1) == keeps_the_graph
 
 
-def test_a_changed_argument_of_a_partial_takes_effect(card):
+def test_a_changed_argument_of_a_partial_takes_effect(gpu):
     def make():
         change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
-        return toy(card, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
+        return toy(gpu, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
 
     assert replays(both(make)).replayed == 8
 
 
-def test_a_setting_that_keeps_changing_costs_few_recordings(card):
+def test_a_setting_that_keeps_changing_costs_few_recordings(gpu):
     schedule = At("before_batch", lambda learn: setattr(learn.model[2], "p", learn.iter / 100), None)
-    learn = both(lambda: toy(card, noisy, rows(4 * ROWS)), lambda learn: learn.fit(1, cbs=copy.copy(schedule)))
+    learn = both(lambda: toy(gpu, noisy, rows(4 * ROWS)), lambda learn: learn.fit(1, cbs=copy.copy(schedule)))
     assert replays(learn).replayed == 3
 
 
-def test_a_bad_batch_leaves_no_trace_and_gradients_accumulate(card, mode):
+def test_a_bad_batch_leaves_no_trace_and_gradients_accumulate(gpu, mode):
     x, y = rows(ROWS)
     x[43, 0] = torch.nan
     with pytest.warns(UserWarning, match="1 of 16 batches were skipped"):
-        learn = both(lambda: toy(card, noisy, (x, y), cbs=GradientAccumulation(16)), **mode)
+        learn = both(lambda: toy(gpu, noisy, (x, y), cbs=GradientAccumulation(16)), **mode)
     assert replays(learn).replayed == BATCHES - 1
 
 
-def test_fine_tuning_and_the_learning_rate_finder(card):
+def test_fine_tuning_and_the_learning_rate_finder(gpu):
     def train(learn):
         learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
         learn.fine_tune(1)
 
     def make():
-        return toy(card, convnet, images(ROWS), splitter=lambda model: [params(model[:3]), params(model[3:])])
+        return toy(gpu, convnet, images(ROWS), splitter=lambda model: [params(model[:3]), params(model[3:])])
 
     learn = both(make, train, precision="bf16", keep_fp32="3")
     assert learn.mpt_report().notes["cuda_graph"] == "15 of 16 batches"
@@ -189,11 +189,11 @@ class TwoHeads(nn.Module):
 
 
 @pytest.mark.parametrize("heads, replayed", [(["used", "unused"], BATCHES - 1), (["used"], 1)])
-def test_an_unused_head_gets_no_gradient_and_so_no_decay(card, heads, replayed):
+def test_an_unused_head_gets_no_gradient_and_so_no_decay(gpu, heads, replayed):
     def loss(output, y):
         return sum((output[head] - y).square().mean() for head in heads)
 
-    learn = both(lambda: toy(card, TwoHeads, rows(ROWS), loss_func=loss, wd=0.5))
+    learn = both(lambda: toy(gpu, TwoHeads, rows(ROWS), loss_func=loss, wd=0.5))
     assert (learn.model.unused.weight.grad is None) == ("unused" not in heads)
     assert replays(learn).replayed == replayed
 
@@ -218,22 +218,22 @@ def peek(learn):
 
 
 @pytest.mark.parametrize("extra, replayed", [(second_call, 15), (penalty, 5), (second_backward, 5), (peek, 5)])
-def test_passes_that_a_graph_cannot_give(card, extra, replayed):
+def test_passes_that_a_graph_cannot_give(gpu, extra, replayed):
     def model():  # whose output depends on a buffer that each call changes
         return mlp(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
 
-    learn = both(lambda: toy(card, model, rows(ROWS), cbs=At("after_loss", extra, 5), opt_func=SGD), tolerance=1e-5)
+    learn = both(lambda: toy(gpu, model, rows(ROWS), cbs=At("after_loss", extra, 5), opt_func=SGD), tolerance=1e-5)
     assert replays(learn).replayed == replayed
 
 
-def test_a_kept_loss_does_not_keep_its_batch(card):
+def test_a_kept_loss_does_not_keep_its_batch(gpu):
     losses, batches = [], []
 
     def keep(learn):
         losses.append(learn.loss)
         batches.append(weakref.ref(learn.xb[0].untyped_storage()))
 
-    learn = toy(card, data=rows(ROWS), cbs=At("after_batch", keep, None)).to_mpt("fp32", kernels="cuda_graph")
+    learn = toy(gpu, data=rows(ROWS), cbs=At("after_batch", keep, None)).to_mpt("fp32", kernels="cuda_graph")
     learn.fit(1)
     assert replays(learn).replayed == BATCHES - 1 and not any(batch() for batch in batches)
 
@@ -249,8 +249,8 @@ class Averaged(nn.Module):
         return self.student(x) + self.teacher(x)
 
 
-def test_recording_does_not_move_an_averaged_teacher(card):
-    learn = both(lambda: toy(card, Averaged, rows(ROWS)), lambda learn: learn.fit(2))
+def test_recording_does_not_move_an_averaged_teacher(gpu):
+    learn = both(lambda: toy(gpu, Averaged, rows(ROWS)), lambda learn: learn.fit(2))
     assert replays(learn).replayed == BATCHES - 1
 
 
@@ -310,13 +310,13 @@ class Drawing(nn.Linear):
         (lambda: Drawing(8, 1), "Drawing.forward uses 'random'"),
     ],
 )
-def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(card, model, reason, capsys):
-    learn = both(lambda: toy(card, model, rows(ROWS)), lambda learn: learn.fit(2))
+def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(gpu, model, reason, capsys):
+    learn = both(lambda: toy(gpu, model, rows(ROWS)), lambda learn: learn.fit(2))
     assert replays(learn).replayed == 0 and capsys.readouterr().out.count(reason) == 1
 
 
-def test_an_attribute_that_only_changes_later_is_not_missed(card):
-    assert "other attributes" in replays(both(lambda: toy(card, Delays, rows(ROWS)))).obstacle
+def test_an_attribute_that_only_changes_later_is_not_missed(gpu):
+    assert "other attributes" in replays(both(lambda: toy(gpu, Delays, rows(ROWS)))).obstacle
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():
@@ -325,8 +325,8 @@ def test_short_passes_and_devices_without_graphs_run_in_python():
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt])
-def test_no_recording_outlives_its_fit(card, error):
-    learn, recordings = language_model(card).to_mpt("fp32", kernels="cuda_graph"), []
+def test_no_recording_outlives_its_fit(gpu, error):
+    learn, recordings = language_model(gpu).to_mpt("fp32", kernels="cuda_graph"), []
 
     def remember(learn):
         recordings.append(weakref.ref(learn.mpt.running.computation.replay.recording))
@@ -350,9 +350,9 @@ def recordings(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize("make", [lambda card: toy(card, convnet, images(ROWS)), recurrent, weight_normed])
-def test_one_recording_serves_every_epoch(card, mode, recordings, make):
-    learn = both(lambda: make(card), lambda learn: learn.fit(3), **mode)
+@pytest.mark.parametrize("make", [lambda gpu: toy(gpu, convnet, images(ROWS)), recurrent, weight_normed])
+def test_one_recording_serves_every_epoch(gpu, mode, recordings, make):
+    learn = both(lambda: make(gpu), lambda learn: learn.fit(3), **mode)
     assert len(recordings) == 1 and replays(learn).replayed == BATCHES - 1
 
 
@@ -365,15 +365,15 @@ def test_one_recording_serves_every_epoch(card, mode, recordings, make):
         lambda model: model.__setitem__(3, nn.Sigmoid()),
     ],
 )
-def test_a_change_between_epochs_is_recorded_anew(card, recordings, change):
+def test_a_change_between_epochs_is_recorded_anew(gpu, recordings, change):
     def train(learn):
         learn.fit(3, cbs=At("after_epoch", lambda learn: change(learn.model), None))
 
-    both(lambda: toy(card, noisy, rows(ROWS)), train)
+    both(lambda: toy(gpu, noisy, rows(ROWS)), train)
     assert len(recordings) == 3
 
 
-def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(card, recordings):
+def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(gpu, recordings):
     def short_of_memory(module, inputs):
         gc.collect()
         if not module.training and recordings[-1]() is not None:
@@ -382,31 +382,32 @@ def test_a_recording_gives_way_to_a_validation_that_needs_its_memory(card, recor
     def validating(learn):
         learn.hook = learn.model[0].register_forward_pre_hook(short_of_memory)
 
-    learn = toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph")
+    learn = toy(gpu, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph")
     learn.fit(2, cbs=Callback(before_validate=validating, after_validate=lambda cb: cb.hook.remove()))
     assert len(recordings) == 2 and learn.mpt.prediction_plan == learn.mpt.plan
 
 
 @pytest.mark.parametrize("validated, made", [(16, 1), (ROWS, 6)])
-def test_recordings_are_freed_without_a_collection(card, recordings, validated, made):
+def test_recordings_are_freed_without_a_collection(gpu, recordings, validated, made):
     def count(learn):
         counts.append(sum(recording() is not None for recording in recordings))
 
-    learn, counts = toy(card, noisy, rows(ROWS), rows(validated)).to_mpt("fp32", kernels="cuda_graph"), []
+    learn, counts = toy(gpu, noisy, rows(ROWS), rows(validated)).to_mpt("fp32", kernels="cuda_graph"), []
     with collection_paused():
         learn.fit(3, cbs=Callback(after_batch=count))
         count(learn)
     assert (len(recordings), max(counts), counts[-1]) == (made, 1, 0)
 
 
-def test_a_recording_is_not_kept_without_room(card, recordings, monkeypatch):
+def test_a_recording_is_not_kept_without_room(gpu, recordings, monkeypatch):
     monkeypatch.setattr("fastai_mpt.speed.graph.has_room_to_double", lambda device: False)
-    toy(card, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph").fit(2)
+    toy(gpu, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph").fit(2)
     assert len(recordings) == 2
 
 
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("error:torch.compile failed")
+@pytest.mark.real_gpu
 def test_a_compiled_model_is_replayed_too():
     with torch._dynamo.config.patch(error_on_recompile=True):
         learn = both(lambda: toy("cuda", convnet, images(ROWS)), lambda learn: learn.fit(2), 1e-2, "bf16", compile=True)
