@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastai_mpt.core.tensors import map_tensors, tensors_in, widen
+from fastai_mpt.core.tensors import map_tensors, tensors_in, upcast
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def _with_usual_workers(start_method: str, function: Callable[..., T], *args: An
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
     "`function(*args)` in a process that has imported the libraries, and has run none of their kernels"
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that looks for a card would spoil it for forks
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that looks for a GPU would spoil it for forks
     methods = multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if "forkserver" in methods else "spawn")
     context.set_forkserver_preload(["fastai.vision.all", "fastai.tabular.all", "fastai.text.all", "timm", "fastai_mpt"])
@@ -59,5 +59,5 @@ class ProductsThroughFp32(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_product = func.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "addmm", "bmm")
         if is_product and tensors_in(args)[0].dtype == torch.bfloat16:
-            return map_tensors(torch.Tensor.bfloat16, func(*widen(args), **(kwargs or {})))
+            return map_tensors(torch.Tensor.bfloat16, func(*upcast(args), **(kwargs or {})))
         return func(*args, **(kwargs or {}))

@@ -14,7 +14,7 @@ from torch import nn
 
 from benchmarks.workloads import DEVICE, ON_GPU, Workload
 from fastai_mpt.core.device import now
-from fastai_mpt.core.tensors import widen
+from fastai_mpt.core.tensors import upcast
 from fastai_mpt.options import DTYPES
 
 LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph
@@ -49,7 +49,7 @@ class PlainAutocast(Callback):
         self.context.__enter__()
 
     def after_pred(self) -> None:
-        self.learn.pred = widen(self.pred)
+        self.learn.pred = upcast(self.pred)
 
     def after_loss(self) -> None:
         self.context.__exit__(None, None, None)

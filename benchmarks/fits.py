@@ -23,7 +23,7 @@ from fastai_mpt.speed.cache import CACHE
 
 class Outcome(NamedTuple):
     seconds: float
-    peak: float  # bytes: allocated on a card; on a CPU resident, without the loader's cache and its workers
+    peak: float  # bytes: allocated on a GPU; on a CPU resident, without the loader's cache and its workers
     cache: float
     plan: str
 
@@ -52,7 +52,7 @@ def fit(name: str, contender: str, folder: Path) -> Outcome:
         seconds = now(DEVICE) - start
     if not hasattr(learn, "mpt"):
         return Outcome(seconds, peak.read() or 0, 0, "")
-    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a card, the meter resets torch's own peak
+    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a GPU, the meter resets torch's own peak
     return Outcome(seconds, highest, CACHE.nbytes, learn.mpt.plan.pin(learn.mpt.options))
 
 

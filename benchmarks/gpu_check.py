@@ -1,4 +1,4 @@
-"Whether a card meets the targets for speed, in one file and ten minutes: python -m benchmarks.gpu_check"
+"Whether a GPU meets the targets for speed, in one file and ten minutes: python -m benchmarks.gpu_check"
 
 import argparse
 import json
@@ -127,7 +127,7 @@ def main() -> int:
     if not 0 < args.patience <= 100:
         parser.error(f"--patience {args.patience:g} is not allowed. Use a number above 0, up to 100.")
     if not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA card, and torch sees none. To see why: python -m fastai_mpt doctor")
+        parser.error("this needs an NVIDIA GPU, and torch sees none. To see why: python -m fastai_mpt doctor")
     tell(f"# {torch.cuda.get_device_name()}, {os.cpu_count()} CPU threads, torch {torch.__version__}", path)
     is_fine = check({name: every[name] for name in args.parts}, args.patience, path)
     print(f"\nAll of this is in {path}.")

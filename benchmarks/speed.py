@@ -19,7 +19,7 @@ Times = dict[str, list[float]]  # the seconds of a step, round by round, for eac
 
 
 def peers(workload: Workload, args: argparse.Namespace) -> dict[str, Callable[[int], float]]:
-    "On a card the peer is the best of three ways in 16 bits; on a CPU, the better of two types"
+    "On a GPU the peer is the best of three ways in 16 bits; on a CPU, the better of two types"
     precision = args.precision or HARDWARE.candidate
     if DEVICE.type != "cuda":
         return {f"peer {each}": Peer(workload, each) for each in ("fp32", precision) if each}
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5, help="for each contender in each round")
     parser.add_argument("--steps", type=int, default=10, help="that to_mpt() trains before it is timed")
     parser.add_argument("--precision", choices=["fp16", "bf16"], help="for to_mpt and the peer; by default their own")
-    parser.add_argument("--ways", nargs="+", default=["eager", "graphs", "compiled"], help="of the peer, on a card")
+    parser.add_argument("--ways", nargs="+", default=["eager", "graphs", "compiled"], help="of the peer, on a GPU")
     parser.add_argument("--compile", action="store_true", help="also run to_mpt(compile=True)")
     parser.add_argument("--least", action="store_true", help="also run to_mpt(memory='least')")
     args = parser.parse_args()

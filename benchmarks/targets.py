@@ -19,16 +19,16 @@ from benchmarks.common import in_new_process
 from benchmarks.contenders import Peer, searching
 from benchmarks.gpu_check import FITS, STEPS
 from benchmarks.tasks import TASKS, write_pictures
-from benchmarks.workloads import DEVICE, ON_CARD, ON_GPU, Workload
+from benchmarks.workloads import AT_FULL_SIZE, DEVICE, ON_GPU, Workload
 from fastai_mpt.core.device import now
 from fastai_mpt.core.hardware import describe
 
-# Without a card everything is tiny, which only shows that it runs.
+# Without a GPU everything is tiny, which only shows that it runs.
 LEAD_IN, TIMED = (30, 50) if ON_GPU else (1, 2)  # steps; the first ones plan, check, and record the graph
 
 
 def warm_fit(name: str, contender: str, folder: Path) -> fits.Outcome:
-    "A whole fit, in a process that has loaded the card's libraries, as a notebook's earlier cells have"
+    "A whole fit, in a process that has loaded the GPU's libraries, as a notebook's earlier cells have"
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(8, 8)).to(DEVICE)
     model(torch.randn(4, 3, 3, 3, device=DEVICE)).sum().backward()
     return fits.fit(name, contender, folder)
@@ -81,8 +81,8 @@ def bare_step(workload: Workload) -> float:
 
 
 def steady_step(name: str) -> dict[str, Any]:
-    ours, plan = in_new_process(our_step, ON_CARD[name])
-    return {"theirs": in_new_process(bare_step, ON_CARD[name]), "ours": ours, "plan": plan}
+    ours, plan = in_new_process(our_step, AT_FULL_SIZE[name])
+    return {"theirs": in_new_process(bare_step, AT_FULL_SIZE[name]), "ours": ours, "plan": plan}
 
 
 def main() -> int:

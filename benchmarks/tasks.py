@@ -17,7 +17,7 @@ from fastai.text import all as text
 from fastai.vision import all as vision
 from PIL import Image
 
-from benchmarks.workloads import DEVICE, ON_CARD, ON_GPU, Workload
+from benchmarks.workloads import AT_FULL_SIZE, DEVICE, ON_GPU, Workload
 
 DISTINCT = 640  # pictures; further files are copies
 
@@ -141,11 +141,11 @@ GROUPS = {
         "get_preds": Task(RESNET18, Learner.get_preds, 1280),
         "get_preds-long": Task(RESNET18, Learner.get_preds, 6400),
     },
-    "card": {
+    "gpu": {
         "first-lesson": Task(first_lesson, lambda learn: learn.fine_tune(2), 1280 if ON_GPU else 10),
         **{
             f"{name}-ready": Task(partial(without_loading, workload, 150 if name == "resnet18" else 30), epochs(3))
-            for name, workload in ON_CARD.items()
+            for name, workload in AT_FULL_SIZE.items()
         },
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},

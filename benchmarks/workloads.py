@@ -68,7 +68,7 @@ def images(batch: int, size: int, gpu_batch: int = 64) -> tuple[int, ...]:
 
 
 def filling(megabytes_a_sample: int) -> int:
-    "A batch that fills the card: the largest power of two, up to 256, that takes two thirds of it in fp32 or less"
+    "A batch that fills the GPU: the largest power of two, up to 256, that takes two thirds of it in fp32 or less"
     room = torch.cuda.get_device_properties(DEVICE).total_memory / 1.5e6 if DEVICE.type == "cuda" else 1e4
     return min(256, 2 ** int(math.log2(room / megabytes_a_sample)))
 
@@ -124,7 +124,7 @@ GROUPS = {
     ],
 }
 
-ON_CARD = {  # what `gpu_check` trains
+AT_FULL_SIZE = {  # what `gpu_check` trains
     "resnet18": Workload(
         "resnet18",
         partial(create_vision_model, resnet18, 10, pretrained=False),

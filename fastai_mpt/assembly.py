@@ -15,7 +15,7 @@ from fastai.learner import Learner
 
 from fastai_mpt.callback.loss_scaling import LossScaling, Scaler
 from fastai_mpt.core.callbacks import Scoped
-from fastai_mpt.core.half_weights import widen_weights
+from fastai_mpt.core.half_weights import upcast_weights
 from fastai_mpt.options import Options
 from fastai_mpt.step.mixed_precision import AutoMixedPrecision
 
@@ -105,7 +105,7 @@ def remove_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
         return stock(learn, cb)
     if cb is mpt:
         _take_out(learn, [*_dependants(learn), cb])
-        widen_weights(learn.model, learn.opt, frozen_too=True)
+        upcast_weights(learn.model, learn.opt, frozen_too=True)
         return learn
     _take_out(learn, [cb])
     if isinstance(mpt, BareMixedPrecision) and cb.needs_mixed_precision and not _dependants(learn):

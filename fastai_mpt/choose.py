@@ -15,7 +15,7 @@ from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import CONVOLUTIONS, has_matrix, weights_of
 from fastai_mpt.core.tensors import elements, tensors_in
 from fastai_mpt.options import Options
-from fastai_mpt.plan import Plan, Savings
+from fastai_mpt.plan import MemoryPlan, Plan
 from fastai_mpt.shadow.verdict import regression_head, rnns_without_bf16
 from fastai_mpt.shadow.watch import Findings
 from fastai_mpt.speed.kernels import is_depthwise, is_plain_lstm, is_pointwise
@@ -55,7 +55,7 @@ def _as_asked(plan: Plan, options: Options) -> Plan:
     asked: dict[str, Any] = {name: named[name] for name in ("precision", "channels_last", "compile") if name in named}
     asked |= dict.fromkeys(named.get("kernels", ()), True)
     if options.memory != "auto" or options.part_size:
-        asked["memory"] = Savings(0 if isinstance(options.memory, str) else options.memory)
+        asked["memory"] = MemoryPlan(0 if isinstance(options.memory, str) else options.memory)
     for name, value in asked.items():
         if name not in plan.sources:
             plan = plan.having(name, value, "asked", "as asked")

@@ -22,8 +22,8 @@ from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.layers import LOSS_NETWORKS, Wrappers, kept_layers, loss_networks, unwrap
 from fastai_mpt.core.snapshot import CopyOnWrite, map_state
-from fastai_mpt.core.tensors import HALF_TYPES, widen
-from fastai_mpt.memory.ceiling import Recomputing, Saving
+from fastai_mpt.core.tensors import HALF_TYPES, upcast
+from fastai_mpt.memory.ceiling import MemorySaver, Recomputing
 from fastai_mpt.memory.parts import Parts
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.compile import Compiler
@@ -36,7 +36,7 @@ from fastai_mpt.speed.loader import Loader
 # %% ../nbs/computation.ipynb #d9fcbc33
 def _in_fp32(device_type: str, layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, enabled=False):
-        return forward(*widen(args), **widen(kwargs))
+        return forward(*upcast(args), **upcast(kwargs))
 
 # %% ../nbs/computation.ipynb #374e071c
 @dataclass
@@ -50,8 +50,8 @@ class Speedups:
     parts: Parts = field(default_factory=Parts)
 
     def begin_fit(self) -> None:
-        "Forget whether a graph pays, and whether a batch may be split: the data or the card may be others now"
-        self.graph.card_waited = []
+        "Forget whether a graph pays, and whether a batch may be split: the data or the GPU may be others now"
+        self.graph.gpu_idled = []
         self.parts.exact_in = set()
         self.recomputing.seen = 0, 0
         self.recomputing.no_parts = None
@@ -79,7 +79,7 @@ class Computation:
         self.own_halves = {id(buffer): buffer for buffer in self.model.buffers() if buffer.dtype in HALF_TYPES}
         self.half_weights = HalfWeights(self.model, plan) if plan.master_weights else None
         self.layout = Layout(self.modules, plan.source("channels_last") == "asked") if plan.channels_last else None
-        self.saving = Saving(learn, plan, speedups.recomputing, speedups.parts) if plan.memory else None
+        self.memory_saver = MemorySaver(learn, plan, speedups.recomputing, speedups.parts) if plan.memory else None
         self.is_compiled = bool(plan.compile) and speedups.compiler.prepare(learn, plan)
         self.replay = speedups.graph.replay_for(learn, plan, self.backward) if "cuda_graph" in plan.kernels else None
         self.fused_step = FusedStepper() if plan.fused else None
@@ -93,10 +93,10 @@ class Computation:
 
         return (plan is self.plan or setup(plan) == setup(self.plan)) and self.wrappers.is_current()
 
-    def widen_state(self) -> None:
+    def upcast_state(self) -> None:
         "Make recurrent state fp32 for the next plain call; what was 16-bit before is the user's choice"
         if self.plan.precision != "fp32":
-            map_state(lambda tensor: tensor if id(tensor) in self.own_halves else widen(tensor), self.modules)
+            map_state(lambda tensor: tensor if id(tensor) in self.own_halves else upcast(tensor), self.modules)
 
     def close(self) -> None:
         "Leave an ordinary model"
@@ -104,7 +104,7 @@ class Computation:
             self.half_weights.put_back()
         if self.replay:
             self.speedups.graph.keep_or_free(self.learn, self.replay)
-        self.widen_state()
+        self.upcast_state()
         self.wrappers = Wrappers([])  # they refer to this object, and a cycle would keep the graph's memory
 
     def make_wrappers(
@@ -117,8 +117,8 @@ class Computation:
         if self.is_compiled and not eager:
             self.speedups.compiler.reuse_wrappers(wrappers, self.modules[1:])
             wrappers.add(self.model, self.speedups.compiler.run)
-        if self.saving:
-            wrappers.add(self.model, partial(self.saving.run, writes is not None))
+        if self.memory_saver:
+            wrappers.add(self.model, partial(self.memory_saver.run, writes is not None))
         wrappers.add(self.model, partial(self.in_precision, writes))
         if self.layout:
             wrappers.add(self.model, self.layout.inspected if writes else self.layout.run)
@@ -150,7 +150,7 @@ class Computation:
     ) -> Any:
         "Call the `forward` of `network` in the plan's precision, and give its results in fp32"
         if self.plan.precision == "fp32":
-            return forward(*widen(args), **widen(kwargs))  # the data may have been prepared for a 16-bit model
+            return forward(*upcast(args), **upcast(kwargs))  # the data may have been prepared for a 16-bit model
         if network is not self.model and torch.is_autocast_enabled(self.device.type):  # it is part of one that computes
             return forward(*args, **kwargs)
         # An outer autocast keeps the casts: of old weights, and in older torch also those made without gradients.
@@ -158,7 +158,7 @@ class Computation:
         with torch.autocast(self.device.type, self.plan.dtype):
             with self.half_weights.in_forward(network, writes) if self.half_weights else nullcontext():
                 output = forward(*args, **kwargs)
-        return widen(output)
+        return upcast(output)
 
     def enter_batch(self, stack: ExitStack) -> None:
         "Put on `stack` what holds from the forward pass to the end of the backward pass"
@@ -168,14 +168,14 @@ class Computation:
             stack.enter_context(HalfThreads(self.learn))
         if self.is_scripted and self.plan.precision != "fp32":  # its optimised backward pass forgets autocast's casts
             stack.enter_context(torch.jit.optimized_execution(False))
-        if self.saving:
-            stack.enter_context(self.saving.in_batch())
+        if self.memory_saver:
+            stack.enter_context(self.memory_saver.in_batch())
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         "The context for a backward pass, beside the wrappers"
         with ExitStack() as stack:
-            for part in (self.half_weights, self.layout, self.saving):
+            for part in (self.half_weights, self.layout, self.memory_saver):
                 if part:
                     stack.enter_context(part.in_backward())
             yield

@@ -26,8 +26,8 @@ from fastai.vision.learner import create_vision_model
 from fastai.vision.utils import verify_images
 from sklearn.datasets import load_digits
 
-from fastai_mpt.ask.borrow import Loan
 from fastai_mpt.ask.measure import step_peak
+from fastai_mpt.ask.sandbox import Sandbox
 from fastai_mpt.core.display import Table
 from fastai_mpt.core.messages import format_bytes, say
 
@@ -66,7 +66,7 @@ def image_folders(path: Path, size: int) -> DataLoaders:
 # %% ../nbs/demo.ipynb #fdfd6792
 def run_demo(data: Path | None = None, epochs: int = 3) -> str:
     "Train a ResNet-18 twice, and return the table that compares the two fits"
-    size, repeats = (64, 1) if default_device().type == "cpu" else (128, 8)  # a card needs more work
+    size, repeats = (64, 1) if default_device().type == "cpu" else (128, 8)  # a GPU needs more work
     columns = []
     for name in ("fp32", "to_mpt()"):
         set_seed(0)
@@ -79,10 +79,10 @@ def run_demo(data: Path | None = None, epochs: int = 3) -> str:
         start = time.perf_counter()
         learn.fit_one_cycle(epochs, 2e-3)
         seconds, least = time.perf_counter() - start, ""
-        with Loan(learn) as loan:
-            peak, plan = step_peak(loan, loan.own(), batch := loan.first_batch())
+        with Sandbox(learn) as sandbox:
+            peak, plan = step_peak(sandbox, sandbox.own(), batch := sandbox.first_batch())
             if name != "fp32":
-                least = format_bytes(step_peak(loan, loan.asking(plan.precision, memory="least"), batch)[0])
+                least = format_bytes(step_peak(sandbox, sandbox.asking(plan.precision, memory="least"), batch)[0])
         columns.append([plan.precision, f"{seconds:.1f} s", format_bytes(peak), least, f"{learn.final_record[-1]:.1%}"])
     labels = ["precision", "time of the whole fit", "peak memory of a step", "the same with memory='least'", "accuracy"]
     return Table("", ["", "fp32", "to_mpt()"], "lrr", list(zip(labels, *columns, strict=True))).text()

@@ -21,7 +21,7 @@ from fastai_mpt.callback.master_weights import MasterWeights
 from fastai_mpt.callback.meters import MemoryMeter, SkippedBatches, ThroughputMeter
 from fastai_mpt.callback.tensor_core_check import TensorCoreCheck
 from fastai_mpt.core.callbacks import Scoped
-from fastai_mpt.core.half_weights import widen_weights
+from fastai_mpt.core.half_weights import upcast_weights
 from fastai_mpt.core.hardware import hardware_of, install_command
 from fastai_mpt.core.layers import select_layers, unwrap
 from fastai_mpt.core.messages import did_you_mean, warn
@@ -120,5 +120,5 @@ def to_mpt(
     if meters:
         companions += [ThroughputMeter(), MemoryMeter(), SkippedBatches()]
     self.add_cb(AutoMixedPrecision(options, companions))
-    widen_weights(self.model, self.opt)
+    upcast_weights(self.model, self.opt)
     return self

@@ -42,7 +42,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Savings:
+class MemoryPlan:
     "How memory is saved. All but the ceiling tell of the last step"
 
     ceiling: int = 0  # bytes; 0 for as little as possible
@@ -67,7 +67,7 @@ class Plan(Result):
     fused: bool = False
     kernels: tuple[str, ...] = ()
     compile: bool | dict[str, Any] = False
-    memory: Savings | None = None
+    memory: MemoryPlan | None = None
     part_size: int = 0
     loader: bool = False  # whether the cache of decoded files serves the fit
     fp32_layers: dict[str, str] = field(default_factory=dict)  # layer name: why it stays in fp32
@@ -91,14 +91,14 @@ class Plan(Result):
         return tuple(self.fp32_layers)
 
     @property
-    def departures(self) -> list[str]:
+    def numeric_changes(self) -> list[str]:
         "The decisions that make the model round differently than in fastai"
         return [name for name in ("precision", "channels_last", *LAYER_KERNELS) if self.is_on(name)]
 
     @property
     def rounding(self) -> tuple:
         "Equal for plans that one comparison with fp32 vouches for"
-        return self.precision, self.master_weights, *self.departures, frozenset(self.fp32_layers)
+        return self.precision, self.master_weights, *self.numeric_changes, frozenset(self.fp32_layers)
 
     def value(self, name: str) -> Any:
         "The value of the decision `name`; for a kernel, whether it is used"

@@ -31,7 +31,7 @@ from fastai_mpt.core.half_weights import of_one_type
 from fastai_mpt.core.scopes import Action, attributes_kept
 from fastai_mpt.speed.cache import load_image, pad_unless_empty
 from fastai_mpt.step.epoch import Epoch
-from fastai_mpt.step.listeners import Forgiving, hears
+from fastai_mpt.step.listeners import UpcastOnError, handles
 from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
 from fastai_mpt.step.recovery import interlude
 
@@ -70,7 +70,7 @@ def _fire_event(stock: Callable, learn: Learner, event_name: Any) -> None:
         if is_batch_event and is_fastais(stock) and is_stock(learn, "_call_one"):
             _dispatch(learn, event_name, epoch)
         else:
-            with Forgiving() if epoch.plan.departures else nullcontext():
+            with UpcastOnError() if epoch.plan.numeric_changes else nullcontext():
                 stock(learn, event_name)
 
 # %% ../nbs/seam.ipynb #4886a34e
@@ -126,9 +126,9 @@ def _export(stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
 def _dispatch(learn: Learner, event: str, epoch: Epoch) -> None:
     is_the_models = hasattr(type(learn.model), event)  # fastai looks there too
     for callback in sorted(learn.cbs.items, key=_order):
-        if is_the_models or hears(callback, event):
-            if id(callback) in epoch.listeners.callbacks and epoch.plan.departures:
-                with Forgiving():
+        if is_the_models or handles(callback, event):
+            if id(callback) in epoch.listeners.callbacks and epoch.plan.numeric_changes:
+                with UpcastOnError():
                     callback(event)
             else:
                 callback(event)

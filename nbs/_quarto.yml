@@ -58,7 +58,7 @@ website:
           - section: Memory
             contents: memory/*.ipynb
           - section: Analyses
-            contents: [ask/borrow.ipynb, ask/batches.ipynb, ask/measure.ipynb, ask/advice.ipynb, ask/probe.ipynb]
+            contents: [ask/sandbox.ipynb, ask/batches.ipynb, ask/measure.ipynb, ask/advice.ipynb, ask/probe.ipynb]
           - section: Joining fastai
             contents: [seam.ipynb, assembly.ipynb, checkpoint.ipynb, package.ipynb, command_line.ipynb, demo.ipynb]
           - section: Core

@@ -217,7 +217,7 @@ class Reads(nn.Module):
         return self.rnn(x[None])[0][0]
 
 
-def test_on_a_card_rnns_get_fp16_and_so_loss_scaling(device):
+def test_on_a_gpu_rnns_get_fp16_and_so_loss_scaling(device):
     learn = on(gpu_named("H100"), toy(device, lambda: mlp(Reads())))
     learn.fit(1)
     assert learn.mpt.precision == "fp16" and learn.mpt.loss_scale > 1

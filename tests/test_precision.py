@@ -76,8 +76,8 @@ def test_a_layer_that_is_unfrozen_during_the_fit_trains(device, mode):
 @pytest.mark.parametrize("narrow", [nn.Module.half, nn.Module.bfloat16])
 def test_a_model_that_was_made_16_bit_trains_as_an_fp32_one(device, mode, narrow):
     narrowed = toy(device, lambda: narrow(mlp(nn.LayerNorm(16)))).to_mpt(**mode)
-    widened = toy(device, lambda: narrow(mlp(nn.LayerNorm(16))).float()).to_mpt(**mode)
-    assert_same(fit_in_16_bits(narrowed, 1, 1e-4), fit_in_16_bits(widened, 1, 1e-4))
+    upcast_output = toy(device, lambda: narrow(mlp(nn.LayerNorm(16))).float()).to_mpt(**mode)
+    assert_same(fit_in_16_bits(narrowed, 1, 1e-4), fit_in_16_bits(upcast_output, 1, 1e-4))
     assert (narrowed.model[1].weight != 1).all()
 
 
@@ -96,7 +96,7 @@ class Structured(nn.Sequential):
         return Output(super().forward(x), None, self[0](x))
 
 
-def test_structured_outputs_are_widened_and_keep_their_type(device, mode):
+def test_structured_outputs_are_upcast_and_keep_their_type(device, mode):
     def loss(output, target):
         assert isinstance(output, Output) and output.note is None and output.hidden.dtype == torch.float32
         return (output.value - target).square().mean()

@@ -18,10 +18,10 @@ import matplotlib.pyplot as plt
 from fastai.learner import Learner
 
 from fastai_mpt.ask.batches import resized
-from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
+from fastai_mpt.ask.sandbox import Sandbox, analysis, with_progress
 from fastai_mpt.core.callbacks import split_batch
-from fastai_mpt.core.device import allocator, empty_cache, free_bytes, is_out_of_memory, within_the_card
+from fastai_mpt.core.device import allocator, empty_cache, free_bytes, is_out_of_memory, within_gpu_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.messages import NonFiniteError, format_bytes
@@ -87,18 +87,18 @@ class BatchSizes(Result):
         return axes
 
 # %% ../../nbs/ask/batch_size.ipynb #6366bb16
-def _largest_samples(loan: Loan, samples: int) -> tuple[tuple, int]:
+def _largest_samples(sandbox: Sandbox, samples: int) -> tuple[tuple, int]:
     "The batch whose samples are largest, and the number of samples that were read"
-    largest = loan.first_batch()
+    largest = sandbox.first_batch()
     seen = 0
     sizes = set()
-    expected = getattr(loan.loader, "bs", None) or getattr(loan.loader, "batch_size", None)
+    expected = getattr(sandbox.loader, "bs", None) or getattr(sandbox.loader, "batch_size", None)
     if expected and batch_size(largest) not in (expected, samples):
         raise ValueError(
             f"bs_find needs the samples along the first axis, but a batch of {expected} has an input of length "
             f"{batch_size(largest)}. Make the model's inputs batch-first."
         )
-    for batch in loan.read(20_000):
+    for batch in sandbox.read(20_000):
         seen += batch_size(batch)
         sizes.add(size := elements(batch) / batch_size(batch))
         if size > elements(largest) / batch_size(largest):
@@ -108,34 +108,36 @@ def _largest_samples(loan: Loan, samples: int) -> tuple[tuple, int]:
     return largest, seen
 
 
-def _device_budget(loan: Loan) -> float:
-    free = free_bytes(loan.device)
-    if not allocator(loan.device):  # a host kills where a card raises, and the libraries' scratch space is not counted
+def _device_budget(sandbox: Sandbox) -> float:
+    free = free_bytes(sandbox.device)
+    if not allocator(
+        sandbox.device
+    ):  # a host kills where a GPU raises, and the libraries' scratch space is not counted
         return free / 2
-    return free + weight_bytes(loan.model)  # those are part of each step
+    return free + weight_bytes(sandbox.model)  # those are part of each step
 
 # %% ../../nbs/ask/batch_size.ipynb #59fb6754
-def _speeds(loan: Loan, batch: tuple, size: int) -> list[float]:
-    return [size / seconds for seconds in step_seconds(loan, loan.own(), resized(batch, size), 3)]
+def _speeds(sandbox: Sandbox, batch: tuple, size: int) -> list[float]:
+    return [size / seconds for seconds in step_seconds(sandbox, sandbox.own(), resized(batch, size), 3)]
 
 
-def _try(loan: Loan, batch: tuple, size: int, usable: float, spreads: list[float]) -> SizeTrial:
+def _try(sandbox: Sandbox, batch: tuple, size: int, usable: float, spreads: list[float]) -> SizeTrial:
     "The trial of `size`. The noise of its timings goes into `spreads`"
-    may_save = loan.options.memory != "auto" or loan.options.part_size
+    may_save = sandbox.options.memory != "auto" or sandbox.options.part_size
     try:
-        with within_the_card(loan.device):
-            peak, plan = step_peak(loan, loan.own(), resized(batch, size), usable)
+        with within_gpu_memory(sandbox.device):
+            peak, plan = step_peak(sandbox, sandbox.own(), resized(batch, size), usable)
         if peak > usable:
             return SizeTrial(size, False, peak)
         if may_save or not (plan.memory or plan.part_size):
-            speeds = _speeds(loan, batch, size)
+            speeds = _speeds(sandbox, batch, size)
             spreads.append(1 - min(speeds) / max(speeds))
             return SizeTrial(size, True, peak, median(speeds))
     except Exception as error:
         if not is_out_of_memory(error):
             raise
     gc.collect()  # here, where the error no longer holds the batch
-    empty_cache(loan.device)
+    empty_cache(sandbox.device)
     return SizeTrial(size, False)
 
 # %% ../../nbs/ask/batch_size.ipynb #826fc89a
@@ -179,15 +181,15 @@ def bs_find(
     if max_bs is not None:
         check_number("max_bs", max_bs, whole=True)
     asked = math.inf if budget is None else parse_size("budget", budget)
-    with Loan(self, data, inference) as loan:
-        usable = min(asked, _device_budget(loan)) * (1 - margin)
-        samples = getattr(loan.loader, "n", None) or len(loan.loader.dataset)
+    with Sandbox(self, data, inference) as sandbox:
+        usable = min(asked, _device_budget(sandbox)) * (1 - margin)
+        samples = getattr(sandbox.loader, "n", None) or len(sandbox.loader.dataset)
         limit = max_bs or min(samples if data is None else 2**16, 2**16)
-        batch, seen = _largest_samples(loan, samples)
+        batch, seen = _largest_samples(sandbox, samples)
         trials, spreads = list[SizeTrial](), list[float]()
         for _ in with_progress(range(2 * int(limit).bit_length() + 2), self):  # doubling, then halving the gap
             if size := _next_size(trials, usable, limit):
-                trials.append(_try(loan, batch, size, usable, spreads))
+                trials.append(_try(sandbox, batch, size, usable, spreads))
         trials.sort(key=attrgetter("size"))
         fitting = [trial for trial in trials if trial.fits]
         if not fitting:
@@ -195,14 +197,14 @@ def bs_find(
                 f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
-        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(loan, batch, size)))
+        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(sandbox, batch, size)))
         real = resized(batch, min(batch_size(batch), fitting[-1].size))
-        if fault := loan.run(loan.own(), loan.ready(real, 1)).fault:
+        if fault := sandbox.run(sandbox.own(), sandbox.ready(real, 1)).fault:
             raise NonFiniteError(f"bs_find cannot size a step that is skipped: {fault.what}. {fault.fix}")
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory"
     if at_limit:
         cause = "the size of the training set" if limit == samples else "max_bs"
-    frozen = loan.training and any(not p.requires_grad for p in weights_of(self.model))
+    frozen = sandbox.training and any(not p.requires_grad for p in weights_of(self.model))
     shape = tuple(max(tensors_in(split_batch(self, batch)[0]), key=lambda tensor: tensor.numel()).shape[1:])
     return BatchSizes(fitting[-1].size, fastest, int(usable), cause, trials, frozen, shape, seen)

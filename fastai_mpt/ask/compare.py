@@ -19,8 +19,8 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import Batches, Endless, resized, some
-from fastai_mpt.ask.borrow import PLAIN, Loan, analysis, with_progress
 from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
+from fastai_mpt.ask.sandbox import PLAIN, Sandbox, analysis, with_progress
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
@@ -114,38 +114,46 @@ class Comparison(Result):
         return ax
 
 # %% ../../nbs/ask/compare.ipynb #ea33cd31
-def _with_final_plan(loan: Loan, setup: Setup, arguments: dict[str, Any], batch: tuple) -> tuple[dict[str, Any], Plan]:
+def _with_final_plan(
+    sandbox: Sandbox, setup: Setup, arguments: dict[str, Any], batch: tuple
+) -> tuple[dict[str, Any], Plan]:
     "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
-    batches = loan.ready(batch, 3) if loan.training else some(loan.loader, 8 * sample_count(batch[::-1]), loan.device)
-    plan = loan.run(arguments, batches).plan
+    batches = (
+        sandbox.ready(batch, 3)
+        if sandbox.training
+        else some(sandbox.loader, 8 * sample_count(batch[::-1]), sandbox.device)
+    )
+    plan = sandbox.run(arguments, batches).plan
     if plan.precision != arguments["precision"]:
         setup.skipped = plan.reasons["precision"]
     kept = {"keep_fp32": plan.keep_fp32} if plan.keep_fp32 else {}
     return arguments | kept, plan
 
 
-def _candidates(loan: Loan, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
+def _candidates(sandbox: Sandbox, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
     "The rows, each with its arguments of `to_mpt`"
-    hardware = loan.hardware
+    hardware = sandbox.hardware
     rows = [(Setup("fp32"), PLAIN)]
     variants = []
-    convolves = any(isinstance(module, CONVOLUTIONS) for module in loan.model.modules())
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in sandbox.model.modules())
     has_layouts = convolves and hardware.kind in ("cpu", "cuda")  # elsewhere channels-last is not known to be right
     for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
         setup = Setup(name)
-        arguments = loan.asking(precision)
+        arguments = sandbox.asking(precision)
         plan = Plan()
         has_masters = arguments.pop("master_weights", False)
         if emulated or precision in ("fp32", hardware.candidate, *hardware.native):
             try:
-                arguments, plan = _with_final_plan(loan, setup, arguments, batch)
+                arguments, plan = _with_final_plan(sandbox, setup, arguments, batch)
             except Exception as error:
                 setup.skipped = f"it failed ({first_line(error)})"
         else:
             setup.skipped = hardware.drawback(precision) or f"nothing is known about it on {hardware.name}"
-        if precision != "fp32" or loan.training or plan.departures or plan.compile:  # or it is the first row again
+        if (
+            precision != "fp32" or sandbox.training or plan.numeric_changes or plan.compile
+        ):  # or it is the first row again
             rows.append((setup, arguments))
-        if has_masters and loan.training and not setup.skipped:
+        if has_masters and sandbox.training and not setup.skipped:
             variants.append((Setup(f"{name} + masters"), arguments | {"master_weights": True}))
         if has_layouts and not setup.skipped:
             layout = "channels first" if plan.channels_last else "channels last"
@@ -199,26 +207,26 @@ def _add_errors(setup: Setup, got: _Keep, exact: _Keep) -> None:
         setup.differing = float((torch.cat(got.classes) != torch.cat(exact.classes)).float().mean())
 
 # %% ../../nbs/ask/compare.ipynb #0c783e54
-def _measure(loan: Loan, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple, rounds: int) -> None:
+def _measure(sandbox: Sandbox, rows: list[tuple[Setup, dict[str, Any]]], batch: tuple, rounds: int) -> None:
     "Fill in the figures of each row"
     exact = None
     seconds = {setup.name: list[float]() for setup, _ in rows}
-    for setup, arguments in with_progress(rows + rows[::-1], loan.learn):
+    for setup, arguments in with_progress(rows + rows[::-1], sandbox.learn):
         if setup.skipped:
             continue
         try:
             if not seconds[setup.name]:
                 kept = _Keep()
-                batches = loan.ready(batch, 2) if loan.training else some(loan.loader, 512, loan.device)
-                loan.run(arguments, batches, [NoDropout(), kept], accumulate=False)
+                batches = sandbox.ready(batch, 2) if sandbox.training else some(sandbox.loader, 512, sandbox.device)
+                sandbox.run(arguments, batches, [NoDropout(), kept], accumulate=False)
                 exact = exact if arguments else kept
                 if exact is not None:
                     _add_errors(setup, kept, exact)
                 setup.call = call_for(arguments) if arguments else "to_fp32()"
-                setup.peak_bytes = step_peak(loan, arguments, batch)[0]
-                if not loan.training:
-                    setup.latency = median(step_seconds(loan, arguments, resized(batch, 1), rounds))
-            seconds[setup.name] += step_seconds(loan, arguments, batch, rounds)
+                setup.peak_bytes = step_peak(sandbox, arguments, batch)[0]
+                if not sandbox.training:
+                    setup.latency = median(step_seconds(sandbox, arguments, resized(batch, 1), rounds))
+            seconds[setup.name] += step_seconds(sandbox, arguments, batch, rounds)
         except Exception as error:
             if not arguments and not is_out_of_memory(error):
                 raise  # the Learner's own fit would
@@ -277,15 +285,15 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     return ". ".join(sentences) + ".", best.call or "", gain
 
 # %% ../../nbs/ask/compare.ipynb #8e30cf3a
-def _train(loan: Loan, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
+def _train(sandbox: Sandbox, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
     "Train each of `runs` on the same batches, and validate it on up to 2,048 samples"
-    valid = loan.learn.dls.valid
-    names = ["valid_loss", *loan.learn.metrics[:1].attrgot("name")]
-    for name, arguments in with_progress(({"before": PLAIN} | runs | {OTHER_SEED: PLAIN}).items(), loan.learn):
-        batches = Batches(loan.loader, Endless(loan.loader, int(name == OTHER_SEED)), steps, loan.device)
+    valid = sandbox.learn.dls.valid
+    names = ["valid_loss", *sandbox.learn.metrics[:1].attrgot("name")]
+    for name, arguments in with_progress(({"before": PLAIN} | runs | {OTHER_SEED: PLAIN}).items(), sandbox.learn):
+        batches = Batches(sandbox.loader, Endless(sandbox.loader, int(name == OTHER_SEED)), steps, sandbox.device)
         try:
-            outcome = loan.run(
-                arguments, None if name == "before" else batches, valid=some(valid, 2048, loan.device), lr=lr
+            outcome = sandbox.run(
+                arguments, None if name == "before" else batches, valid=some(valid, 2048, sandbox.device), lr=lr
             )
         except NonFiniteError:
             result.scores[name] = {"valid_loss": math.nan}
@@ -346,17 +354,21 @@ def mpt_compare(
     has_validation = len(self.dls.loaders) > 1 and len(self.dls.valid) > 0
     if inference and data is None and has_validation:
         data = self.dls.valid
-    with Loan(self, data, inference) as loan:
-        batch, loading = loan.first_batch(), time_loading(loan)
-        if steps and not (loan.training and has_validation):
+    with Sandbox(self, data, inference) as sandbox:
+        batch, loading = sandbox.first_batch(), time_loading(sandbox)
+        if steps and not (sandbox.training and has_validation):
             raise ValueError(f"steps={steps} needs targets to train on and a validation set. Drop it, or add them.")
-        rows = _candidates(loan, batch, emulated)
-        _measure(loan, rows, batch, rounds)
-        result = Comparison(loan.hardware.name, [setup for setup, _ in rows], inference=not loan.training)
+        rows = _candidates(sandbox, batch, emulated)
+        _measure(sandbox, rows, batch, rounds)
+        result = Comparison(sandbox.hardware.name, [setup for setup, _ in rows], inference=not sandbox.training)
         if steps and not result.setups[0].skipped:
             lr = self.lr if lr is None else lr
             _train(
-                loan, {setup.name: arguments for setup, arguments in rows[:3] if not setup.skipped}, steps, lr, result
+                sandbox,
+                {setup.name: arguments for setup, arguments in rows[:3] if not setup.skipped},
+                steps,
+                lr,
+                result,
             )
             result.learning = _learning_verdict(result, steps, lr)
         elif steps:

@@ -23,11 +23,11 @@ from fastai_mpt.ask import probe
 from fastai_mpt.core.display import Result, Table, Text, cell, format_rate
 from fastai_mpt.core.hardware import (
     Hardware,
-    card_count,
     describe,
     describe_gpu,
     driver_version,
-    first_card_capability,
+    first_gpu_capability,
+    gpu_count,
     install_command,
 )
 from fastai_mpt.core.messages import format_bytes
@@ -45,8 +45,8 @@ class Machine:
     has_compiler: bool = True
     has_old_pynvml: bool = False
     has_triton: bool = True
-    capability: tuple[int, int] | None = None  # of the first card, by the driver
-    cards: int | None = None  # how many the driver has
+    capability: tuple[int, int] | None = None  # of the first GPU, by the driver
+    gpus: int | None = None  # how many the driver has
     system: str = "linux"  # as `sys.platform`
 
 # %% ../../nbs/ask/doctor.ipynb #80713eb7
@@ -67,8 +67,8 @@ def _machine() -> Machine:
         has_compiler=any(map(shutil.which, [os.environ.get("CXX", compilers[0]), *compilers])),
         has_old_pynvml=_installed_version("pynvml") is not None,
         has_triton=find_spec("triton") is not None,
-        capability=first_card_capability(),
-        cards=card_count(),
+        capability=first_gpu_capability(),
+        gpus=gpu_count(),
         system=sys.platform,
     )
 
@@ -82,17 +82,17 @@ class Trap:
     fix: str
 
 
-def _hides_all_cards(machine: Machine) -> bool:
+def _hides_all_gpus(machine: Machine) -> bool:
     if machine.visible_devices is None:
         return False
     first = machine.visible_devices.partition(",")[0].strip()  # CUDA stops reading at an entry that is not valid
     if first.isdecimal():
-        return int(first) >= (machine.cards or 1)
+        return int(first) >= (machine.gpus or 1)
     return not first.startswith(("GPU-", "MIG-"))
 
 # %% ../../nbs/ask/doctor.ipynb #6eb2d74c
-def _unseen_card(machine: Machine) -> Iterator[Trap]:
-    what = f"NVIDIA driver {machine.driver} is installed, but torch sees no card"
+def _unseen_gpu(machine: Machine) -> Iterator[Trap]:
+    what = f"NVIDIA driver {machine.driver} is installed, but torch sees no GPU"
     needed = {"12": 525, "13": 580}.get(str(machine.torch_cuda).partition(".")[0], 0)
     driver = int(str(machine.driver).partition(".")[0])
     command = install_command(machine.capability or (7, 0), driver)
@@ -101,12 +101,12 @@ def _unseen_card(machine: Machine) -> Iterator[Trap]:
     elif driver < needed:
         fix = f"Install driver {needed} or later" + (f", or: {command}" if driver >= 525 else ".")
         yield Trap(True, f"{what}: the driver is too old for CUDA {machine.torch_cuda}.", fix)
-    elif not _hides_all_cards(machine):
+    elif not _hides_all_gpus(machine):
         fix = "Check nvidia-smi. In Docker, start the container with --gpus all."
         if machine.visible_devices is not None:
             fix += " If both are fine, try without CUDA_VISIBLE_DEVICES."
         yield Trap(True, f"{what}.", fix)
-    if _hides_all_cards(machine):
+    if _hides_all_gpus(machine):
         yield Trap(True, f"{what}: CUDA_VISIBLE_DEVICES={machine.visible_devices!r}.", "Unset or correct it.")
 
 # %% ../../nbs/ask/doctor.ipynb #046fc30f
@@ -146,7 +146,7 @@ def traps(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
         driver = int(str(machine.driver or 580).partition(".")[0])
         yield Trap(True, missing, install_command(hardware.capability, driver))
     if machine.driver and hardware.kind != "cuda":
-        yield from _unseen_card(machine)
+        yield from _unseen_gpu(machine)
     yield from _slow_types(hardware)
     if machine.shared_memory is not None and machine.shared_memory < 2**29:
         what = f"/dev/shm has {machine.shared_memory >> 20} MiB. DataLoader workers die with a bus error when it fills."
@@ -164,7 +164,7 @@ def _crash(test: str, ending: str, machine: Machine) -> Trap:
         f"status {0xC000001D}": lacks_instructions,  # as Windows says it
         "SIGKILL": "The system probably ran out of memory. Close other programs, or raise the container's limit.",
         "hung": "Try nvidia-smi, and restart if that hangs too. On a busy machine: doctor(timeout=600).",
-        "out of memory": "Another process holds the card's memory. nvidia-smi lists it.",
+        "out of memory": "Another process holds the GPU's memory. nvidia-smi lists it.",
     }
     usual = "Install torch again in a new environment."
     if machine.system != "darwin":
@@ -241,7 +241,7 @@ def doctor(
     timeout: float = 120,  # Seconds for each test
     progress: bool = True,  # Show a progress bar
 ) -> Checkup:
-    "Versions, driver, card, native types and their speed, with known traps and their fixes"
+    "Versions, driver, GPU, native types and their speed, with known traps and their fixes"
     check_number("timeout", timeout)
     check_choice("progress", progress, (True, False))
     machine = _machine()

@@ -22,7 +22,7 @@ from fastai.callback.core import Callback
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastai_mpt.ask.borrow import Loan, Outcome
+from fastai_mpt.ask.sandbox import Outcome, Sandbox
 from fastai_mpt.callback.operations import Op, operations_of
 from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.device import allocator, free_bytes, has_queue, now
@@ -33,12 +33,12 @@ from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph import MIN_BATCHES
 
 # %% ../../nbs/ask/measure.ipynb #01420da8
-def step_seconds(loan: Loan, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
+def step_seconds(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
     "The seconds of each of `steps` steady steps on `batch`"
-    may_record = len(loan.loader) >= MIN_BATCHES  # a graph is timed only if the Learner's own epochs could have one
-    warm_up = 12 if may_record and has_queue(loan.device) and setup and loan.training else 2
-    batches = loan.ready(batch, warm_up + steps, length=64 if may_record else 8)
-    loan.run(setup, batches)
+    may_record = len(sandbox.loader) >= MIN_BATCHES  # a graph is timed only if the Learner's own epochs could have one
+    warm_up = 12 if may_record and has_queue(sandbox.device) and setup and sandbox.training else 2
+    batches = sandbox.ready(batch, warm_up + steps, length=64 if may_record else 8)
+    sandbox.run(setup, batches)
     return [end.since(start) for start, end in pairwise(batches.taken_at[warm_up:])]
 
 # %% ../../nbs/ask/measure.ipynb #b352e27f
@@ -60,22 +60,22 @@ class Loading:
         return computing + self.wait(computing) + self.transforms
 
 
-def time_loading(loan: Loan) -> Loading:
+def time_loading(sandbox: Sandbox) -> Loading:
     "Time a few batches of the loader"
-    loader, transforming = loan.loader, 0.0
+    loader, transforming = sandbox.loader, 0.0
     transform = vars(loader).get("after_batch")
 
     def timed(batch: Any) -> Any:
         nonlocal transforming
-        start = now(loan.device)
+        start = now(sandbox.device)
         batch = transform(batch)  # type: ignore[misc]
-        transforming += now(loan.device) - start
+        transforming += now(sandbox.device) - start
         return batch
 
     if transform is not None:
         loader.after_batch = timed
     marks, shapes = [(time.perf_counter(), 0.0)], set()
-    for batch in loan.read(4):
+    for batch in sandbox.read(4):
         marks.append((time.perf_counter(), transforming))
         shapes.add(tuple(tensor.shape[1:] for tensor in tensors_in(batch)))
     if transform is not None:
@@ -83,8 +83,8 @@ def time_loading(loan: Loan) -> Loading:
     if len(marks) > 2:
         del marks[0]  # the first batch also waits for the loader to start
     total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
-    sharing = 1 if hasattr(loader, "fake_l") else max(1, loan.workers)  # torch's own loaders kept their workers
-    return Loading((total - transforms) * sharing, transforms, loan.workers, len(shapes) == 1)
+    sharing = 1 if hasattr(loader, "fake_l") else max(1, sandbox.workers)  # torch's own loaders kept their workers
+    return Loading((total - transforms) * sharing, transforms, sandbox.workers, len(shapes) == 1)
 
 # %% ../../nbs/ask/measure.ipynb #99f03746
 class _OverBudget(BaseException):
@@ -123,13 +123,15 @@ def weight_bytes(model: nn.Module) -> int:
     return storage_bytes((weights_of(model), list(model.buffers())))
 
 
-def step_peak(loan: Loan, setup: dict[str, Any] | None, batch: tuple, limit: float = math.inf) -> tuple[int, Plan]:
+def step_peak(
+    sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, limit: float = math.inf
+) -> tuple[int, Plan]:
     "The most that tensors take in a fit's first two steps, weights included, and its plan. A host stops at `limit`"
-    at_rest = weight_bytes(loan.model)
-    card = allocator(loan.device)
+    at_rest = weight_bytes(sandbox.model)
+    backend = allocator(sandbox.device)
     # The first step is compared with fp32, and the second has the optimizer's state.
-    run = partial(loan.run, setup, loan.ready(batch, 2), accumulate=False)
-    if not card:
+    run = partial(sandbox.run, setup, sandbox.ready(batch, 2), accumulate=False)
+    if not backend:
         counter = NewTensors(limit - at_rest)
         try:
             plan = run(within=counter).plan
@@ -139,10 +141,10 @@ def step_peak(loan: Loan, setup: dict[str, Any] | None, batch: tuple, limit: flo
     if torch.backends.cudnn.benchmark:
         run()  # cuDNN's trials are no part of a step
     gc.collect()
-    before = card.memory_allocated(loan.device)
-    card.reset_peak_memory_stats(loan.device)
+    before = backend.memory_allocated(sandbox.device)
+    backend.reset_peak_memory_stats(sandbox.device)
     plan = run().plan
-    return at_rest + card.max_memory_allocated(loan.device) - before, plan
+    return at_rest + backend.max_memory_allocated(sandbox.device) - before, plan
 
 # %% ../../nbs/ask/measure.ipynb #a085de99
 class _Weigh(Scoped):
@@ -171,10 +173,10 @@ class _Weigh(Scoped):
 HELD = ("weights", "gradients", "optimizer state", "16-bit weights", "activations")
 
 
-def held_bytes(loan: Loan, setup: dict[str, Any] | None, batch: tuple) -> dict[str, int]:
+def held_bytes(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple) -> dict[str, int]:
     "What a steady step holds, by kind"
-    scales = _Weigh(loan.model)
-    loan.run(setup, loan.ready(batch, 2), [scales], accumulate=False)
+    scales = _Weigh(sandbox.model)
+    sandbox.run(setup, sandbox.ready(batch, 2), [scales], accumulate=False)
     return {part: scales.sizes.get(part, 0) for part in HELD}
 
 # %% ../../nbs/ask/measure.ipynb #37722f20
@@ -190,15 +192,17 @@ class _Record(Scoped):
             run()
 
 
-def operations(loan: Loan, setup: dict[str, Any] | None, batch: tuple, timed: bool = False) -> tuple[list[Op], Outcome]:
+def operations(
+    sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, timed: bool = False
+) -> tuple[list[Op], Outcome]:
     "The operations of a steady step"
-    record = _Record(loan.device if timed else None)
-    outcome = loan.run(setup, loan.ready(batch, 2), [record])
+    record = _Record(sandbox.device if timed else None)
+    outcome = sandbox.run(setup, sandbox.ready(batch, 2), [record])
     return record.ops, outcome
 
 
 class NoDropout(Callback):
-    "Set every rate of dropout to 0; the loan puts them back"
+    "Set every rate of dropout to 0; the sandbox puts them back"
 
     def before_fit(self) -> None:
         for module in self.learn.model.modules():

@@ -19,8 +19,8 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import resized
-from fastai_mpt.ask.borrow import PLAIN, Loan, Outcome, analysis
 from fastai_mpt.ask.measure import NoDropout
+from fastai_mpt.ask.sandbox import PLAIN, Outcome, Sandbox, analysis
 from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
 from fastai_mpt.callback.tensor_core_check import asked_precision
 from fastai_mpt.core.device import is_out_of_memory
@@ -125,7 +125,7 @@ class _Ranges(Callback):
         self.not_finite: list[str] = []
         for name, module in python_layers(self.learn.model).items():
             if list(module.parameters(recurse=False)):
-                module.register_forward_hook(partial(self._layer, name))  # the loan takes it off
+                module.register_forward_hook(partial(self._layer, name))  # the sandbox takes it off
 
     def _layer(self, name: str, module: nn.Module, inputs: tuple, output: Any) -> None:
         with torch._C.DisableTorchFunction():
@@ -171,24 +171,24 @@ def _layer_numerics(name: str, exact: _Ranges, low: _Ranges, precision: str, sca
     )
 
 # %% ../../nbs/ask/numerics.ipynb #1ba50364
-def _lossy_run(loan: Loan, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
+def _lossy_run(sandbox: Sandbox, setup: dict[str, Any], batch: tuple, count: int, cbs: list[Callback]) -> Outcome:
     "A run that may lose all of its batches"
     try:
-        return loan.run(setup, loan.ready(batch, count), [NoDropout(), *cbs], accumulate=False)
+        return sandbox.run(setup, sandbox.ready(batch, count), [NoDropout(), *cbs], accumulate=False)
     except NonFiniteError as error:
         return error.outcome  # type: ignore[attr-defined]
 
 
-def _own_fault(loan: Loan, batch: tuple, exact: _Ranges) -> str | None:
+def _own_fault(sandbox: Sandbox, batch: tuple, exact: _Ranges) -> str | None:
     "What is not finite even in fp32, and where that starts"
-    for name, module in loan.model.named_modules():
+    for name, module in sandbox.model.named_modules():
         if not all_finite(list(module.parameters(recurse=False))):
-            return f"The weights of {layer_label(loan.model, name)} are not finite. Load a checkpoint from before."
+            return f"The weights of {layer_label(sandbox.model, name)} are not finite. Load a checkpoint from before."
     if not exact.not_finite:
         return None
     if not all_finite(batch):
         return "The batch itself holds NaN or infinity. Clean the data."
-    fault = _lossy_run(loan, {"precision": "fp32"}, batch, 1, []).fault
+    fault = _lossy_run(sandbox, {"precision": "fp32"}, batch, 1, []).fault
     if fault:
         return f"Not safe in any type: {fault.what}. {fault.fix}"
     return f"The {exact.not_finite[0]} not finite even in fp32."
@@ -240,7 +240,7 @@ def _judge_scale(report: NumericsReport, highest: float) -> str:
     return f"is safe at a loss scale of {scale:g}"
 
 # %% ../../nbs/ask/numerics.ipynb #12483ce1
-def _safety_verdict(loan: Loan, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
+def _safety_verdict(sandbox: Sandbox, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
     plan, precision = outcome.plan, report.precision
     if plan.precision != precision:
         return f"This model cannot run in {precision}: {plan.reasons.get('precision')}."
@@ -253,22 +253,22 @@ def _safety_verdict(loan: Loan, report: NumericsReport, outcome: Outcome, highes
     if highest is not None:
         fate = _judge_scale(report, highest)
     else:
-        fate = "is safe" if loan.training else "is safe for predictions; without targets, no gradient was measured"
+        fate = "is safe" if sandbox.training else "is safe for predictions; without targets, no gradient was measured"
     if plan.error is None or not plan.error <= 0.1:
         distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
         fate = f"gives outputs {distance} fp32's, and " + fate.replace("is safe", "stays finite")
     new = [name for name, why in plan.fp32_layers.items() if name not in report.already_kept and why != HEAD]
     if not new:
         return f"{precision} {fate}. No {'further ' if plan.fp32_layers else ''}layer needs fp32."
-    report.call = "learn." + call_for(loan.asking(precision, keep_fp32=plan.keep_fp32))
+    report.call = "learn." + call_for(sandbox.asking(precision, keep_fp32=plan.keep_fp32))
     return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
 
 
-def _exact_ranges(loan: Loan, batch: tuple) -> tuple[_Ranges, tuple]:
+def _exact_ranges(sandbox: Sandbox, batch: tuple) -> tuple[_Ranges, tuple]:
     "The step in fp32, and as much of `batch` as fits there"
     while True:
         try:
-            _lossy_run(loan, PLAIN, batch, 1, [watch := _Ranges()])
+            _lossy_run(sandbox, PLAIN, batch, 1, [watch := _Ranges()])
             return watch, batch
         except Exception as error:
             if not is_out_of_memory(error) or batch_size(batch) <= 2:
@@ -295,22 +295,22 @@ def check_numerics(
         loss_scale = 2.0**16 if precision == "fp16" else 1.0
     check_number("loss_scale", loss_scale)
     report = NumericsReport(precision, float(loss_scale))
-    with Loan(self, data) as loan:
-        kept = self.mpt.plan.keep_fp32 if is_in_use and self.mpt.plan else loan.options.keep_fp32
+    with Sandbox(self, data) as sandbox:
+        kept = self.mpt.plan.keep_fp32 if is_in_use and self.mpt.plan else sandbox.options.keep_fp32
         report.already_kept = list(kept)
-        exact, batch = _exact_ranges(loan, loan.first_batch(finite=False))
+        exact, batch = _exact_ranges(sandbox, sandbox.first_batch(finite=False))
         counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
         report.exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
-        report.verdict = _own_fault(loan, batch, exact) or ""
+        report.verdict = _own_fault(sandbox, batch, exact) or ""
         if report.verdict:
             return report
         # No scale can be so high that the largest gradient of a layer's output passes fp16's limit by much.
         start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
         low, search = _Ranges(), _Search(start)
-        setup = {"precision": precision, "keep_fp32": kept, "memory": loan.options.memory}
-        outcome = _lossy_run(loan, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
+        setup = {"precision": precision, "keep_fp32": kept, "memory": sandbox.options.memory}
+        outcome = _lossy_run(sandbox, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
         report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
-        report.verdict = _safety_verdict(loan, report, outcome, search.highest)
+        report.verdict = _safety_verdict(sandbox, report, outcome, search.highest)
     if mpt and mpt.last_fault:
         report.verdict = f"The fit skipped a batch: {mpt.last_fault.what}. On the batch checked here: {report.verdict}"
     return report

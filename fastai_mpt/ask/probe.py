@@ -47,13 +47,13 @@ def facts() -> dict[str, Any]:
     "What torch sees"
     if not torch.cuda.is_available():
         return {"device": "mps" if torch.backends.mps.is_available() else "cpu"}
-    card = torch.cuda.get_device_properties(0)
+    gpu = torch.cuda.get_device_properties(0)
     return {
         "device": "cuda",
-        "name": card.name,
-        "capability": [card.major, card.minor],
+        "name": gpu.name,
+        "capability": [gpu.major, gpu.minor],
         "built_for": torch.cuda.get_arch_list(),
-        "memory": card.total_memory,
+        "memory": gpu.total_memory,
     }
 
 # %% ../../nbs/ask/probe.ipynb #92980faa

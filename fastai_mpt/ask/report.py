@@ -20,7 +20,6 @@ from fastai.learner import Learner
 from fastcore import imports
 
 from fastai_mpt.ask.advice import Change, Measured, changes, precision_ceiling, verdict
-from fastai_mpt.ask.borrow import PLAIN, Loan, analysis
 from fastai_mpt.ask.measure import (
     HELD,
     Loading,
@@ -31,6 +30,7 @@ from fastai_mpt.ask.measure import (
     step_seconds,
     time_loading,
 )
+from fastai_mpt.ask.sandbox import PLAIN, Sandbox, analysis
 from fastai_mpt.callback.meters import MemoryMeter, ThroughputMeter
 from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import slow_sizes
@@ -173,24 +173,26 @@ def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
     return data | {part: parts.get(part, 0.0) for part in (*_PASSES, "other")}
 
 
-def _steady_step(loan: Loan, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
+def _steady_step(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
     "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
     # The best step, since other programs only ever add time.
-    total = min(step_seconds(loan, setup, batch, 5))
+    total = min(step_seconds(sandbox, setup, batch, 5))
     shares = {"forward": 1.0}
-    if loan.training:
-        loan.run(setup, loan.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
+    if sandbox.training:
+        sandbox.run(setup, sandbox.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
         shares = {part: seconds for part, seconds in meter.seconds.items() if part != "data"}
     parts = {part: total * share / sum(shares.values()) for part, share in shares.items()}
     return _by_part(parts | {"data": loading.step(total) - total}, loading)
 
 
-def _compare_with_fp32(report: Report, loan: Loan, batch: tuple, loading: Loading, steady: dict[str, float]) -> None:
-    if 3 * (report.memory["activations"] or 0) > free_bytes(loan.device):
+def _compare_with_fp32(
+    report: Report, sandbox: Sandbox, batch: tuple, loading: Loading, steady: dict[str, float]
+) -> None:
+    if 3 * (report.memory["activations"] or 0) > free_bytes(sandbox.device):
         return
     try:
-        stock = _steady_step(loan, PLAIN, batch, loading)
-        memory = held_bytes(loan, PLAIN, batch)
+        stock = _steady_step(sandbox, PLAIN, batch, loading)
+        memory = held_bytes(sandbox, PLAIN, batch)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
@@ -201,20 +203,24 @@ def _compare_with_fp32(report: Report, loan: Loan, batch: tuple, loading: Loadin
     report.speedup = sum(stock.values()) / sum(steady.values())
 
 # %% ../../nbs/ask/report.ipynb #6b0baafb
-def _repayment(loan: Loan, batch: tuple, spent: float) -> str:
-    eager, compiled = (min(step_seconds(loan, setup, batch, 5)) for setup in (loan.own(compile=False), loan.own()))
+def _repayment(sandbox: Sandbox, batch: tuple, spent: float) -> str:
+    eager, compiled = (
+        min(step_seconds(sandbox, setup, batch, 5)) for setup in (sandbox.own(compile=False), sandbox.own())
+    )
     if compiled >= eager:
         return "is no faster"
     return f"pays for itself after about {math.ceil(spent / (eager - compiled))} steps"
 
 # %% ../../nbs/ask/report.ipynb #c21a9ab3
-def _arithmetic_and_traffic(loan: Loan, ops: list[Op], slowdown: float) -> tuple[float, float]:
+def _arithmetic_and_traffic(sandbox: Sandbox, ops: list[Op], slowdown: float) -> tuple[float, float]:
     "The seconds of each, in a step that took `slowdown` times as long as it does now"
     arithmetic = traffic = 0.0
-    launch = 20e-6 if loan.device.type == "cpu" else 5e-6
+    launch = 20e-6 if sandbox.device.type == "cpu" else 5e-6
     for op in ops:
-        computing = op.flops / matrix_peak(loan.device, op.dtype, op.kind == "conv") if op.flops and op.dtype else 0.0
-        moving = op.bytes / bandwidth(loan.device)
+        computing = (
+            op.flops / matrix_peak(sandbox.device, op.dtype, op.kind == "conv") if op.flops and op.dtype else 0.0
+        )
+        moving = op.bytes / bandwidth(sandbox.device)
         if computing >= max(moving, launch):
             arithmetic += op.seconds
         elif moving >= launch:
@@ -222,12 +228,12 @@ def _arithmetic_and_traffic(loan: Loan, ops: list[Op], slowdown: float) -> tuple
     return slowdown * arithmetic, slowdown * traffic
 
 
-def _layer_types(loan: Loan, ops: list[Op]) -> list[dict[str, Any]]:
+def _layer_types(sandbox: Sandbox, ops: list[Op]) -> list[dict[str, Any]]:
     "For each class of layer, the type of its weights and the type that it computed in"
     weighted = [op for op in ops if op.weights is not None]
     last = {str(op.layer): op for op in (*weighted, *(op for op in weighted if op.flops))}
     kinds = Counter(
-        (type(loan.model.get_submodule(name)).__name__, dtype_name(op.weights), dtype_name(op.dtype))
+        (type(sandbox.model.get_submodule(name)).__name__, dtype_name(op.weights), dtype_name(op.dtype))
         for name, op in last.items()
     )
     return [{"layer": k, "count": n, "weights": w, "computes": c} for (k, w, c), n in kinds.most_common()]
@@ -270,7 +276,7 @@ def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[s
     if kind != "cuda":
         return {"peak of the process" if kind == "cpu" else "peak allocated": peak}
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
-    return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the card, by the driver": used}
+    return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the GPU, by the driver": used}
 
 # %% ../../nbs/ask/report.ipynb #fa021794
 def _lost_batches(mpt: Any) -> str:
@@ -284,33 +290,33 @@ def _lost_batches(mpt: Any) -> str:
     return f"{text} In the last of them, {mpt.last_fault.what}. {mpt.last_fault.fix}" if mpt.last_fault else text
 
 
-def _advise(report: Report, loan: Loan, ops: list[Op], loading: Loading, size: int, slowdown: float) -> None:
+def _advise(report: Report, sandbox: Sandbox, ops: list[Op], loading: Loading, size: int, slowdown: float) -> None:
     "Add the verdict and the changes to `report`"
-    plan, hardware, mpt = report.plan, loan.hardware, loan.mpt
+    plan, hardware, mpt = report.plan, sandbox.hardware, sandbox.mpt
     flops = sum(op.flops for op in ops)
     activations = report.memory["activations"] or 0
     convolves = sum(op.flops for op in ops if op.kind == "conv") > flops / 2
     best = hardware.candidate if hardware.candidate in hardware.native else "fp32"
-    peak, best_peak = (matrix_peak(loan.device, DTYPES[str(name)], convolves) for name in (plan.precision, best))
+    peak, best_peak = (matrix_peak(sandbox.device, DTYPES[str(name)], convolves) for name in (plan.precision, best))
     run = Measured(
         plan,
         hardware,
         report.seconds,
-        *_arithmetic_and_traffic(loan, ops, slowdown),
+        *_arithmetic_and_traffic(sandbox, ops, slowdown),
         peak_ratio=best_peak / peak,
         batch_size=size,
         speedup=report.speedup,
         options=mpt and mpt.options,
-        can_fuse=loan.learn.opt is None or can_fuse(loan.learn.opt),
+        can_fuse=sandbox.learn.opt is None or can_fuse(sandbox.learn.opt),
         workers=loading.workers,
         could_search=convolves and loading.has_fixed_shapes,
         cached_bytes=CACHE.nbytes,
         turned_away=sum(mpt.speedups.loader.turned_away.values()) if mpt else 0,
         activations=activations,
-        free_bytes=free_bytes(loan.device) - activations,
-        **_system_facts(loan.loader, hardware),
+        free_bytes=free_bytes(sandbox.device) - activations,
+        **_system_facts(sandbox.loader, hardware),
     )
-    if plan.precision != "fp32" and (findings := slow_sizes(ops, hardware, plan.precision, size, loan.model)):
+    if plan.precision != "fp32" and (findings := slow_sizes(ops, hardware, plan.precision, size, sandbox.model)):
         worst = findings[0]
         run.padding = f"learn.check_shapes()  # {worst.dimension}: {worst.size} to {worst.suggested}", worst.share
     (report.limit, report.verdict) = verdict(run)
@@ -337,26 +343,26 @@ def mpt_report(
     readings = meter.readings if meter else []
     report = Report("", skipped=mpt and mpt.n_skipped, lost=_lost_batches(mpt), **_sensor_figures(readings))
     report.notes = mpt.speedups.notes() if mpt else {}
-    with Loan(self, data) as loan:
-        batch, loading = loan.first_batch(), time_loading(loan)
+    with Sandbox(self, data) as sandbox:
+        batch, loading = sandbox.first_batch(), time_loading(sandbox)
         size = sample_count(batch[::-1])  # the targets first: inputs may have time as their first axis
-        ops, outcome = operations(loan, loan.own(compile=False), batch, timed=True)
+        ops, outcome = operations(sandbox, sandbox.own(compile=False), batch, timed=True)
         if outcome.fault:
             report.verdict = f"Nothing was measured, since a step is skipped now: {outcome.fault.what}."
             return report
         report.plan = mpt.plan if mpt and mpt.plan else outcome.plan
-        report.dtypes = _layer_types(loan, ops)
-        report.memory |= held_bytes(loan, loan.own(compile=False), batch)
-        report.memory |= _system_memory(self, loan.hardware.kind, readings)
-        report.seconds = steady = _steady_step(loan, loan.own(), batch, loading)
+        report.dtypes = _layer_types(sandbox, ops)
+        report.memory |= held_bytes(sandbox, sandbox.own(compile=False), batch)
+        report.memory |= _system_memory(self, sandbox.hardware.kind, readings)
+        report.seconds = steady = _steady_step(sandbox, sandbox.own(), batch, loading)
         report.time_is_estimated = meter is None
         if meter:
             report.seconds = _by_part({part: s / meter.batches for part, s in meter.seconds.items()}, loading)
         report.samples_per_second = (meter and meter.samples_per_second) or size / sum(steady.values())
         if mpt or report.plan.precision != "fp32":
-            _compare_with_fp32(report, loan, batch, loading, steady)
+            _compare_with_fp32(report, sandbox, batch, loading, steady)
         if mpt and (compiler := mpt.speedups.compiler).seconds and not compiler.failure:
-            report.notes["compile"] += f", and {_repayment(loan, batch, compiler.seconds)}"
+            report.notes["compile"] += f", and {_repayment(sandbox, batch, compiler.seconds)}"
         then, now = (sum(seconds[part] for part in _PASSES) for seconds in (report.seconds, steady))
-        _advise(report, loan, ops, loading, size, max(1.0, then / now))
+        _advise(report, sandbox, ops, loading, size, max(1.0, then / now))
     return report

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from fastai.learner import Learner
 from torch.profiler import ProfilerActivity, profile
 
-from fastai_mpt.ask.borrow import Loan, analysis, with_progress
 from fastai_mpt.ask.measure import best_seconds, operations
+from fastai_mpt.ask.sandbox import Sandbox, analysis, with_progress
 from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import SlowSize, asked_precision, rules_for, slow_sizes, slowed_share
 from fastai_mpt.choose import choose
@@ -38,7 +38,7 @@ class ShapeReport(Result):
 
     rules: str
     findings: list[SlowSize]
-    tensor_core_share: float | None = None  # of the card's working time, where that was measured
+    tensor_core_share: float | None = None  # of the GPU's working time, where that was measured
     timed_on: str | None = None
     verdict: str = ""
     arithmetic_share: float = 0.0  # that tensor cores run, by rule
@@ -64,7 +64,7 @@ class ShapeReport(Result):
         return [Text(self.verdict), table, Text(" ".join(notes))]
 
 # %% ../../nbs/ask/shapes.ipynb #46c6fafb
-def _shares(ops: list[Op], card: Hardware, is_half: Callable[[Op], bool]) -> tuple[float, float]:
+def _shares(ops: list[Op], target: Hardware, is_half: Callable[[Op], bool]) -> tuple[float, float]:
     "Of the arithmetic of the forward operations `ops`, what tensor cores run in 16 bits, and what as TF32"
     dense = [op for op in ops if op.flops and op.layer is not None]
     half = tf32 = 0
@@ -73,19 +73,19 @@ def _shares(ops: list[Op], card: Hardware, is_half: Callable[[Op], bool]) -> tup
             continue
         if is_half(op):
             half += op.flops
-        elif card.has_tf32 and (op.kind in ("conv", "rnn") or torch.get_float32_matmul_precision() != "highest"):
+        elif target.has_tf32 and (op.kind in ("conv", "rnn") or torch.get_float32_matmul_precision() != "highest"):
             tf32 += op.flops
     total = sum(op.flops for op in dense) or 1
     return half / total, tf32 / total
 
 
-def _on_the_card(card: Hardware, precision: str, half: float, tf32: float, verb: str) -> str:
-    "What the tensor cores of `card` do"
-    if not card.tensor_cores:
-        return f"{card.name} has no tensor cores."
-    if precision != "fp16" and not card.has_tf32:
-        return f"the tensor cores of {card.name} serve fp16 alone, and not {precision}. Use to_mpt('fp16')."
-    text = f"the tensor cores of {card.name} {verb} {half:.0%} of the arithmetic in 16 bits"
+def _on_the_gpu(target: Hardware, precision: str, half: float, tf32: float, verb: str) -> str:
+    "What the tensor cores of `GPU` do"
+    if not target.tensor_cores:
+        return f"{target.name} has no tensor cores."
+    if precision != "fp16" and not target.has_tf32:
+        return f"the tensor cores of {target.name} serve fp16 alone, and not {precision}. Use to_mpt('fp16')."
+    text = f"the tensor cores of {target.name} {verb} {half:.0%} of the arithmetic in 16 bits"
     if tf32:
         text += f", and {tf32:.0%} as TF32, at half that speed"
     if half < 0.5 and precision == "fp32":
@@ -93,21 +93,21 @@ def _on_the_card(card: Hardware, precision: str, half: float, tf32: float, verb:
     return text + (". The rest is in depthwise layers, or stays in fp32." if half < 0.5 else ".")
 
 # %% ../../nbs/ask/shapes.ipynb #ba7e461e
-def _answer(report: ShapeReport, on_the_card: str, no_card: Hardware | None, half: float) -> str:
+def _answer(report: ShapeReport, on_the_gpu: str, no_gpu: Hardware | None, half: float) -> str:
     "The answer, how it is known, and the worst size"
     sizes, worst = "", ""
     if report.findings:
         first = report.findings[0]
         sizes = f", but {slowed_share(report.findings):.0%} of the work has slow sizes"
         worst = f" The worst is {first.dimension} {first.size} in {first.layer or '(model)'!r}; use {first.suggested}."
-    if no_card:
-        return f"No: {no_card.name} has no tensor cores. By rule, {on_the_card}{worst}"
+    if no_gpu:
+        return f"No: {no_gpu.name} has no tensor cores. By rule, {on_the_gpu}{worst}"
     measured = report.tensor_core_share
-    source = "by rule" if measured is None else f"for {measured:.0%} of the card's working time"
+    source = "by rule" if measured is None else f"for {measured:.0%} of the GPU's working time"
     if not report.arithmetic_share or measured == 0:
-        return f"No, {source}: {on_the_card}{worst}"
+        return f"No, {source}: {on_the_gpu}{worst}"
     answer = "Yes" if half >= 0.5 else "Partly"
-    return f"{answer}, {source}{sizes}: {on_the_card}{worst}"
+    return f"{answer}, {source}{sizes}: {on_the_gpu}{worst}"
 
 # %% ../../nbs/ask/shapes.ipynb #9264a56e
 _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)
@@ -171,51 +171,51 @@ def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype:
         return best_seconds(work, device)
 
 # %% ../../nbs/ask/shapes.ipynb #ee9167b6
-def _plan_on(loan: Loan, card: Hardware, batch: tuple) -> tuple[str, Collection[str]]:
-    "The type that the Learner would compute in on `card`, and the layers that its rules would keep in fp32"
-    if loan.mpt is None:
-        return asked_precision(loan.learn), ()
-    plan = choose(card, loan.model, split_batch(loan.learn, batch), loan.options)
+def _plan_on(sandbox: Sandbox, target: Hardware, batch: tuple) -> tuple[str, Collection[str]]:
+    "The type that the Learner would compute in on `GPU`, and the layers that its rules would keep in fp32"
+    if sandbox.mpt is None:
+        return asked_precision(sandbox.learn), ()
+    plan = choose(target, sandbox.model, split_batch(sandbox.learn, batch), sandbox.options)
     return plan.precision, plan.keep_fp32
 
 # %% ../../nbs/ask/shapes.ipynb #6a2c9cbc
 @analysis
 def check_shapes(
     self: Learner,
-    gpu: str | None = None,  # A card to check for, such as 'V100'; by default the Learner's own
-    precision: str | None = None,  # By default the plan's, or the card's 16-bit type; 'fp32' stands for TF32
+    gpu: str | None = None,  # A GPU to check for, such as 'V100'; by default the Learner's own
+    precision: str | None = None,  # By default the plan's, or the GPU's 16-bit type; 'fp32' stands for TF32
     measure: bool = False,  # Time each shape against its padded form, on the Learner's device
     data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
 ) -> ShapeReport:
     "Whether tensor cores run, and the sizes that slow them down, ranked by their share of the work"
     check_choice("measure", measure, (True, False))
     is_named = precision is not None
-    card, precision, rules = rules_for(self, gpu, precision)
-    with Loan(self, data) as loan:
-        batch, here = loan.first_batch(), loan.hardware
-        setup = loan.own(compile=False)
-        ops, outcome = operations(loan, setup, batch)
-        report = ShapeReport(rules, slow_sizes(ops, card, precision, batch_size(batch), loan.model))
+    target, precision, rules = rules_for(self, gpu, precision)
+    with Sandbox(self, data) as sandbox:
+        batch, here = sandbox.first_batch(), sandbox.hardware
+        setup = sandbox.own(compile=False)
+        ops, outcome = operations(sandbox, setup, batch)
+        report = ShapeReport(rules, slow_sizes(ops, target, precision, batch_size(batch), sandbox.model))
         used = outcome.plan.precision
         is_real = gpu is None and here.kind == "cuda" and (used == precision or not is_named)
         if is_real:
-            half, tf32 = _shares(ops, card, lambda op: op.dtype in HALF_TYPES)
+            half, tf32 = _shares(ops, target, lambda op: op.dtype in HALF_TYPES)
         else:
-            used, kept = (precision, loan.options.keep_fp32) if is_named else _plan_on(loan, card, batch)
+            used, kept = (precision, sandbox.options.keep_fp32) if is_named else _plan_on(sandbox, target, batch)
             if used == outcome.plan.precision:  # a real batch knows better than the rules
                 kept = outcome.plan.keep_fp32
-            half, tf32 = _shares(ops, card, lambda op: used != "fp32" and not within(str(op.layer), kept))
-        if is_real and card.tensor_cores and loan.device.type == "cuda":
-            loan.run(setup, loan.ready(batch, 2), [profiled := _Profile()])
-            report.tensor_core_share = tensor_core_share(profiled.kernels, card.has_tf32)
-    if card.tensor_cores and (used == "fp16" or card.has_tf32):
+            half, tf32 = _shares(ops, target, lambda op: used != "fp32" and not within(str(op.layer), kept))
+        if is_real and target.tensor_cores and sandbox.device.type == "cuda":
+            sandbox.run(setup, sandbox.ready(batch, 2), [profiled := _Profile()])
+            report.tensor_core_share = tensor_core_share(profiled.kernels, target.has_tf32)
+    if target.tensor_cores and (used == "fp16" or target.has_tf32):
         report.arithmetic_share = half + tf32
-    text = _on_the_card(card, used, half, tf32, "run" if is_real else "would run")
+    text = _on_the_gpu(target, used, half, tf32, "run" if is_real else "would run")
     report.verdict = _answer(report, text, here if gpu is None and here.kind != "cuda" else None, half)
     if measure and report.findings:
         timed_in = precision if precision in here.native else "fp32"
         report.timed_on = f"in {timed_in} on {here.name}"
-        seconds = cache(lambda kind, sizes: shape_seconds(kind, dict(sizes), loan.device, DTYPES[timed_in]))
+        seconds = cache(lambda kind, sizes: shape_seconds(kind, dict(sizes), sandbox.device, DTYPES[timed_in]))
         for f in with_progress(report.findings, self):
             f.speedup = seconds(f.kind, tuple(f.sizes.items())) / seconds(f.kind, tuple(f.padded.items()))
     return report

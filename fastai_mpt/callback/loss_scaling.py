@@ -25,7 +25,7 @@ from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in, widen
+from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in, upcast
 from fastai_mpt.options import check_number
 
 # %% ../../nbs/callback/loss_scaling.ipynb #ab2fe2e1
@@ -85,7 +85,7 @@ class HiddenScale(Mode):
         self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
         if not scale or self.has_overflowed:
             return None
-        given = map_tensors(lambda gradient: widen(gradient) / scale, args)
+        given = map_tensors(lambda gradient: upcast(gradient) / scale, args)
         own = 1 if isinstance(args[0], nn.Module) else 0  # the argument that a hook's result replaces
         result = hook(*given)
         if result is None:

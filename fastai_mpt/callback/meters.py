@@ -203,7 +203,7 @@ class MemoryMeter(Column):
             self.gauge = gauge = Peak(learner_device(self.learn))
             run()
         self.peak = gauge.read()
-        self.reserved = card.max_memory_reserved(gauge.device) if (card := allocator(gauge.device)) else None
+        self.reserved = backend.max_memory_reserved(gauge.device) if (backend := allocator(gauge.device)) else None
         self.value = max(Ranks(self.learn.model).gather(self.peak or 0)) / 1e6 or None
 
     def after_loss(self) -> None:

@@ -71,15 +71,15 @@ def _dimensions(op: Op, is_last: bool, vocabularies: Collection[int]) -> Iterato
             yield f"output {noun}", "outputs"
 
 # %% ../../nbs/callback/tensor_core_check.ipynb #da966846
-def _better_size(op: Op, size: int, card: Hardware, precision: str) -> tuple[int, str] | None:
+def _better_size(op: Op, size: int, target: Hardware, precision: str) -> tuple[int, str] | None:
     "The size to use and what is wrong with `size`, if anything is"
     multiple = 4 if precision == "fp32" else 8
-    tile = 8 * multiple if card.capability in ((8, 0), (9, 0), (10, 0)) and op.kind == "matmul" else multiple
-    if op.kind == "attention" and precision != "fp32" and card.capability >= (8, 0):
+    tile = 8 * multiple if target.capability in ((8, 0), (9, 0), (10, 0)) and op.kind == "matmul" else multiple
+    if op.kind == "attention" and precision != "fp32" and target.capability >= (8, 0):
         if size > 256:
             return 256, "too large for flash attention"
-        if 192 < size <= 224 and card.capability not in ((8, 0), (9, 0), (10, 0)):
-            return 192, "flash attention cannot train it on this card"
+        if 192 < size <= 224 and target.capability not in ((8, 0), (9, 0), (10, 0)):
+            return 192, "flash attention cannot train it on this GPU"
     if size <= 4:
         return None
     if size % multiple:
@@ -105,9 +105,9 @@ def _argument(model: nn.Module, layer: str) -> str | None:
     return ""
 
 # %% ../../nbs/callback/tensor_core_check.ipynb #083f21a2
-def slow_sizes(ops: list[Op], card: Hardware, precision: str, batch: int, model: nn.Module) -> list[SlowSize]:
+def slow_sizes(ops: list[Op], target: Hardware, precision: str, batch: int, model: nn.Module) -> list[SlowSize]:
     "The findings for the forward operations `ops`, largest share of the work first"
-    if not card.tensor_cores:
+    if not target.tensor_cores:
         return []
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     dense = [op for op in ops if op.flops and op.layer is not None]
@@ -127,7 +127,7 @@ def slow_sizes(ops: list[Op], card: Hardware, precision: str, batch: int, model:
         multiple = 4 if precision == "fp32" else 8
         for dimension, key in _dimensions(op, op is dense[-1], vocabularies):
             size = op.sizes[key] // groups
-            if better := _better_size(op, size, card, precision):
+            if better := _better_size(op, size, target, precision):
                 add(op, str(op.layer), dimension, size, key, groups, better)
         if op.kind in ("matmul", "rnn") and op.sizes["rows"] % multiple and op.sizes["rows"] % batch == 0:
             tokens = op.sizes["rows"] // batch
@@ -162,25 +162,25 @@ def asked_precision(learn: Learner) -> str:
 
 
 def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[Hardware, str, str]:
-    "The card and the type to judge sizes for, and a sentence that says so"
+    "The GPU and the type to judge sizes for, and a sentence that says so"
     present = hardware_of(learn)
     if gpu is not None:
-        card = gpu_named(gpu)
+        target = gpu_named(gpu)
     else:
-        card = present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
+        target = present if present.kind == "cuda" else gpu_named(_ASSUMED_GPU)
     if precision is None:
         precision = asked_precision(learn)
-        precision = precision if precision in card.native else card.candidate or "fp16"
+        precision = precision if precision in target.native else target.candidate or "fp16"
     precision = parse_precision(precision)
     check_choice("precision", precision, DTYPES)
-    if not card.tensor_cores:
-        return card, precision, f"{card.name} has no tensor cores, so no size is better than another."
-    if precision != "fp16" and not card.has_tf32:
-        raise ValueError(f"The tensor cores of {card.name} cannot run precision={precision!r}. Use 'fp16'.")
-    sentence = f"Rules for {'TF32' if precision == 'fp32' else precision} on {card.name}"
+    if not target.tensor_cores:
+        return target, precision, f"{target.name} has no tensor cores, so no size is better than another."
+    if precision != "fp16" and not target.has_tf32:
+        raise ValueError(f"The tensor cores of {target.name} cannot run precision={precision!r}. Use 'fp16'.")
+    sentence = f"Rules for {'TF32' if precision == 'fp32' else precision} on {target.name}"
     if gpu is None and present.kind != "cuda":
-        sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another card"
-    return card, precision, sentence + "."
+        sentence += ", assumed because there is no NVIDIA GPU here; pass gpu='V100' or another GPU"
+    return target, precision, sentence + "."
 
 # %% ../../nbs/callback/tensor_core_check.ipynb #c38b65cb
 class TensorCoreCheck(Scoped):
@@ -190,7 +190,7 @@ class TensorCoreCheck(Scoped):
 
     def __init__(
         self,
-        gpu: str | None = None,  # A card to check for; by default the Learner's own
+        gpu: str | None = None,  # A GPU to check for; by default the Learner's own
         only_on_tensor_cores: bool = False,  # Stay silent unless the Learner really trains on tensor cores
     ) -> None:
         if gpu is not None:
@@ -217,8 +217,8 @@ class TensorCoreCheck(Scoped):
                 self._warn(ops)
 
     def _warn(self, ops: list[Op]) -> None:
-        card, precision, rules = rules_for(self.learn, self.gpu, None)
-        findings = slow_sizes(ops, card, precision, batch_size(self.learn.xb), unwrap(self.learn.model))
+        target, precision, rules = rules_for(self.learn, self.gpu, None)
+        findings = slow_sizes(ops, target, precision, batch_size(self.learn.xb), unwrap(self.learn.model))
         if slowed_share(findings) >= 0.1:
             worst = findings[0]
             warn(

@@ -76,7 +76,7 @@ def split_batch(learn: Learner, batch: tuple) -> tuple[tuple, tuple]:
 def learner_device(learn: Learner) -> torch.device:
     "The device that this process trains `learn` on"
     if isinstance(learn.model, nn.parallel.DistributedDataParallel) or "distributed_trainer" in vars(learn):
-        device = next(learn.model.parameters()).device  # `dls.device` stays the first card on every rank
+        device = next(learn.model.parameters()).device  # `dls.device` stays the first GPU on every rank
         if device.type != "cpu":
             return device
     device = learn.dls.device if hasattr(learn.dls, "device") else default_device()

@@ -141,7 +141,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if not (tensor.is_cpu and has_queue(device)) or tensor.layout != torch.strided or tensor.requires_grad:
         return tensor.to(device)
     try:
-        # Always a copy: a loader may fill its own pinned buffer again before the card has read it.
+        # Always a copy: a loader may fill its own pinned buffer again before the GPU has read it.
         with torch._C.DisableTorchFunctionSubclass():
             pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     except RuntimeError as error:
@@ -215,11 +215,11 @@ class Peak:
         self.next_sample = 0.0
         self.samples = 0
         self.earlier_record = _resident()[1] if device.type == "cpu" else 0
-        if card := allocator(device):
-            card.reset_peak_memory_stats(device)
+        if backend := allocator(device):
+            backend.reset_peak_memory_stats(device)
 
     def sample(self) -> None:
-        "Look at the present use; only a card keeps a peak that can be reset"
+        "Look at the present use; only a GPU keeps a peak that can be reset"
         self.samples += 1
         if self.device.type == "cpu":
             if time.perf_counter() > self.next_sample:
@@ -228,14 +228,14 @@ class Peak:
                 self.next_sample = time.perf_counter() + 0.05
         elif self.device.type == "mps":
             self.largest = max(self.largest, torch.mps.current_allocated_memory())
-        elif self.samples.bit_count() == 1 and (card := allocator(self.device)):  # ever less often, since it is slow
-            self.largest = max(self.largest, card.memory_allocated(self.device) + _idle_in_pools(self.device))
+        elif self.samples.bit_count() == 1 and (backend := allocator(self.device)):  # ever less often, since it is slow
+            self.largest = max(self.largest, backend.memory_allocated(self.device) + _idle_in_pools(self.device))
 
     def read(self) -> int | None:
         "The peak in bytes, if the system tells"
-        self.next_sample, card = 0.0, allocator(self.device)
+        self.next_sample, backend = 0.0, allocator(self.device)
         self.sample()
-        return max(self.largest, card.max_memory_allocated(self.device) if card else 0) or None
+        return max(self.largest, backend.max_memory_allocated(self.device) if backend else 0) or None
 
 # %% ../../nbs/core/device.ipynb #c6623719
 def free_host_bytes() -> int:
@@ -253,38 +253,38 @@ def free_host_bytes() -> int:
 
 # %% ../../nbs/core/device.ipynb #137f44dc
 def reservable_bytes(device: torch.device) -> int:
-    "The most that torch may hold on a card, with what it holds now"
-    card = allocator(device)
-    free, total = card.mem_get_info(device)
+    "The most that torch may hold on a GPU, with what it holds now"
+    backend = allocator(device)
+    free, total = backend.mem_get_info(device)
     share = 1.0
-    if hasattr(card, "get_per_process_memory_fraction"):
-        share = card.get_per_process_memory_fraction(device.index)
-    return min(free + card.memory_reserved(device), int(share * total))
+    if hasattr(backend, "get_per_process_memory_fraction"):
+        share = backend.get_per_process_memory_fraction(device.index)
+    return min(free + backend.memory_reserved(device), int(share * total))
 
 
 def free_bytes(device: torch.device) -> float:
     "What tensors may still take on `device`"
-    if card := allocator(device):
-        return max(0, reservable_bytes(device) - card.memory_allocated(device))
+    if backend := allocator(device):
+        return max(0, reservable_bytes(device) - backend.memory_allocated(device))
     return torch.mps.recommended_max_memory() if device.type == "mps" else free_host_bytes()
 
 
 def has_room_to_double(device: torch.device) -> bool:
     "Whether as much again as the peak so far would fit. A host kills, Windows spills, and DDP cannot try again"
-    if card := allocator(device):
-        return free_bytes(device) + card.memory_allocated(device) > 2 * card.max_memory_allocated(device)
+    if backend := allocator(device):
+        return free_bytes(device) + backend.memory_allocated(device) > 2 * backend.max_memory_allocated(device)
     return free_bytes(device) > (Peak(device).read() or 0)
 
 # %% ../../nbs/core/device.ipynb #a1dfa9a8
 @contextmanager
-def within_the_card(device: torch.device) -> Iterator[None]:
-    "Raise if the block reserves more than the card has. Windows and WSL spill into host memory instead of failing"
-    if not (card := allocator(device)):
+def within_gpu_memory(device: torch.device) -> Iterator[None]:
+    "Raise if the block reserves more than the GPU has. Windows and WSL spill into host memory instead of failing"
+    if not (backend := allocator(device)):
         yield
         return
-    card.empty_cache()
-    card.reset_peak_memory_stats(device)
+    backend.empty_cache()
+    backend.reset_peak_memory_stats(device)
     room = reservable_bytes(device)
     yield
-    if card.max_memory_reserved(device) > room:
+    if backend.max_memory_reserved(device) > room:
         raise MemoryError("the batch spilled into host memory")

@@ -16,10 +16,10 @@ from torch import nn
 
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import has_matrix, weights_of
-from fastai_mpt.core.tensors import HALF_TYPES, floats_in, map_tensors, widen
+from fastai_mpt.core.tensors import HALF_TYPES, floats_in, map_tensors, upcast
 
 # %% ../../nbs/core/half_weights.ipynb #344f0c97
-def widen_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
+def upcast_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
     "Undo `model.half()` or `model.bfloat16()`, except in frozen layers unless `frozen_too`"
     weights = [p for p in weights_of(model) if p.dtype in HALF_TYPES]
     if not any(p.requires_grad or frozen_too for p in weights):
@@ -32,9 +32,9 @@ def widen_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
             gradient = tensor.grad
             tensor.grad = None  # a gradient must have its tensor's type at all times
             tensor.data = tensor.data.float()
-            tensor.grad = widen(gradient)
+            tensor.grad = upcast(gradient)
             for state in optimizer_states(opt, tensor):
-                state.update(widen(state))
+                state.update(upcast(state))
 
 # %% ../../nbs/core/half_weights.ipynb #66e645a2
 def _in_own_type(dtype: torch.dtype, layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def _in_own_type(dtype: torch.dtype, layer: nn.Module, forward: Callable, /, *ar
         return forward(*args, **kwargs)
     args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
     output = forward(*args, **kwargs)
-    return widen(output) if given is None or given.dtype == torch.float32 else output
+    return upcast(output) if given is None or given.dtype == torch.float32 else output
 
 
 def frozen_16_bit_wrappers(modules: list[nn.Module]) -> list[tuple[nn.Module, Callable]]:
@@ -57,7 +57,7 @@ def frozen_16_bit_wrappers(modules: list[nn.Module]) -> list[tuple[nn.Module, Ca
 # %% ../../nbs/core/half_weights.ipynb #0d0eec21
 @contextmanager
 def of_one_type(model: nn.Module) -> Iterator[None]:
-    "Widen the frozen 16-bit layers beside fp32 ones too, for a while, and on the host. An export has no wrappers"
+    "Upcast the frozen 16-bit layers beside fp32 ones too, for a while, and on the host. An export has no wrappers"
     tensors = [*weights_of(model), *model.buffers()]
     trains_in_fp32 = any(p.requires_grad and p.dtype == torch.float32 for p in tensors)
     is_mixed = trains_in_fp32 and frozen_16_bit_wrappers(list(model.modules()))

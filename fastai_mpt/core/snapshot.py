@@ -76,7 +76,7 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
     # Through `.data`, so that a graph which has saved one of them stays usable.
     pairs = list(zip(originals, copies, strict=True))
     if all(not a.is_cpu and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
-        torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the card
+        torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the GPU
         return
     for original, saved in pairs:
         if original.shape != saved.shape:

@@ -122,7 +122,7 @@ def floats_in(value: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
 
 
-def widen(value: Any) -> Any:
+def upcast(value: Any) -> Any:
     "`value` with its 16-bit tensors in fp32"
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, value)
 

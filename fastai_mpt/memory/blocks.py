@@ -80,7 +80,7 @@ class Call(NamedTuple):
     random: tuple[Any, Tensor] | None  # the generator's accessors, and its state
 
 
-class Saved:
+class SavedTensor:
     "What autograd keeps in place of a tensor"
 
     def __init__(self, place: Place, box: Box | None, block: "TapeBlock | None" = None) -> None:
@@ -96,11 +96,11 @@ class TapeBlock:
         self.start = start
         self.calls: list[Call] = []
         self.boxes: dict[Value, Box] = {}
-        self.saved: list[weakref.ref[Saved]] = []  # weakly, so that the block goes with the last of them
+        self.saved: list[weakref.ref[SavedTensor]] = []  # weakly, so that the block goes with the last of them
         self.size = 0  # bytes of the values that it saves
         self.held = 0  # bytes of those that earlier blocks made for it
 
-    def dropped(self) -> list[Saved]:
+    def dropped(self) -> list[SavedTensor]:
         "What it has to compute again"
         return [saved for ref in self.saved if (saved := ref()) and saved.box is None]
 

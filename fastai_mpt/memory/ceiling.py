@@ -27,7 +27,7 @@ from fastai_mpt.memory.logits import LeanLogits
 from fastai_mpt.memory.parts import BATCH_STATISTICS, Parts, has_batch_statistics
 from fastai_mpt.memory.tape import Tape, TapedPass, replays_truly
 from fastai_mpt.options import Options
-from fastai_mpt.plan import Plan, Savings
+from fastai_mpt.plan import MemoryPlan, Plan
 
 # %% ../../nbs/memory/ceiling.ipynb #7915a5a1
 WORKING = 4  # times its largest tensor is what a pass needs beside what it keeps: inputs, results and their gradients
@@ -60,7 +60,7 @@ class Recomputing:
     "What the forward passes of one Learner have shown about its memory"
 
     def __init__(self) -> None:
-        self.last = Savings()
+        self.last = MemoryPlan()
         self.seen = 0, 0  # the elements of the largest input so far, and the bytes of the largest tensor made from it
         self.obstacle: str | None = None  # to recomputing
         self.no_parts: str | None = None  # why a ceiling cannot be met by parts
@@ -85,7 +85,7 @@ class Recomputing:
         raise Again
 
 # %% ../../nbs/memory/ceiling.ipynb #432bdfd6
-class Saving:
+class MemorySaver:
     "The batches of `learn` on the tape, and under the ceiling of `plan`"
 
     def __init__(self, learn: Learner, plan: Plan, known: Recomputing, parts: Parts) -> None:
@@ -121,7 +121,7 @@ class Saving:
 
     def run(self, is_watched: bool, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, with as few activations kept as the ceiling asks for"
-        return self.logits.widening(partial(self._recorded, is_watched, model, forward), *args, **kwargs)
+        return self.logits.upcasting(partial(self._recorded, is_watched, model, forward), *args, **kwargs)
 
     def _recorded(self, is_watched: bool, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         known, tape = self.known, self.tape
@@ -207,7 +207,7 @@ def with_less_memory(
     if not isinstance(error, OverCeiling):
         is_least = plan.memory is not None and not plan.memory.ceiling
         if learn.training and not (is_least or plan.part_size):
-            return plan.having("memory", Savings(), "forced", "blocks are recomputed in the backward pass")
+            return plan.having("memory", MemoryPlan(), "forced", "blocks are recomputed in the backward pass")
         return parts.halved(learn, plan, options, error)
     rows = batch_size(learn.xb)
     rows = min(parts.size_in(plan, list(unwrap(learn.model).modules())) or rows, rows)

@@ -28,7 +28,7 @@ _VIEWS = ("ViewBackward", "AliasBackward", "TransposeBackward", "ReshapeAliasBac
 
 
 def _chunks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = min(logits.numel() // 16, 2**24 if has_queue(logits.device) else 2**20)  # a card pays for each launch
+    size = min(logits.numel() // 16, 2**24 if has_queue(logits.device) else 2**20)  # a GPU pays for each launch
     return zip(*(tensor.split(max(1, size // logits.shape[1])) for tensor in (logits, *others)), strict=True)
 
 
@@ -62,7 +62,7 @@ class _RowLosses(torch.autograd.Function):
         return None, gradient, None, None, None
 
 # %% ../../nbs/memory/logits.ipynb #a670a60d
-class _Widen(torch.autograd.Function):
+class _Upcast(torch.autograd.Function):
     "Gives the fp32 tensor, and a handle of no size through which a 16-bit gradient can arrive"
 
     @staticmethod
@@ -103,7 +103,7 @@ class LeanLogits(Mode):
 
     def forget(self) -> None:
         "Let go of the last batch"
-        self.handles: list[Tensor] = []  # of its widened tensors
+        self.handles: list[Tensor] = []  # of its upcast tensors
         self.has_hooks = False  # on one of those, or on a view of it
         self.last: tuple[weakref.ref, Tensor, int] | None = None  # a 16-bit tensor, its fp32 form, and their versions
 
@@ -112,7 +112,7 @@ class LeanLogits(Mode):
         if func in (Tensor.register_hook, Tensor.retain_grad):
             self.has_hooks |= any(args[0].numel() == handle.numel() for handle in self.handles)
         if func is Tensor.float and len(args) == 1 and not is_transformed() and _is_large(args[0]):
-            return self._widened(args[0])  # a model that computes its own loss
+            return self._upcast_with_handle(args[0])  # a model that computes its own loss
         if func is F.cross_entropy and kwargs["size_average"] is kwargs["reduce"] is None and not is_transformed():
             logits, target = args
             is_large = logits.ndim == 2 and logits.numel() >= LARGE
@@ -121,28 +121,28 @@ class LeanLogits(Mode):
                 return call_plainly(partial(self._cross_entropy, kwargs), logits, target)
         return func(*args, **kwargs)
 
-    def _widened(self, narrow: Tensor) -> Tensor:
-        wide, handle = call_plainly(_Widen.apply, narrow)
+    def _upcast_with_handle(self, narrow: Tensor) -> Tensor:
+        wide, handle = call_plainly(_Upcast.apply, narrow)
         self.handles.append(plain(handle))
         self.last = weakref.ref(narrow), wide, narrow._version + wide._version
         return wide
 
-    def widening(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        "A wrapper around the model that widens its large outputs, unless it has just done so itself"
+    def upcasting(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        "A wrapper around the model that upcasts its large outputs, unless it has just done so itself"
 
-        def widened(output: Tensor) -> Tensor:
+        def upcast_output(output: Tensor) -> Tensor:
             if last and last[0]() is output and output._version + last[1]._version == last[2]:
                 return last[1]
-            return self._widened(output) if _is_large(output) else output
+            return self._upcast_with_handle(output) if _is_large(output) else output
 
         output = forward(*args, **kwargs)
         last = self.last
-        output = map_tensors(widened, output)
+        output = map_tensors(upcast_output, output)
         self.last = None
         return output
 
     def _handle(self, logits: Tensor) -> Tensor:
-        "Where the gradient of `logits` is to go: past the widening, if they are only a view of its result"
+        "Where the gradient of `logits` is to go: past the upcasting, if they are only a view of its result"
 
         def origin(node: Any) -> Any:
             while node is not None and node.name().startswith(_VIEWS):

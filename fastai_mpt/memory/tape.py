@@ -27,7 +27,18 @@ from torch.utils._pytree import tree_map
 from fastai_mpt.core.device import generator_state, set_generator_state
 from fastai_mpt.core.scopes import aside, assigned, is_aside
 from fastai_mpt.core.tensors import SCALARS, is_dense, storage_bytes, storages_in, tensors_in
-from fastai_mpt.memory.blocks import Box, Call, Place, Saved, TapeBlock, TapeBlocks, Value, form_of, results_of, whole
+from fastai_mpt.memory.blocks import (
+    Box,
+    Call,
+    Place,
+    SavedTensor,
+    TapeBlock,
+    TapeBlocks,
+    Value,
+    form_of,
+    results_of,
+    whole,
+)
 
 # %% ../../nbs/memory/tape.ipynb #44887190
 _KEPT = ("_cudnn_rnn", "miopen_rnn", "resize", "set_", "_assert", "record_stream")
@@ -147,10 +158,10 @@ class Tape(TorchDispatchMode):
             place = Place(value, form_of(tensor))
             if self.taped and value.index >= self.taped.first:
                 return self.taped.save(place, tensor)
-            return Saved(place, value.boxed(tensor))
+            return SavedTensor(place, value.boxed(tensor))
 
 # %% ../../nbs/memory/tape.ipynb #d4567d41
-def unpack(saved: Saved | Tensor) -> Tensor:
+def unpack(saved: SavedTensor | Tensor) -> Tensor:
     "The tensor that `Tape.pack` was given"
     if isinstance(saved, Tensor):
         return saved
@@ -180,11 +191,11 @@ class TapedPass:
         self.first = 1 + max([value.index for value in tape.values.values()], default=-1)
         self.count = self.first  # the number of the next operation
         self.blocks = TapeBlocks([TapeBlock(self.first)])
-        self.kept: deque[tuple[int, Saved]] = deque()
+        self.kept: deque[tuple[int, SavedTensor]] = deque()
         self.kept_bytes = 0
         self.largest = 0  # bytes of one value
         self.foresee: Callable[[int], None] | None = None  # is told the bytes of each result before it is made
-        self.sums: list[tuple[weakref.ref[Saved], Tensor]] | None = None  # to check the replay by
+        self.sums: list[tuple[weakref.ref[SavedTensor], Tensor]] | None = None  # to check the replay by
 
     def run(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives"
@@ -276,14 +287,14 @@ class TapedPass:
         self.count += 1
         return result
 
-    def save(self, place: Place, tensor: Tensor) -> Saved:
+    def save(self, place: Place, tensor: Tensor) -> SavedTensor:
         "Note that autograd will want a value that this pass has made"
         value = place.value
         block = next(block for block in reversed(self.blocks) if block.start <= value.index)
         new_bytes = 0 if value.is_saved else value.nbytes
         value.is_saved = True
         block.size += new_bytes
-        saved = Saved(place, value.boxed(tensor) if self.room else None, block)
+        saved = SavedTensor(place, value.boxed(tensor) if self.room else None, block)
         block.saved.append(weakref.ref(saved))
         if self.sums is not None and tensor.is_floating_point():
             self.sums.append((weakref.ref(saved), _checksum(tensor)))

@@ -20,7 +20,7 @@ from torch.autograd.function import BackwardCFunction
 from fastai_mpt.computation import Computation
 from fastai_mpt.core.layers import stock_forward, weights_of
 from fastai_mpt.core.snapshot import Backup, RandomState
-from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, widen
+from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, upcast
 
 # %% ../../nbs/shadow/hand_written.ipynb #6bfa99a0
 GRADIENT_LIMIT = 0.25  # a layer that holds its own activation function can be a few percent off
@@ -132,7 +132,7 @@ def gradient_error(computation: Computation, module: nn.Module, inputs: tuple[tu
             return _gradients(run, inputs, weights, in_backward)
         return None
 
-    exact = gradients(stock_forward(module), map_tensors(Tensor.contiguous, widen(inputs)), nullcontext)
+    exact = gradients(stock_forward(module), map_tensors(Tensor.contiguous, upcast(inputs)), nullcontext)
     if exact is None:
         return 0.0
     planned = gradients(partial(computation.in_precision, None, module, module.forward), inputs, computation.backward)

@@ -18,7 +18,7 @@ from fastai_mpt.core.tensors import elements, is_dense, tensors_in
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/shadow/schedule.ipynb #bbc8735a
-class Reach:
+class InputRange:
     "The size of the inputs `xb`, and the largest magnitude in each; making one does not wait for the device"
 
     def __init__(self, xb: tuple) -> None:
@@ -50,17 +50,17 @@ class Schedule:
         self.expects_infinity = False  # in the outputs: fp32 gives it too, and batches have trained all the same
         self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
-    def is_due(self, training: bool, plan: Plan, reach: Reach | None = None) -> bool:
+    def is_due(self, training: bool, plan: Plan, input_range: InputRange | None = None) -> bool:
         "Whether a batch has to be watched; without a `reach`, for its plan alone"
         if (seen := self.seen.get((training, plan.rounding))) is None:
             return True
-        figures = reach.get() if reach else seen
+        figures = input_range.get() if input_range else seen
         return len(figures) != len(seen) or any(new > 2 * old for new, old in zip(figures, seen, strict=True))
 
-    def note(self, training: bool, plan: Plan, reach: Reach | None) -> None:
+    def note(self, training: bool, plan: Plan, input_range: InputRange | None) -> None:
         "A batch has been watched"
         key = (training, plan.rounding)
-        figures = reach.get() if reach else []
+        figures = input_range.get() if input_range else []
         seen = self.seen.get(key, figures)
         self.seen[key] = list(map(max, seen, figures)) if len(seen) == len(figures) else figures
 
@@ -88,14 +88,14 @@ def _sizes(model: nn.Module) -> Tensor:
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
 
 # %% ../../nbs/shadow/schedule.ipynb #7aae52a5
-class Reaches:
+class InputRanges:
     "Those of the batches of one epoch or validation of `learn`"
 
     def __init__(self, schedule: Schedule, learn: Learner) -> None:
         self.schedule, self.learn = schedule, learn
-        self.present: Reach | None = None
-        self.upcoming: Reach | None = None  # of a batch that was fetched early
-        self.unread: list[Reach] = []  # that were still on the device when their batches began
+        self.present: InputRange | None = None
+        self.upcoming: InputRange | None = None  # of a batch that was fetched early
+        self.unread: list[InputRange] = []  # that were still on the device when their batches began
 
     def begin_batch(self, plan: Plan, may_wait: bool) -> bool:
         "Whether the batch that the Learner holds is already known to be due"
@@ -105,7 +105,7 @@ class Reaches:
         if plan.precision == "fp32":
             self.present = None
             return self._is_due(plan, None)
-        self.present = measured or Reach(self.learn.xb)
+        self.present = measured or InputRange(self.learn.xb)
         if may_wait or self.present.has_arrived:
             return self._is_due(plan, self.present)
         self.unread = [old for old in self.unread if not old.has_arrived or self._is_due(plan, old)]
@@ -118,10 +118,10 @@ class Reaches:
             return False
         return self._is_due(plan, self.unread.pop())
 
-    def furthest_missed(self, plan: Plan) -> Reach | None:
+    def furthest_missed(self, plan: Plan) -> InputRange | None:
         "At the end: the furthest of those that should have been watched"
-        due = [reach for reach in self.unread if self._is_due(plan, reach)]
-        return max(due, key=lambda reach: max(reach.get()[1:], default=0), default=None)
+        due = [input_range for input_range in self.unread if self._is_due(plan, input_range)]
+        return max(due, key=lambda input_range: max(input_range.get()[1:], default=0), default=None)
 
-    def _is_due(self, plan: Plan, reach: Reach | None) -> bool:
-        return self.schedule.is_due(self.learn.training, plan, reach)
+    def _is_due(self, plan: Plan, input_range: InputRange | None) -> bool:
+        return self.schedule.is_due(self.learn.training, plan, input_range)

@@ -39,7 +39,7 @@ from fastai_mpt.core.tensors import (
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _RNNS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ROUND_INSIDE = (*_RNNS, torch.lstm_cell, torch.gru_cell)  # their fp32 state makes their results fp32
-_WIDENED: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
+_UPCASTS: dict[Callable, Callable] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
 
 def _is_plain_float(tensor: Tensor) -> bool:
@@ -214,7 +214,7 @@ class Shadow(Mode):
             return None
         if twins.batch and "batch_norm" in name and kwargs.get("training"):  # its statistics need every sample
             return None
-        return self._in_fp32(_WIDENED.get(function, function), args, kwargs)
+        return self._in_fp32(_UPCASTS.get(function, function), args, kwargs)
 
     def _in_fp32(self, function: Callable, args: tuple, kwargs: dict) -> list[Tensor] | None:
         uses_cudnn = torch.backends.cudnn.enabled

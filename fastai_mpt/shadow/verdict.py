@@ -52,7 +52,7 @@ class Verdict:
     "What one watched batch means"
 
     plan: Plan  # to run it again with if it `is_spoilt`, and otherwise for later batches
-    is_spoilt: bool = False
+    must_rerun: bool = False
     overflows: dict[str, str] = field(default_factory=dict)  # the layers that left the type's range, and how
     is_guess: bool = False  # the shadow could not tell whether fp32 would be finite
     needs_twins: bool = False  # the outputs are off, and should take fp32's values
@@ -128,12 +128,12 @@ def _after_overflow(job: Job, plan: Plan, found: Findings, layers: dict[str, str
     return wider if cost > max(BUDGET, found.cost(wider.fp32_layers)) else kept
 
 
-def _spoilt(job: Job, plan: Plan, found: Findings) -> Verdict | None:
+def _wrong_results(job: Job, plan: Plan, found: Findings) -> Verdict | None:
     overflows = _overflowing(job, plan, found)
     if new := _not_kept(plan, overflows):
-        return Verdict(_after_overflow(job, plan, found, new), is_spoilt=True, overflows=new)
+        return Verdict(_after_overflow(job, plan, found, new), must_rerun=True, overflows=new)
     if not overflows and (layers := _not_kept(plan, _far_off(job, plan, found))):
-        return Verdict(plan.keeping(layers), is_spoilt=True)
+        return Verdict(plan.keeping(layers), must_rerun=True)
     if found.is_unknown:
         return Verdict(
             plan.giving_up(f"its outputs in {plan.precision} cannot be compared with fp32's", "precision"), True
@@ -141,7 +141,7 @@ def _spoilt(job: Job, plan: Plan, found: Findings) -> Verdict | None:
     if overflows or (found.has_nan and found.is_partial and all_finite(job.xb)):
         culprit = found.first_bad if found.first_bad and not within(found.first_bad, plan.fp32_layers) else ""
         guess = {culprit: f"{layer_label(job.model, culprit)} left the range of {plan.precision}"}
-        return Verdict(_after_overflow(job, plan, found, guess), is_spoilt=True, overflows=guess, is_guess=True)
+        return Verdict(_after_overflow(job, plan, found, guess), must_rerun=True, overflows=guess, is_guess=True)
     return None
 
 # %% ../../nbs/shadow/verdict.ipynb #1ee521e4
@@ -202,7 +202,7 @@ def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
     if cheap := _affordable(found, plan, leaping, max(BUDGET, found.cost(plan.fp32_layers))):
         return _trying(plan, cheap, f"its rounding put the outputs {error:.1%} off those of fp32")
     if error > LIMIT and plan.precision == "bf16" and plan.source("precision") == "hardware" and job.may_take("fp16"):
-        return Verdict(plan.having("precision", "fp16", "forced", why), is_spoilt=True)
+        return Verdict(plan.having("precision", "fp16", "forced", why), must_rerun=True)
     if job.training:
         is_too_far = error > FAR_OFF and not plan.from_scratch
         wants_layers = is_auto and is_too_far
@@ -227,11 +227,11 @@ def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
     "What follows from the batch of `job`, which `watch` saw run under `plan`"
     noted = replace(plan, written=tuple(dict.fromkeys(plan.written + found.written)))
     if any(master in watch.writes.written for *_, master in watch.writes.half_copies):  # a 16-bit copy took the write
-        return Verdict(noted, is_spoilt=True)
-    if plan.precision != "fp32" and (verdict := _spoilt(job, plan, found)):
+        return Verdict(noted, must_rerun=True)
+    if plan.precision != "fp32" and (verdict := _wrong_results(job, plan, found)):
         return verdict
-    if plan.departures and not found.has_nan and (mended := _for_hand_written(job, plan, watch)):
-        return Verdict(mended, is_spoilt=True)
+    if plan.numeric_changes and not found.has_nan and (mended := _for_hand_written(job, plan, watch)):
+        return Verdict(mended, must_rerun=True)
     layout = watch.computation.layout
     if layout and layout.objection:
         noted = noted.giving_up(f"with it, {layout.objection}", "channels_last")

@@ -155,7 +155,7 @@ class Watch:
 
     def __init__(self, computation: Computation, keeps_aliases: bool = True) -> None:
         self.computation = computation
-        self.keeps_aliases = keeps_aliases and bool(computation.plan.departures)
+        self.keeps_aliases = keeps_aliases and bool(computation.plan.numeric_changes)
         self.shadow = Shadow(computation.device, self._note_call)
         self.found = Findings()
         self.shadow.is_frugal = computation.plan.memory is not None

@@ -150,7 +150,7 @@ class CudaGraph:
         self.verbose = False
         self.told: str | None = None  # the last obstacle that the user heard of
         self.spare: Replay | None = None  # the last epoch's, with its recording
-        self.card_waited: list[bool] = []  # in each of this fit's first steady steps
+        self.gpu_idled: list[bool] = []  # in each of this fit's first steady steps
 
     def replay_for(self, learn: Learner, plan: Plan, in_backward: Callable[[], AbstractContextManager]) -> Replay:
         "For the epoch or the validation that `learn` is running"
@@ -194,19 +194,19 @@ class CudaGraph:
 
     def is_undecided(self, learn: Learner, plan: Plan, options: Options) -> bool:
         "Whether this training step is one to look at"
-        if len(self.card_waited) >= SAMPLES or options.kernels != "auto":
+        if len(self.gpu_idled) >= SAMPLES or options.kernels != "auto":
             return False
         remaining = (learn.n_epoch - learn.epoch) * learn.n_iter - learn.iter
         is_possible = learner_device(learn).type in RECORDERS and _obstacle(learn, plan) is None
-        return is_possible and remaining >= MIN_STEPS + SAMPLES - len(self.card_waited)
+        return is_possible and remaining >= MIN_STEPS + SAMPLES - len(self.gpu_idled)
 
-    def decided(self, plan: Plan, card_waited: bool) -> Plan:
+    def decided(self, plan: Plan, gpu_idled: bool) -> Plan:
         "`plan` after one more such step"
-        self.card_waited.append(card_waited)
-        if len(self.card_waited) < SAMPLES:
+        self.gpu_idled.append(gpu_idled)
+        if len(self.gpu_idled) < SAMPLES:
             return plan
-        why = f"the card waited for Python in {sum(self.card_waited)} of {SAMPLES} steps"
-        return plan.having("cuda_graph", 2 * sum(self.card_waited) > SAMPLES, "measured", why)
+        why = f"the GPU waited for Python in {sum(self.gpu_idled)} of {SAMPLES} steps"
+        return plan.having("cuda_graph", 2 * sum(self.gpu_idled) > SAMPLES, "measured", why)
 
 # %% ../../nbs/speed/graph.ipynb #203ce74d
 SAMPLES, MIN_STEPS = 5, 32  # the steps that are looked at, and those that must remain after them

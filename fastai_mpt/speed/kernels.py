@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.layers import own_forward, stock_forward
 from fastai_mpt.core.scopes import Mode, Reversible
-from fastai_mpt.core.tensors import call_plainly, is_transformed, widen
+from fastai_mpt.core.tensors import call_plainly, is_transformed, upcast
 
 # %% ../../nbs/speed/kernels.ipynb #88f396c8
 def pointwise_matmul(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def _gradient(of: int, d_output: Tensor, x: Tensor, weight: Tensor, stride: tupl
 def _input_gradient(d_output: Tensor, x: Tensor, weight: Tensor, stride: tuple, padding: tuple) -> Tensor:
     if stride == (1, 1):
         return _gradient(0, d_output, x, weight, stride, padding)
-    d_output, weight = widen((d_output, weight))
+    d_output, weight = upcast((d_output, weight))
     return _gradient(0, d_output, torch.empty_like(x, dtype=weight.dtype), weight, stride, padding).to(x.dtype)
 
 # %% ../../nbs/speed/kernels.ipynb #c16727ea
@@ -111,7 +111,7 @@ def _unroll(inflow: Tensor, hidden: Tensor, cell: Tensor, weight: Tensor) -> tup
     "The hidden and the cell states, from the given ones on, and each step's gates"
     hiddens, cells = [hidden], [cell]
     gates: list[Tensor] = []
-    for from_input in widen(inflow):
+    for from_input in upcast(inflow):
         # For a small batch, oneDNN is faster with the weights on the left.
         admit, keep, fresh, emit = (from_input + (weight @ hiddens[-1].T).T).chunk(4, dim=1)
         admit = admit.sigmoid()
@@ -149,7 +149,7 @@ class _Recurrence(torch.autograd.Function):
         d_steps = []
         for step in reversed(range(len(gates))):
             admit, keep, fresh, emit = gates[step]
-            d_hidden = widen(d_outputs[step]) + d_hidden
+            d_hidden = upcast(d_outputs[step]) + d_hidden
             squashed = cells[step + 1].tanh()
             d_cell = d_cell + _through_tanh(d_hidden * emit, squashed)
             d_gates = (
@@ -178,7 +178,7 @@ def _direction(
     inflow = F.linear(x, input_weight, bias)
     dtype = inflow.dtype  # autocast's choice, if it is on
     with torch.autocast(x.device.type, enabled=False):
-        state = hidden.to(dtype, copy=True), widen(cell).clone()  # the model may overwrite its own before backward
+        state = hidden.to(dtype, copy=True), upcast(cell).clone()  # the model may overwrite its own before backward
         outputs, cell = _Recurrence.apply(inflow, *state, hidden_weight.to(dtype))
     in_order = outputs.flip(0) if backwards else outputs
     return in_order, outputs[-1], cell.to(dtype)
@@ -262,7 +262,7 @@ def kernel_wrappers(layers: Iterable[nn.Module], names: Collection[str]) -> list
 class _WideConvolutions(Mode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func in (torch.conv1d, torch.conv2d, torch.conv3d):
-            args, kwargs = widen((args, kwargs))  # the layer may hold 16-bit weights
+            args, kwargs = upcast((args, kwargs))  # the layer may hold 16-bit weights
         return func(*args, **(kwargs or {}))
 
 

@@ -90,7 +90,7 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
             return replace(attempt, compare=True)
         case Disagrees(plan, overflow, is_guess):
             if attempt.rounds >= ROUNDS:
-                plan = plan.giving_up(f"in {plan.precision}, one layer after another goes wrong", *plan.departures)
+                plan = plan.giving_up(f"in {plan.precision}, one layer after another goes wrong", *plan.numeric_changes)
             overflow, is_guess = attempt.overflow or overflow, attempt.is_guess or is_guess
             return replace(
                 attempt, plan=plan, compare=True, rounds=attempt.rounds + 1, overflow=overflow, is_guess=is_guess
@@ -114,7 +114,7 @@ def _after_nan(attempt: Attempt, problem: NotFinite) -> Attempt | None:
     if problem.may_explain and not attempt.to_explain:
         return replace(attempt, compare=True, to_explain=problem)
     if problem.suspicion and attempt.plan.precision != "fp32":
-        in_fp32 = attempt.plan.giving_up("", *attempt.plan.departures)
+        in_fp32 = attempt.plan.giving_up("", *attempt.plan.numeric_changes)
         return replace(
             attempt, plan=in_fp32, compare=True, to_explain=problem, suspicion=problem.suspicion, fallback=attempt.plan
         )
@@ -152,9 +152,9 @@ def _remedies(plan: Plan, failure: Failed) -> list[Plan]:
             return [plan.giving_up(why, "channels_last")]
         is_compilers = type(failure.error).__module__.startswith(("torch._dynamo", "torch._inductor"))
         return [plan.giving_up(why, "compile")] if plan.compile and is_compilers else []
-    lighter = [plan.giving_up(why, name) for name in reversed(plan.departures) if name != "precision"]
+    lighter = [plan.giving_up(why, name) for name in reversed(plan.numeric_changes) if name != "precision"]
     cheap = wider[:-1] + lighter if _ABOUT_TYPES.search(text) else lighter + wider[:-1]
-    plainest = [plan.giving_up(_what(failure), *plan.departures)] if len(plan.departures) > 1 else []
+    plainest = [plan.giving_up(_what(failure), *plan.numeric_changes)] if len(plan.numeric_changes) > 1 else []
     return cheap + wider[-1:] + plainest
 
 

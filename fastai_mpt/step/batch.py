@@ -33,7 +33,7 @@ def do_one_batch(epoch: Epoch) -> None:
                 learn._with_events(run.backward, "backward", CancelBackwardException)  # waits, unless it is quiet
             learn._with_events(run.update, "step", CancelStepException)
             if run.is_quiet:
-                epoch.fetch_next()  # while the card works
+                epoch.fetch_next()  # while the GPU works
                 run.check()  # the one wait
         except CANCELS:
             end_early(run)
@@ -49,7 +49,7 @@ def do_one_batch(epoch: Epoch) -> None:
 def watch_again(epoch: Epoch) -> bool:
     "At the end of a validation: whether the shadow disagrees with a batch that it should have watched"
     learn, plan = epoch.learn, epoch.plan
-    missed = epoch.reaches.furthest_missed(plan)
+    missed = epoch.input_ranges.furthest_missed(plan)
     if missed is None:
         return False
     with attributes_kept(learn, "xb", "yb", "pred"):

@@ -58,8 +58,8 @@ def _plan_after(run: BatchRun) -> Plan:
     plan = run.verdict.plan if run.verdict else attempt.plan
     if run.found:
         plan = with_attention(plan, hardware_of(run.learn), mpt.options, run.found.attention_keys)
-    if run.card_waited is not None:
-        plan = mpt.speedups.graph.decided(plan, run.card_waited)
+    if run.gpu_idled is not None:
+        plan = mpt.speedups.graph.decided(plan, run.gpu_idled)
     if run.unscaled_passes and run.scaling:
         if mpt.options.precision == "auto":
             why = "a callback or the loss runs a backward pass of its own, which fp16's loss scale cannot cover"
@@ -100,7 +100,7 @@ def accept(run: BatchRun) -> None:
     is_late = bool(run.unscaled_passes) or not schedule.is_due(learn.training, epoch.plan)
     _note_figures(run)
     if run.found and not run.attempt.suspicion:
-        schedule.note(learn.training, run.attempt.plan, epoch.reaches.present)
+        schedule.note(learn.training, run.attempt.plan, epoch.input_ranges.present)
         if learn.training and not run.found.is_finite:
             schedule.expects_infinity = True
     if plan is not epoch.plan and epoch.is_reviewed:

@@ -16,14 +16,14 @@ from torch.nn.parameter import is_lazy
 from fastai_mpt.computation import Computation
 from fastai_mpt.core.callbacks import is_stock, learner_device, split_batch
 from fastai_mpt.core.device import has_queue
-from fastai_mpt.core.half_weights import widen_weights
+from fastai_mpt.core.half_weights import upcast_weights
 from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import attributes_kept, uninterrupted
 from fastai_mpt.core.snapshot import RandomState
 from fastai_mpt.plan import Plan
-from fastai_mpt.shadow.schedule import Reach, Reaches
+from fastai_mpt.shadow.schedule import InputRange, InputRanges
 from fastai_mpt.shadow.verdict import Job
 from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
 from fastai_mpt.step.attempt import Attempt
@@ -59,7 +59,7 @@ class Epoch:
         self.computation: Computation | None = None
         self.prefetcher: Prefetcher | None = None
         self.timers: list[FetchTimer] = []
-        self.reaches = Reaches(self.schedule, self.learn)
+        self.input_ranges = InputRanges(self.schedule, self.learn)
         self.sums: dict[int, list] = {}  # of each batch of a validation
         self.loss_is_nan_in_fp32 = False  # as a batch has shown, so later ones need not
         self.looks_at_losses = False  # whether a validation waits for each, since one was not finite
@@ -123,7 +123,7 @@ class Epoch:
     def _review(self) -> None:
         learn, mpt = self.learn, self.mpt
         mpt.refuse_rivals()
-        widen_weights(learn.model, learn.opt)
+        upcast_weights(learn.model, learn.opt)
         is_final = not mpt.fitting or learn.epoch == learn.n_epoch - 1
         self.plan = self.plans.review(learn, len(mpt.history), is_final)
         self.is_reviewed = True
@@ -143,7 +143,7 @@ class Epoch:
         self.after_fetch = None
         is_quiet = self._allows_quiet()
         compare = any(self.ranks.gather(self._is_due(is_quiet)))
-        self.may_be_quiet = is_quiet and not self.reaches.unread
+        self.may_be_quiet = is_quiet and not self.input_ranges.unread
         return Attempt(self.plan, compare)
 
     def _allows_quiet(self) -> bool:
@@ -159,11 +159,11 @@ class Epoch:
     def _is_due(self, is_quiet: bool) -> bool:
         may_be_edited = "before_batch" in self.listeners.events
         if may_be_edited:
-            self.reaches.upcoming = None
+            self.input_ranges.upcoming = None
         # Only a quiet step fetches early, so one wait here gets the steps after it going.
         starts_quiet = is_quiet and self.prefetcher is not None and not may_be_edited
         cannot_run_again = self.ranks.count > 1 if self.learn.training else not self.may_run_again
-        return self.reaches.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
+        return self.input_ranges.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
 
     def fetch_next(self) -> None:
         "Fetch the next batch, and start measuring its reach"
@@ -176,7 +176,7 @@ class Epoch:
             prefetcher.fetch_next()
         if prefetcher.ahead and self.plan.precision != "fp32":
             inputs, _ = split_batch(learn, prefetcher.ahead[0])
-            self.reaches.upcoming = Reach(inputs)
+            self.input_ranges.upcoming = InputRange(inputs)
 
     def zero_grad(self) -> None:
         "What `learn.opt.zero_grad()` does"

@@ -26,10 +26,10 @@ from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.snapshot import written_by
-from fastai_mpt.core.tensors import map_tensors, widen
+from fastai_mpt.core.tensors import map_tensors, upcast
 
 # %% ../../nbs/step/listeners.ipynb #73c70aa2
-def hears(callback: Callback, event: str) -> bool:
+def handles(callback: Callback, event: str) -> bool:
     "Whether calling `callback` with `event` may do anything"
     kind = type(callback)
     if kind.__call__ not in (Callback.__call__, Scoped.__call__) or getattr(kind, "_default", None) != "learn":
@@ -76,7 +76,7 @@ def listeners_of(learn: Learner, modules: list[nn.Module]) -> Listeners:
     callbacks = set()
     accumulates = False
     for callback in learn.cbs.items:
-        heard = {event for event in BATCH_EVENTS if hears(callback, event)}
+        heard = {event for event in BATCH_EVENTS if handles(callback, event)}
         if isinstance(callback, Scoped) or not heard:
             continue
         kind = type(callback)
@@ -94,10 +94,10 @@ def listeners_of(learn: Learner, modules: list[nn.Module]) -> Listeners:
 
 # %% ../../nbs/step/listeners.ipynb #291ea1b0
 def _as_in_fp32(tensor: Tensor) -> Tensor:
-    return widen(tensor).contiguous() if tensor.layout == torch.strided else widen(tensor)
+    return upcast(tensor).contiguous() if tensor.layout == torch.strided else upcast(tensor)
 
 
-class Forgiving(Mode):
+class UpcastOnError(Mode):
     "While entered, a function that trips over 16 bits or channels-last gets fp32 and the plain layout"
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

@@ -173,7 +173,7 @@ class AutoMixedPrecision(Scoped, MixedPrecision):
     def rest(self) -> None:
         "Make the model's recurrent state fp32, as a plain call of it needs"
         if self.running and self.running.computation:
-            self.running.computation.widen_state()
+            self.running.computation.upcast_state()
 
     def during_train(self, run: Action) -> None:
         start = len(self.history)

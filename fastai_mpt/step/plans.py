@@ -107,7 +107,7 @@ class Plans:
         options = replace(self.options, master_weights=has_masters and self.options.precision != "fp32")
         plan = choose(hardware, model, (learn.xb, learn.yb), options, known.without("master_weights"))
         if not (learn.training or then) and options.precision == "auto" and vars(learn).get("n_iter", 0) < FEW_BATCHES:
-            guesses = [name for name in plan.departures if plan.source(name) != "asked"]
+            guesses = [name for name in plan.numeric_changes if plan.source(name) != "asked"]
             return plan.giving_up("so few predictions would not repay a comparison with fp32", *guesses)
         if learn.training and learn.opt is not None:
             plan = with_fused_step(plan, learn.opt, options.fused, learner_device(learn))
@@ -134,9 +134,15 @@ class Plans:
         self.adopt(plan, training=True)
         if learn.training:
             return plan
-        if plan.departures and batch_size(learn.xb) > 1 and self.schedule.predictions_are_stale(model, steps, is_final):
+        if (
+            plan.numeric_changes
+            and batch_size(learn.xb) > 1
+            and self.schedule.predictions_are_stale(model, steps, is_final)
+        ):
             self.schedule.forget(training=False)
-            if (amended := self.for_predictions) and (amended.departures != plan.departures or amended.did_not_help):
+            if (amended := self.for_predictions) and (
+                amended.numeric_changes != plan.numeric_changes or amended.did_not_help
+            ):
                 self.amended = None  # the new weights may agree in 16 bits
         if self.for_predictions is plan and plan.did_not_help and now and now.training:
             return replace(plan, did_not_help=())  # with BatchNorm's stored statistics, those layers may help
@@ -206,7 +212,7 @@ def differences(before: Plan, after: Plan) -> str:
 
 def _news(learn: Learner, before: Plan, after: Plan, overflow: Fault | None, is_late: bool) -> str | None:
     moved = [name for name in after.fp32_layers if name not in before.fp32_layers]
-    lost = [name for name in before.departures if before.source(name) == "asked" and not after.is_on(name)]
+    lost = [name for name in before.numeric_changes if before.source(name) == "asked" and not after.is_on(name)]
     if overflow and after.precision != before.precision:
         return f"{overflow.what}. The whole model now computes in {after.precision}"
     if overflow and moved:

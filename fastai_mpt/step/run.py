@@ -28,7 +28,7 @@ from fastai_mpt.step import faults
 from fastai_mpt.step.attempt import Attempt, Disagrees, NotFinite, Unchecked
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.flags import Flags, state_is_harmless
-from fastai_mpt.step.listeners import Forgiving
+from fastai_mpt.step.listeners import UpcastOnError
 
 # %% ../../nbs/step/run.ipynb #4cefc985
 class BatchRun:
@@ -57,7 +57,7 @@ class BatchRun:
         self.hooks_due: list[Action] = []
         self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
         self.unscaled_passes: list[bool] = []  # that somebody else has run through the predictions
-        self.card_waited: bool | None = None  # for Python, if this step is one that looks
+        self.gpu_idled: bool | None = None  # for Python, if this step is one that looks
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ class BatchRun:
                 output = model(*args, **kwargs)
             if self._must_look():
                 is_finite = all_finite(output) or (self.learn.training and self.epoch.schedule.expects_infinity)
-                if any(self.epoch.ranks.gather(not is_finite or self.epoch.reaches.was_due(self.epoch.plan))):
+                if any(self.epoch.ranks.gather(not is_finite or self.epoch.input_ranges.was_due(self.epoch.plan))):
                     raise Unchecked
         self.where = None
         self._raise_if_it_passed("model")
@@ -117,8 +117,8 @@ class BatchRun:
         if not watch.writes.written:
             self.before.writes = None
         verdicts = epoch.ranks.gather(judge(epoch.job(), plan, watch, found))
-        if spoilt := [verdict for verdict in verdicts if verdict.is_spoilt]:
-            self._refuse(spoilt)
+        if refusals := [verdict for verdict in verdicts if verdict.must_rerun]:
+            self._refuse(refusals)
         self.verdict = verdicts[epoch.ranks.index]
         if to_explain and not to_explain.loss_ok and any(epoch.ranks.gather(found.has_nan)):
             raise NotFinite(self._fault(forward_ok=False, loss_ok=False), loss_ok=False)
@@ -145,7 +145,7 @@ class BatchRun:
             return
         self.where = "loss"
         is_library = type(learn.loss_func).__module__ in ("fastai.losses", "torch.nn.modules.loss")
-        with self.wrappers, Forgiving() if self.attempt.plan.departures and not is_library else nullcontext():
+        with self.wrappers, UpcastOnError() if self.attempt.plan.numeric_changes and not is_library else nullcontext():
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
         learn.loss = learn.loss_grad.clone()
         self.where = None
@@ -234,7 +234,7 @@ class BatchRun:
         is_sample = is_steady and mpt.speedups.graph.is_undecided(learn, self.epoch.plan, mpt.options)
         done = Stamp(self.before.device) if is_sample else None
         self.flags = Flags(self.before, bool(scaling and scaling.hidden.has_overflowed), self.doubts_loss)
-        self.card_waited = done.has_passed() if done else None
+        self.gpu_idled = done.has_passed() if done else None
         return self.flags
 
     def _lower_scale(self, flags: Flags) -> float | None:
@@ -251,7 +251,7 @@ class BatchRun:
         flags = self.flags = self.flags or Flags(self.before)
         flags.read()
         self.before.notice_writes()
-        if may_repeat and not self.attempt.compare and epoch.reaches.was_due(epoch.plan):
+        if may_repeat and not self.attempt.compare and epoch.input_ranges.was_due(epoch.plan):
             raise Unchecked
         is_alarm = not flags.state_ok
         if is_alarm and (flags.loss_ok or flags.gradients_ok):

@@ -108,7 +108,7 @@ def slow(value):
 def test_the_comparison_opens_with_the_fits_gain_and_names_loading_only_if_it_is_the_limit(monkeypatch):
     seconds = {"fp32": 0.02, "bf16": 0.01, "fp16": 0.1}
     monkeypatch.setattr(
-        "fastai_mpt.ask.compare.step_seconds", lambda loan, setup, *_: [seconds[setup.get("precision", "fp32")]]
+        "fastai_mpt.ask.compare.step_seconds", lambda sandbox, setup, *_: [seconds[setup.get("precision", "fp32")]]
     )
     starved, fed = toy(), toy()
     starved.dls.train.after_item = slow

@@ -5,8 +5,8 @@ from fastai.data.load import DataLoader
 from torch import nn
 
 from fastai_mpt.ask.batches import resized
-from fastai_mpt.ask.borrow import PLAIN, Loan
 from fastai_mpt.ask.measure import step_peak
+from fastai_mpt.ask.sandbox import PLAIN, Sandbox
 from support import assert_at_rest, mlp, rows, toy
 
 
@@ -29,8 +29,8 @@ def wide():
 def test_the_largest_batch_is_the_last_aligned_one_within_the_budget():
     learn = wide()
     found = learn.bs_find(budget="4MB", margin=0.25)
-    with Loan(learn) as loan:
-        peaks = [step_peak(loan, PLAIN, resized(loan.first_batch(), found.largest + more))[0] for more in (0, 8)]
+    with Sandbox(learn) as sandbox:
+        peaks = [step_peak(sandbox, PLAIN, resized(sandbox.first_batch(), found.largest + more))[0] for more in (0, 8)]
     assert peaks[0] <= 3e6 < peaks[1]
     assert found.largest % 8 == 0 and found.fastest <= found.largest and found.limited_by == "memory"
     assert len(found.plot()) == 2

@@ -29,7 +29,7 @@ def test_every_setup_really_runs(device):
 def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monkeypatch):
     seconds = {"fp32": [4.0] * 3, "fp16": [8.0] * 3, "bf16": [1.0, 4.0, 2.0]}
     monkeypatch.setattr(
-        "fastai_mpt.ask.compare.step_seconds", lambda loan, setup, *_: seconds[setup.get("precision", "fp32")]
+        "fastai_mpt.ask.compare.step_seconds", lambda sandbox, setup, *_: seconds[setup.get("precision", "fp32")]
     )
     comparison = toy().mpt_compare(3, emulated=True)
     bf16 = comparison.setups[2]
@@ -68,8 +68,8 @@ def test_a_loss_that_fails_is_not_replaced_by_another():
 
 @pytest.mark.parametrize("faster", [True, False])
 def test_both_layouts_are_timed_and_the_call_gives_the_faster(monkeypatch, faster):
-    def seconds(loan, setup, batch, steps):
-        plan = loan.run(setup, loan.ready(batch, 1)).plan
+    def seconds(sandbox, setup, batch, steps):
+        plan = sandbox.run(setup, sandbox.ready(batch, 1)).plan
         return [1.0 if plan.precision == "bf16" and plan.channels_last == faster else 2.0]
 
     monkeypatch.setattr("fastai_mpt.ask.compare.step_seconds", seconds)

@@ -37,8 +37,8 @@ def children(tmp_path, monkeypatch):
     + [("{'conv': {'flops': 1, 'correct': False}}", "wrong results")],
 )
 def test_a_child_that_really_dies_becomes_a_finding(children, fate, words):
-    card = {"device": "cuda", "name": "Tesla T4", "capability": [7, 5], "built_for": ["sm_75"], "memory": 16e9}
-    children(card, f"{fate} if dtype == 'float16' else {{'matmul': {{'flops': 1e12, 'correct': True}}}}")
+    gpu = {"device": "cuda", "name": "Tesla T4", "capability": [7, 5], "built_for": ["sm_75"], "memory": 16e9}
+    children(gpu, f"{fate} if dtype == 'float16' else {{'matmul': {{'flops': 1e12, 'correct': True}}}}")
     checkup = doctor(timeout=3)
     (problem,) = (finding for finding in checkup.findings if finding.problem)
     assert "fp16" in problem.what and words in problem.what and problem.fix
@@ -82,11 +82,11 @@ def test_known_traps(hardware, machine, words):
         ("550.1", "-1", ["too old", "CUDA_VISIBLE_DEVICES"]),
         ("580.1", "2", ["CUDA_VISIBLE_DEVICES"]),
         ("580.1", "none", ["CUDA_VISIBLE_DEVICES"]),
-        ("580.1", "0", ["sees no card."]),
+        ("580.1", "0", ["sees no GPU."]),
     ],
 )
-def test_visible_devices_is_blamed_only_if_it_hides_every_card(driver, visible, causes):
-    found = traps(CPU, Machine("13.0", driver, visible, cards=2))
+def test_visible_devices_is_blamed_only_if_it_hides_every_gpu(driver, visible, causes):
+    found = traps(CPU, Machine("13.0", driver, visible, gpus=2))
     assert all(cause in trap.what for cause, trap in zip(causes, found, strict=True))
 
 
@@ -106,6 +106,6 @@ def test_the_fix_for_a_crash_suits_the_system(children, monkeypatch, system, var
     assert variable in finding.fix and ("LD_" in finding.fix) == (system == "linux")
 
 
-def test_a_card_without_fast_fp16_is_told_how_to_time_it():
+def test_a_gpu_without_fast_fp16_is_told_how_to_time_it():
     fix = next(traps(gpu_named("GTX 1080 Ti"), Machine())).fix
     assert "stays in fp32" in fix and "mpt_compare" in fix

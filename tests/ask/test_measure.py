@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from fastai_mpt.ask.borrow import PLAIN, Loan
 from fastai_mpt.ask.measure import held_bytes, step_peak
+from fastai_mpt.ask.sandbox import PLAIN, Sandbox
 from fastai_mpt.core.device import free_host_bytes
 from support import rows, toy
 
@@ -12,14 +12,14 @@ from support import rows, toy
 def test_bytes_are_counted_exactly():
     learn = toy(model=lambda: nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 1)), data=rows(256), bs=256)
     activation = 256 * 512 * 4
-    with Loan(learn) as loan:
-        batch = loan.first_batch()
-        assert held_bytes(loan, PLAIN, batch)["activations"] == pytest.approx(2 * activation, rel=0.02)
-        low = held_bytes(loan, {"precision": "bf16", "keep_fp32": ["2"]}, batch)
+    with Sandbox(learn) as sandbox:
+        batch = sandbox.first_batch()
+        assert held_bytes(sandbox, PLAIN, batch)["activations"] == pytest.approx(2 * activation, rel=0.02)
+        low = held_bytes(sandbox, {"precision": "bf16", "keep_fp32": ["2"]}, batch)
         assert low["activations"] == pytest.approx(1.5 * activation, rel=0.03) and low["16-bit weights"] <= 2 * 9 * 512
-        assert step_peak(loan, PLAIN, batch)[0] == pytest.approx(3 * activation, rel=0.1)
+        assert step_peak(sandbox, PLAIN, batch)[0] == pytest.approx(3 * activation, rel=0.1)
         with pytest.raises(MemoryError):
-            step_peak(loan, PLAIN, batch, limit=activation)
+            step_peak(sandbox, PLAIN, batch, limit=activation)
 
 
 def test_a_containers_limit_counts(monkeypatch):

@@ -26,7 +26,7 @@ def faults(learn, gpu="V100", **arguments):
     [(250, "V100", None, 256), (252, "A100", "fp32", None), (136, "V100", None, None), (136, "A100", None, 192)]
     + [(250, "GTX 1080 Ti", None, None), (250, "GTX 1660", None, None), (256, "H100", None, None)],
 )
-def test_the_rules_depend_on_the_card_and_the_type(width, gpu, precision, suggested):
+def test_the_rules_depend_on_the_gpu_and_the_type(width, gpu, precision, suggested):
     expected = {("1", "output features", width, suggested), ("2", "input features", width, suggested)}
     assert faults(toy(model=dense(width)), gpu, precision=precision) == (expected if suggested else set())
 
@@ -105,7 +105,7 @@ def test_slow_sizes_stand_in_the_first_line():
 
 
 @pytest.mark.parametrize("convert", ["to_fp16", "to_bf16", "to_mpt"])
-def test_without_a_card_the_answer_is_no(convert):
+def test_without_a_gpu_the_answer_is_no(convert):
     assert getattr(toy(model=dense(256)), convert)().check_shapes().verdict.startswith("No: ")
 
 

@@ -18,7 +18,7 @@ def test_a_missing_library_leaves_blanks(monkeypatch):
 
 @pytest.mark.parametrize("has, lacks", [("Event", "Throttle"), ("Throttle", "Event")])
 @pytest.mark.parametrize("lacking", ["driver", "bindings"])
-def test_the_card_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatch, has, lacks, lacking):
+def test_the_gpu_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatch, has, lacks, lacking):
     calls = {
         "nvmlInit": lambda: None,
         "nvmlSystemGetDriverVersion": lambda: "580.1",
@@ -39,6 +39,6 @@ def test_the_card_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatc
 
 @pytest.mark.cuda
 @pytest.mark.real_gpu
-def test_a_real_card_reports_its_memory():
+def test_a_real_gpu_reports_its_memory():
     held = torch.ones(2**24, device="cuda")
     assert Sensors(held.device).read().used_bytes > held.nbytes

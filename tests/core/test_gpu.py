@@ -16,12 +16,12 @@ from fastai_mpt.ask.report import _system_facts
 from fastai_mpt.ask.shapes import tensor_core_share
 from fastai_mpt.callback.operations import _arithmetic
 from fastai_mpt.core.callbacks import learner_device
-from fastai_mpt.core.device import Download, free_bytes, has_room_to_double, upload, within_the_card
+from fastai_mpt.core.device import Download, free_bytes, has_room_to_double, upload, within_gpu_memory
 from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
 from fastai_mpt.core.snapshot import RandomState
 from support import mlp, only, replays, rows, toy, watch_dtypes
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 def fake_cuda(monkeypatch, **functions):
@@ -29,10 +29,10 @@ def fake_cuda(monkeypatch, **functions):
         monkeypatch.setattr(torch.cuda, name, function)
 
 
-def test_each_rank_uses_the_card_that_its_model_is_on():
+def test_each_rank_uses_the_gpu_that_its_model_is_on():
     model = SimpleNamespace(parameters=lambda: iter([SimpleNamespace(device=torch.device("cuda", 3))]))
-    learn = SimpleNamespace(model=model, dls=SimpleNamespace(device=CARD))
-    assert learner_device(learn) == CARD
+    learn = SimpleNamespace(model=model, dls=SimpleNamespace(device=GPU))
+    assert learner_device(learn) == GPU
     learn.distributed_trainer = object()
     assert learner_device(learn).index == 3
 
@@ -49,13 +49,13 @@ def test_a_batch_that_spills_into_host_memory_does_not_fit(monkeypatch, reserved
         memory_reserved=lambda device: 5e8,
         max_memory_reserved=lambda device: reserved,
     )
-    with pytest.raises(MemoryError) if spills else nullcontext(), within_the_card(CARD):
+    with pytest.raises(MemoryError) if spills else nullcontext(), within_gpu_memory(GPU):
         assert calls == ["emptied"]
 
 
 def test_the_room_on_a_gpu_ends_at_the_memory_fraction(gpu):
     torch.cuda.reset_peak_memory_stats()
-    assert has_room_to_double(CARD)
+    assert has_room_to_double(GPU)
     with only(100e6):
         held = torch.empty(80_000_000, dtype=torch.uint8, device=gpu)
         assert free_bytes(held.device) < 20e6 + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -84,11 +84,11 @@ class RefusesToPin(TorchDispatchMode):
 
 def test_copies_go_on_where_the_system_pins_no_more_memory(gpu):
     with RefusesToPin("CUDA error: out of memory") as system:
-        uploaded = upload(TensorImage(torch.arange(3), note="kept"), CARD)
-        assert type(uploaded) is TensorImage and uploaded.note == "kept" and uploaded.device == CARD
+        uploaded = upload(TensorImage(torch.arange(3), note="kept"), GPU)
+        assert type(uploaded) is TensorImage and uploaded.note == "kept" and uploaded.device == GPU
         assert Download(uploaded).get() == [0, 1, 2] and system.refusals == 2
     with RefusesToPin("CUDA error: unknown"), pytest.raises(RuntimeError, match="unknown"):
-        upload(torch.arange(3), CARD)
+        upload(torch.arange(3), GPU)
 
 
 def test_a_fit_goes_on_where_the_system_pins_no_more_memory(gpu):
@@ -110,10 +110,10 @@ def test_the_peak_of_a_later_epoch_is_no_lower_with_a_graph():
     assert replays(learn).replayed > 0 and peaks[1] >= peaks[0]
 
 
-def test_a_cards_generator_is_only_set_if_it_has_drawn(monkeypatch):
+def test_a_gpus_generator_is_only_set_if_it_has_drawn(monkeypatch):
     state, sets = torch.zeros(2), []
     fake_cuda(monkeypatch, get_rng_state=lambda device: state.clone(), set_rng_state=lambda *args: sets.append(1))
-    random = RandomState(CARD)
+    random = RandomState(GPU)
     random.restore()
     state += 1
     random.restore()

@@ -24,9 +24,9 @@ CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
         ("NVIDIA H100 PCIe", (9, 0), "bf16", {"fp16", "bf16"}, True),
     ],
 )
-def test_cards(name, capability, candidate, native, tensor_cores):
-    card = describe_gpu(name, capability)
-    assert (card.candidate, set(card.native), card.tensor_cores) == (candidate, native, tensor_cores)
+def test_gpus(name, capability, candidate, native, tensor_cores):
+    gpu = describe_gpu(name, capability)
+    assert (gpu.candidate, set(gpu.native), gpu.tensor_cores) == (candidate, native, tensor_cores)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_cards(name, capability, candidate, native, tensor_cores):
     + [("Quadro P1000", (6, 1), False), ("A1000", (8, 6), True), ("NVIDIA 1080 Ti", (6, 1), False)]
     + [("Nvidia 4090", (8, 9), True), ("GeForce 2070", (7, 5), True), ("NVIDIA A10", (8, 6), True)],
 )
-def test_cards_by_name(name, capability, tensor_cores):
+def test_gpus_by_name(name, capability, tensor_cores):
     assert (gpu_named(name).capability, gpu_named(name).tensor_cores) == (capability, tensor_cores)
 
 
@@ -47,7 +47,7 @@ def test_a_name_that_several_generations_share_is_refused(name):
         gpu_named(name)
 
 
-def test_unknown_card_gets_a_suggestion():
+def test_unknown_gpu_gets_a_suggestion():
     with pytest.raises(ValueError, match="'V10O'.*Did you mean 'V100'"):
         gpu_named("V10O")
 
@@ -67,7 +67,7 @@ def test_cpus_never_offer_an_emulated_type(flags, limit, candidate):
     + [((6, 1), ["sm_60", "sm_70"], True), ((12, 0), ["sm_80", "sm_90a"], False), ((9, 0), ["gfx90a"], True)],
 )
 def test_missing_kernels(capability, built_for, runs):
-    assert (describe_gpu("a card", capability, built_for).missing_kernels is None) == runs
+    assert (describe_gpu("a GPU", capability, built_for).missing_kernels is None) == runs
 
 
 def test_to_mpt_refuses_a_torch_without_kernels():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import BatchEncoding
 
-from fastai_mpt.core.tensors import batch_size, widen
+from fastai_mpt.core.tensors import batch_size, upcast
 
 Pair = namedtuple("Pair", "a b")
 
@@ -28,14 +28,14 @@ class Box:
 )
 def test_widen_keeps_the_container_and_the_original(build, first):
     original = build(torch.ones(2, dtype=torch.float16))
-    wide = widen(original)
+    wide = upcast(original)
     assert type(wide) is type(original)
     assert (first(wide).dtype, first(original).dtype) == (torch.float32, torch.float16)
 
 
 def test_widen_touches_only_16_bit_tensors():
     value = [torch.ones(1, dtype=torch.float64), torch.arange(2)]
-    assert widen(value) is value
+    assert upcast(value) is value
 
 
 def test_batch_size_of_a_hugging_face_batch():

@@ -406,7 +406,7 @@ def test_running_out_in_the_optimizers_step_is_raised():
     assert not learn.mpt.history and learn.mpt.plan.memory is None
 
 
-def deep_on_a_card():
+def deep_on_a_gpu():
     def model():
         blocks = (nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()) for _ in range(12))
         return nn.Sequential(nn.Linear(8, 256), *blocks, nn.Linear(256, 1))
@@ -416,8 +416,8 @@ def deep_on_a_card():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("share, remedy", [(0.6, "memory='least'"), (0.15, "part_size=")])
-def test_a_card_that_really_runs_out_of_memory(share, remedy):
-    roomy, tight = (deep_on_a_card().to_mpt("bf16") for _ in "ab")
+def test_a_gpu_that_really_runs_out_of_memory(share, remedy):
+    roomy, tight = (deep_on_a_gpu().to_mpt("bf16") for _ in "ab")
     fit_in_16_bits(roomy, 1, layer="1.0")
     gc.collect()
     torch.cuda.empty_cache()

@@ -10,15 +10,15 @@ SETTINGS = {"gain": 2}
 
 
 @pytest.fixture
-def card_waits(monkeypatch):
-    "Whether the card has finished the backward pass when the step looks"
+def gpu_idles(monkeypatch):
+    "Whether the GPU has finished the backward pass when the step looks"
     answer = [True]
     monkeypatch.setattr("fastai_mpt.step.run.Stamp", type("Scripted", (Stamp,), {"has_passed": lambda self: answer[0]}))
     return answer
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "fp16"])
-def test_any_precision_gets_a_graph_once_the_card_waits_and_the_numbers_stay(gpu, card_waits, precision):
+def test_any_precision_gets_a_graph_once_the_gpu_waits_and_the_numbers_stay(gpu, gpu_idles, precision):
     learn, plain = (toy(gpu, data=rows(8 * 20)).to_mpt(precision, kernels=kernels) for kernels in ("auto", []))
     learn.fit(2), plain.fit(2)
     assert (learn.mpt.plan.kernels, learn.mpt.plan.source("cuda_graph")) == (("cuda_graph",), "measured")
@@ -26,22 +26,22 @@ def test_any_precision_gets_a_graph_once_the_card_waits_and_the_numbers_stay(gpu
     assert_same(learn, plain)
 
 
-def test_a_card_that_is_busy_gets_none_and_each_fit_looks_again(gpu, card_waits):
+def test_a_gpu_that_is_busy_gets_none_and_each_fit_looks_again(gpu, gpu_idles):
     learn, outcomes = toy(gpu, data=rows(8 * 40)).to_mpt("bf16"), []
-    for card_waits[0] in (False, True, False):
+    for gpu_idles[0] in (False, True, False):
         learn.fit(1)
         outcomes.append(learn.mpt.plan.kernels)
     assert outcomes == [(), ("cuda_graph",), ()] and "in 0 of 5 steps" in learn.mpt.plan.reasons["cuda_graph"]
 
 
 @pytest.mark.parametrize("batches, epochs", [(30, 1), (15, 4)])
-def test_a_short_fit_or_short_epochs_get_none(gpu, card_waits, batches, epochs):
+def test_a_short_fit_or_short_epochs_get_none(gpu, gpu_idles, batches, epochs):
     learn = toy(gpu, data=rows(8 * batches)).to_mpt("bf16")
     learn.fit(epochs)
     assert not learn.mpt.plan.kernels
 
 
-def test_a_line_says_why_a_model_has_no_graph(gpu, card_waits, capsys):
+def test_a_line_says_why_a_model_has_no_graph(gpu, gpu_idles, capsys):
     learn = toy(gpu, lambda: mlp(Lambda(lambda x: x * SETTINGS["gain"])), rows(8 * 20)).to_mpt("bf16")
     learn.fit(3)
     assert capsys.readouterr().out.count("uses 'SETTINGS'") == 1 and not replays(learn).replayed
@@ -54,7 +54,7 @@ def replayed_in_validation(learn, batches):
     return tallies[-1].replayed
 
 
-def test_predictions_need_a_longer_pass_unless_the_graph_was_asked_for(gpu, card_waits):
+def test_predictions_need_a_longer_pass_unless_the_graph_was_asked_for(gpu, gpu_idles):
     learn, asked = (toy(gpu, data=rows(8 * 40)).to_mpt("bf16", kernels=k) for k in ("auto", ["cuda_graph"]))
     learn.fit(1), asked.fit(1)
     assert [replayed_in_validation(learn, batches) for batches in (63, 64)] == [0, 63]

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from fastai_mpt.callback.operations import operations_of
 from fastai_mpt.core.layers import Wrappers
-from fastai_mpt.core.tensors import floats_in, widen
+from fastai_mpt.core.tensors import floats_in, upcast
 from fastai_mpt.speed.kernels import kernel_wrappers
 from support import assert_at_rest, assert_same, flat_weights, rows, toy
 
@@ -52,7 +52,7 @@ def test_16_bit_products_stay_close_to_fp32_over_a_long_sequence(dtype):
     lstm, x = nn.LSTM(8, 16, 2), torch.randn(200, 3, 8)
     results, ops = passes(lstm, x, dtype=dtype)
     assert {op.dtype for op in ops if op.kind == "matmul"} == {result.dtype for result in results[:3]} == {dtype}
-    for ours, exact in zip(widen(results), passes(lstm, x, kernels=())[0], strict=True):
+    for ours, exact in zip(upcast(results), passes(lstm, x, kernels=())[0], strict=True):
         assert (ours - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
 
 

@@ -174,7 +174,7 @@ def test_the_users_code_in_a_loader_may_read_what_the_step_writes(fitted, monkey
     assert_same_batches(fitted(make, "fp32"), fitted(make))
 
 
-def test_a_data_set_on_the_card_stays_on_the_steps_stream(fitted):
+def test_a_data_set_on_the_gpu_stays_on_the_steps_stream(fitted):
     def make(device):
         return augmented(device, wrap=lambda image: image.to(device))
 

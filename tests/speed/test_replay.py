@@ -300,7 +300,7 @@ class Drawing(nn.Linear):
 @pytest.mark.parametrize(
     "model, reason",
     [
-        (lambda: Odd("waits"), "waits for the card"),
+        (lambda: Odd("waits"), "waits for the GPU"),
         (lambda: Odd("counts"), "changes 'count' in every pass"),
         (lambda: Odd("collects"), "adds to, or changes, a list"),
         (lambda: Odd("in place"), "changes its input in place"),
@@ -415,9 +415,9 @@ def test_a_compiled_model_is_replayed_too():
 
 
 @pytest.mark.cuda
-def test_a_card_without_room_runs_in_python(monkeypatch):
+def test_a_gpu_without_room_runs_in_python(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (-1, 0))
-    assert "free on the card" in replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).obstacle
+    assert "free on the GPU" in replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).obstacle
 
 
 class BreaksOff(nn.Sequential):
@@ -428,6 +428,6 @@ class BreaksOff(nn.Sequential):
 
 @pytest.mark.cuda
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
-    assert "waits for the card" in replays(both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS)))).obstacle
+    assert "waits for the GPU" in replays(both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS)))).obstacle
     torch.cuda.empty_cache()
     assert replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).replayed == BATCHES - 1
