@@ -18,7 +18,6 @@ from benchmarks.tasks import GROUPS, TASKS, write_pictures
 from benchmarks.workloads import DEVICE
 from fastai_mpt.core.device import Peak, now
 from fastai_mpt.core.hardware import describe
-from fastai_mpt.speed.cache import CACHE
 
 
 class Outcome(NamedTuple):
@@ -52,8 +51,8 @@ def fit(name: str, contender: str, folder: Path) -> Outcome:
         seconds = now(DEVICE) - start
     if not hasattr(learn, "mpt"):
         return Outcome(seconds, peak.read() or 0, 0, "")
-    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a GPU, the meter resets torch's own peak
-    return Outcome(seconds, highest, CACHE.nbytes, learn.mpt.plan.pin(learn.mpt.options))
+    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a GPU, each fit resets torch's own peak
+    return Outcome(seconds, highest, learn.mpt.speedups.loader.nbytes, learn.mpt.plan.pin(learn.mpt.options))
 
 
 def row_of(name: str, runs: dict[str, list[Outcome]]) -> dict[str, str]:

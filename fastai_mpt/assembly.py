@@ -54,7 +54,6 @@ def _dependants(learn: Learner) -> list[Scoped]:
 def _take_out(learn: Learner, callbacks: Iterable[Callback]) -> None:
     for callback in list(callbacks):
         if isinstance(callback, AutoMixedPrecision):
-            callback.rest()
             _take_out(learn, callback.companions)
             vars(learn).pop("scaler", None)
         if callback in learn.cbs:

@@ -44,7 +44,7 @@ def _record(mpt: Any) -> dict[str, Any]:
         stored = (*_FIELDS, "kernels", "fp32_layers", "reasons", "error", "written", "workload")
         record["plan"] = {key: value for key, value in plan.to_dict().items() if key in stored}
         record["plan"] |= {"speedup": None, "replay_from": None}  # format 1 has these, from when set-ups were timed
-        record["from_scratch"] = plan.from_scratch
+        record |= {"from_scratch": plan.from_scratch, "last_layers": list(plan.last_layers)}
         record["choices"] = {
             name: {
                 "value": plan.value(name),
@@ -105,6 +105,7 @@ def _read_plan(record: dict[str, Any]) -> Plan | None:
         fp32_layers={_typed(name, str): _typed(why, str) for name, why in stored["fp32_layers"].items()},
         error=_typed(stored["error"], float, None),
         from_scratch=_typed(record.get("from_scratch", True), bool),  # so that an older run goes on in its type
+        last_layers=tuple(_typed(name, str) for name in record.get("last_layers", ())),
         written=tuple(_typed(name, str) for name in _typed(stored["written"], list)),
         workload=workload and Workload(**{key: _typed(value, kinds[key]) for key, value in workload.items()}),
     )

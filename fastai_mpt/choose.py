@@ -6,17 +6,18 @@
 __all__ = []
 
 # %% ../nbs/choose.ipynb #a18721d3
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.core.layers import CONVOLUTIONS, has_matrix, weights_of
+from fastai_mpt.core.layers import CONVOLUTIONS, has_matrix, has_weights, weights_of
 from fastai_mpt.core.tensors import elements, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import MemoryPlan, Plan
-from fastai_mpt.shadow.verdict import regression_head, rnns_without_bf16
+from fastai_mpt.shadow.verdict import rnns_without_bf16, with_head
 from fastai_mpt.shadow.watch import Findings
 from fastai_mpt.speed.kernels import is_depthwise, is_plain_lstm, is_pointwise
 
@@ -37,9 +38,12 @@ def choose(
         if options.master_weights:
             plan = plan.having("master_weights", True, "asked", "as asked")
         if plan.error is None:  # the first comparison with fp32 finds the real output layer
-            plan = plan.keeping(_likely_head(model, yb) | plan.fp32_layers)
+            names = [name for name, layer in model.named_modules() if name and has_weights(layer)]
+            plan = with_head(replace(plan, last_layers=plan.last_layers or tuple(names[-1:])), yb, _guessed(model))
         plan = plan.keeping(rnns_without_bf16(hardware, model, plan))
         plan = plan.keeping(dict.fromkeys(options.keep_fp32, "as asked"))
+        if plan.head in options.keep_fp32:
+            plan = replace(plan, head=None)
     if "channels_last" not in plan.sources and any(isinstance(layer, CONVOLUTIONS) for layer in model.modules()):
         pays, why = _channels_last(hardware, model, xb, plan.precision)
         plan = plan.having("channels_last", pays, "hardware", why)
@@ -91,7 +95,9 @@ def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, s
         return "fp32", "a batch has too little arithmetic to gain from 16 bits"
     precision = hardware.candidate
     # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
-    if precision and hardware.kind == "cuda" and any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+    # BatchNorm magnifies rounding, and fp16 has three more bits: a pretrained ResNet-18 is 3.6% off, and 43% in bf16.
+    kinds = nn.RNNBase, nn.modules.batchnorm._BatchNorm
+    if precision and hardware.kind == "cuda" and any(isinstance(layer, kinds) for layer in model.modules()):
         precision = "fp16"
     if precision is None or precision not in hardware.native:
         drawback = hardware.drawback("bf16" if hardware.kind == "cpu" else "fp16")
@@ -99,15 +105,15 @@ def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, s
     return precision, f"native on {hardware.name}"
 
 
-def _likely_head(model: nn.Module, yb: tuple) -> dict[str, str]:
-    "The output layer of a regression, by the order of the layers and the sizes of their weights"
+def _guessed(model: nn.Module) -> Findings:
+    "The layers' shares of the work, from their order and the sizes of their weights"
     found = Findings()
     for name, layer in model.named_modules():
         if has_matrix(layer):
             weights = [p for p in layer.parameters(recurse=False) if not is_lazy(p)]
             found.work[name] = sum(p.numel() for p in weights)
             found.widths[name] = len(weights[0])
-    return regression_head(yb, found)
+    return found
 
 # %% ../nbs/choose.ipynb #1cad2ee9
 def _channels_last(hardware: Hardware, model: nn.Module, xb: tuple, precision: str) -> tuple[bool, str]:
@@ -148,3 +154,19 @@ def with_attention(plan: Plan, hardware: Hardware, options: Options, keys: int) 
     if "math_attention" in plan.sources:
         return plan
     return plan.having("math_attention", True, "hardware", f"it usually pays on a CPU, up to {MOST_KEYS} keys")
+
+# %% ../nbs/choose.ipynb #dcb203e9
+MOST_MULTIPLICATIONS = 5 * 10**9  # for each layer with weights; beyond that, a recent GPU takes longer than Python
+LONGEST_LAG = 0.02  # seconds. A GPU that is further behind may have a full queue, which makes Python wait and seem slow
+
+
+def with_graph(plan: Plan, model: nn.Module, xb: tuple, queueing: float, running: float) -> Plan:
+    "`plan` with a CUDA graph if that pays, given the seconds of Python's `queueing` and of the GPU's `running`"
+    may_be_masked = any(not x.is_floating_point() for x in tensors_in(xb))
+    if may_be_masked and any(type(layer).__module__.startswith("transformers.") for layer in model.modules()):
+        pays = multiplications(model, xb) < MOST_MULTIPLICATIONS * sum(map(has_matrix, model.modules()))
+        why = f"layers of this size {'usually' if pays else 'seldom'} leave a GPU waiting for Python"
+        return plan.having("cuda_graph", pays, "hardware", why)
+    pays = running - queueing < min(queueing, LONGEST_LAG)
+    why = f"Python queued a step's passes in {1000 * queueing:.1f} ms; the GPU was done at {1000 * running:.1f} ms"
+    return plan.having("cuda_graph", pays, "measured", why)

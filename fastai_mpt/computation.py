@@ -14,22 +14,25 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.callback.master_weights import HalfWeights
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
 from fastai_mpt.core.layers import LOSS_NETWORKS, Wrappers, kept_layers, loss_networks, unwrap
-from fastai_mpt.core.snapshot import CopyOnWrite, map_state
-from fastai_mpt.core.tensors import HALF_TYPES, upcast
+from fastai_mpt.core.snapshot import map_state
+from fastai_mpt.core.tensors import upcast
+from fastai_mpt.core.upcasting import as_in_fp32
+from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.memory.ceiling import MemorySaver, Recomputing
 from fastai_mpt.memory.parts import Parts
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.compile import Compiler
 from fastai_mpt.speed.fused_step import FusedStepper
 from fastai_mpt.speed.graph import CudaGraph
-from fastai_mpt.speed.kernels import HalfThreads, kernel_wrappers, narrow_input_wrappers
+from fastai_mpt.speed.kernels import kernel_wrappers, narrow_input_wrappers
 from fastai_mpt.speed.layout import Layout
 from fastai_mpt.speed.loader import Loader
 
@@ -37,6 +40,32 @@ from fastai_mpt.speed.loader import Loader
 def _in_fp32(device_type: str, layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, enabled=False):
         return forward(*upcast(args), **upcast(kwargs))
+
+# %% ../nbs/computation.ipynb #46cb9cea
+def _with_fp32_output(layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return upcast(forward(*args, **kwargs))
+
+# %% ../nbs/computation.ipynb #bc3e4a75
+def _may_skip_padding(encoder: nn.Module) -> bool:
+    return type(encoder).forward is nn.TransformerEncoder.forward and vars(encoder).get("use_nested_tensor", False)
+
+
+def _skipping_padding(
+    encoder: nn.Module,
+    forward: Callable,
+    /,
+    src: Tensor,
+    mask: Any = None,
+    src_key_padding_mask: Any = None,
+    *more: Any,
+    **named: Any,
+) -> Tensor:
+    may_skip = src_key_padding_mask is not None and mask is None and type(src) is Tensor
+    if encoder.training or torch.is_grad_enabled() or not may_skip:
+        return forward(src, mask, src_key_padding_mask, *more, **named)
+    src = upcast(src)
+    with torch._C.DisableTorchFunction(), torch.autocast(src.device.type, enabled=False):
+        return forward(src, mask, src_key_padding_mask, *more, **named)
 
 # %% ../nbs/computation.ipynb #374e071c
 @dataclass
@@ -51,17 +80,20 @@ class Speedups:
 
     def begin_fit(self) -> None:
         "Forget whether a graph pays, and whether a batch may be split: the data or the GPU may be others now"
-        self.graph.gpu_idled = []
+        self.graph.begin_fit()
         self.parts.exact_in = set()
-        self.recomputing.seen = 0, 0
-        self.recomputing.no_parts = None
+        self.recomputing.begin_fit()
 
     def described_in(self, plan: Plan) -> Plan:
         "`plan`, with what recomputing and the loader's cache did in the last epoch"
         return self.loader.described_in(self.recomputing.described_in(plan))
 
+    def news(self) -> dict[str, str]:
+        "By subject, a line for each speed-up whose gain has been measured, or that cannot be used"
+        return self.graph.news() | self.loader.news()
+
     def notes(self) -> dict[str, str]:
-        "For the report: what compiling, the CUDA graph and the loader's cache did"
+        "What compiling, the CUDA graph and the loader's cache did, for the report"
         replays = str(self.graph.last) if self.graph.last.calls else None
         notes = {"compile": self.compiler.note, "cuda_graph": replays, "loader": self.loader.note}
         return {name: note for name, note in notes.items() if note}
@@ -70,42 +102,36 @@ class Speedups:
 class Computation:
     "The model of `learn`, computing as `plan` says"
 
-    def __init__(self, learn: Learner, plan: Plan, speedups: Speedups) -> None:
+    def __init__(self, learn: Learner, plan: Plan, speedups: Speedups, may_record: bool = True) -> None:
         self.learn, self.plan, self.speedups = learn, plan, speedups
         self.model = unwrap(learn.model)
         self.device = learner_device(learn)
         self.modules = list(self.model.modules())
         self.is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in self.modules)
-        self.own_halves = {id(buffer): buffer for buffer in self.model.buffers() if buffer.dtype in HALF_TYPES}
+        # torch's own layers keep no activation, unless a hook leaves one on them.
+        self.keepers = [m for m in self.modules if m._forward_hooks or not type(m).__module__.startswith("torch.nn.")]
+        self.own_state: WeakIdKeyDictionary = WeakIdKeyDictionary()  # its type and layout are the user's choice
+        map_state(lambda tensor: self.own_state.setdefault(tensor, True) and tensor, self.modules)
         self.half_weights = HalfWeights(self.model, plan) if plan.master_weights else None
         self.layout = Layout(self.modules, plan.source("channels_last") == "asked") if plan.channels_last else None
         self.memory_saver = MemorySaver(learn, plan, speedups.recomputing, speedups.parts) if plan.memory else None
         self.is_compiled = bool(plan.compile) and speedups.compiler.prepare(learn, plan)
-        self.replay = speedups.graph.replay_for(learn, plan, self.backward) if "cuda_graph" in plan.kernels else None
+        has_graph = may_record and "cuda_graph" in plan.kernels
+        self.replay = speedups.graph.replay_for(learn, plan, self.backward) if has_graph else None
         self.fused_step = FusedStepper() if plan.fused else None
         self.wrappers = self.make_wrappers()
 
     def serves(self, plan: Plan) -> bool:
         "Whether it computes as `plan` says too, and nobody has replaced a layer's `forward`"
-
-        def setup(plan: Plan) -> tuple:
-            return plan.rounding, plan.kernels, plan.fused, plan.compile, plan.memory, plan.part_size, plan.written
-
-        return (plan is self.plan or setup(plan) == setup(self.plan)) and self.wrappers.is_current()
-
-    def upcast_state(self) -> None:
-        "Make recurrent state fp32 for the next plain call; what was 16-bit before is the user's choice"
-        if self.plan.precision != "fp32":
-            map_state(lambda tensor: tensor if id(tensor) in self.own_halves else upcast(tensor), self.modules)
+        return plan.setup == self.plan.setup and self.wrappers.is_current()
 
     def close(self) -> None:
         "Leave an ordinary model"
         if self.half_weights:
             self.half_weights.put_back()
-        if self.replay:
-            self.speedups.graph.keep_or_free(self.learn, self.replay)
-        self.upcast_state()
-        self.wrappers = Wrappers([])  # they refer to this object, and a cycle would keep the graph's memory
+        if self.plan.numeric_changes:
+            map_state(self._as_in_fp32, self.modules)
+        self.wrappers = Wrappers([])  # they refer to this object, and a cycle would keep it alive
 
     def make_wrappers(
         self,
@@ -114,19 +140,30 @@ class Computation:
     ) -> Wrappers:
         "The wrappers that make calls of the model follow the plan"
         wrappers = Wrappers(self._layer_wrappers())
+        wrappers.reuse_known()
         if self.is_compiled and not eager:
-            self.speedups.compiler.reuse_wrappers(wrappers, self.modules[1:])
+            self.speedups.compiler.forwards = list(wrappers.forwards.values())
             wrappers.add(self.model, self.speedups.compiler.run)
         if self.memory_saver:
             wrappers.add(self.model, partial(self.memory_saver.run, writes is not None))
         wrappers.add(self.model, partial(self.in_precision, writes))
         if self.layout:
             wrappers.add(self.model, self.layout.inspected if writes else self.layout.run)
+        if self.plan.numeric_changes and self.keepers:
+            wrappers.add(self.model, self._leaving_fp32_state)
         if self.replay:
             wrappers.add(self.model, self.replay.skip if eager else self.replay.run)
         if self.plan.part_size:
             wrappers.add(self.model, partial(self.speedups.parts.run, self.plan))
         return wrappers
+
+    def _as_in_fp32(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor in self.own_state else as_in_fp32(tensor, reorders=self.plan.channels_last)
+
+    def _leaving_fp32_state(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        map_state(self._as_in_fp32, self.keepers)
+        return output
 
     def _layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
         plan = self.plan
@@ -134,8 +171,11 @@ class Computation:
         if self.layout:
             pairs += self.layout.layer_wrappers()
         pairs += frozen_16_bit_wrappers(self.modules)
+        encoders = [m for m in self.modules if isinstance(m, nn.TransformerEncoder)]
+        pairs += [(encoder, _skipping_padding) for encoder in encoders if _may_skip_padding(encoder)]
         if plan.precision == "fp32":
             return pairs
+        pairs += [(layer, _with_fp32_output) for layer in kept_layers(self.model, plan.last_layers)]
         if self.device.type == "cpu":
             pairs += narrow_input_wrappers(self.modules)
         kept = kept_layers(self.model, plan.fp32_layers)
@@ -164,8 +204,6 @@ class Computation:
         "Put on `stack` what holds from the forward pass to the end of the backward pass"
         if "math_attention" in self.plan.kernels:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if "half_threads" in self.plan.kernels:
-            stack.enter_context(HalfThreads(self.learn))
         if self.is_scripted and self.plan.precision != "fp32":  # its optimised backward pass forgets autocast's casts
             stack.enter_context(torch.jit.optimized_execution(False))
         if self.memory_saver:

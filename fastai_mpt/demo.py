@@ -80,9 +80,10 @@ def run_demo(data: Path | None = None, epochs: int = 3) -> str:
         learn.fit_one_cycle(epochs, 2e-3)
         seconds, least = time.perf_counter() - start, ""
         with Sandbox(learn) as sandbox:
-            peak, plan = step_peak(sandbox, sandbox.own(), batch := sandbox.first_batch())
+            peak, outcome = step_peak(sandbox, sandbox.own(), batches := sandbox.ready(sandbox.first_batch(), 2))
+            plan = outcome.plan
             if name != "fp32":
-                least = format_bytes(step_peak(sandbox, sandbox.asking(plan.precision, memory="least"), batch)[0])
+                least = format_bytes(step_peak(sandbox, sandbox.asking(plan.precision, memory="least"), batches)[0])
         columns.append([plan.precision, f"{seconds:.1f} s", format_bytes(peak), least, f"{learn.final_record[-1]:.1%}"])
     labels = ["precision", "time of the whole fit", "peak memory of a step", "the same with memory='least'", "accuracy"]
     return Table("", ["", "fp32", "to_mpt()"], "lrr", list(zip(labels, *columns, strict=True))).text()

@@ -35,6 +35,7 @@ _REPLACEMENTS = {
     "amp_mode": "Give the precision first: to_mpt('fp16') or to_mpt('bf16').",
     "clip": "Clip with fastai's callback: learn.add_cb(GradientClip({!r})).",
     "div_factor": "Use growth_factor={!r}, and its inverse as backoff_factor.",
+    "dtype": "Give the precision first: to_mpt({!r}).",
     "dynamic": "The scale is dynamic unless you fix it: to_mpt('fp16', loss_scale=512).",
     "enabled": "To train without mixed precision, use to_mpt('fp32').",
     "flat_master": "Use master_weights=True. The fused step makes flat masters unnecessary.",
@@ -70,33 +71,61 @@ def _check_plan(options: Options) -> None:
             f"precision={options.precision!r}, but the plan is for {options.plan.precision}. Drop one of them."
         )
 
-# %% ../nbs/learner.ipynb #19bb35b4
+# %% ../nbs/learner.ipynb #0f606bcf
 @patch_to(Learner)
 @_naming_replacements
 def to_mpt(
     self: Learner,
-    precision: str | torch.dtype = "auto",  # 'auto', 'bf16', 'fp16' or 'fp32', in any usual spelling
+    precision: str | torch.dtype = "auto",
     *,
-    master_weights: bool = False,  # Give the layers 16-bit weights while they compute
-    loss_scale: str | float = "dynamic",  # 'dynamic' or a fixed number; fp16 only
-    init_scale: float = 2.0**16,  # Where a dynamic scale starts
-    growth_factor: float = 2.0,  # Applied after `growth_interval` good batches
-    backoff_factor: float = 0.5,  # Applied when the backward pass overflows
-    growth_interval: int = 2000,  # Good batches in a row before the scale grows
-    keep_fp32: Any = (),  # Module names, globs, classes or instances, besides those that the plan finds
-    on_nonfinite: str = "fix",  # 'fix' layers that overflow and skip what is bad in fp32 too; 'skip' both; 'raise'
-    channels_last: str | bool = "auto",  # The memory layout of convolutions
-    fused: str | bool = "auto",  # Step fastai's Adam or SGD a parameter group at a time
-    kernels: str | list[str] | tuple[str, ...] = "auto",  # Other routes through some layers; [] for none
-    compile: bool | dict[str, Any] = False,  # True, or a dict of `torch.compile` arguments
-    meters: bool = True,  # Throughput and memory in the epoch table
-    verbose: bool = True,  # Print the plan
-    memory: str | float = "auto",  # 'auto': as fast as fits; 'least'; or a ceiling for the fit's tensors: '6GB', bytes
-    loader: str | float | bool = "auto",  # Keep decoded files where steps wait for them; False; or a ceiling for that
-    plan: Any = None,  # Another Learner's `learn.mpt.plan`, for folds and sweeps
-    part_size: int | None = None,  # Run the model on so many samples at a time, even if that changes the result
+    master_weights: bool = False,
+    loss_scale: str | float = "dynamic",
+    init_scale: float = 2.0**16,
+    growth_factor: float = 2.0,
+    backoff_factor: float = 0.5,
+    growth_interval: int = 2000,
+    keep_fp32: Any = (),
+    on_nonfinite: str = "fix",
+    channels_last: str | bool = "auto",
+    fused: str | bool = "auto",
+    kernels: str | list[str] | tuple[str, ...] = "auto",
+    compile: bool | dict[str, Any] = False,
+    meters: bool = True,
+    verbose: bool = True,
+    memory: str | float = "auto",
+    loader: str | float | bool = "auto",
+    plan: Any = None,
+    part_size: int | None = None,
 ) -> Learner:
-    "Set `Learner` to mixed precision; `to_fp32` undoes it"
+    """Train in mixed precision, with every speed-up that suits the model. `to_fp32()` undoes it.
+
+    - `precision`: 'auto', 'bf16', 'fp16' or 'fp32', in any usual spelling.
+    - `master_weights`: Give the layers 16-bit weights while they compute.
+    - `loss_scale`: 'dynamic', or a number to keep fp16's loss scale fixed.
+    - `init_scale`: Where a dynamic loss scale starts.
+    - `growth_factor`: What the scale is multiplied by after `growth_interval` good batches.
+    - `backoff_factor`: What the scale is multiplied by when the gradients overflow.
+    - `growth_interval`: The number of good batches in a row before the scale grows.
+    - `keep_fp32`: Layers to keep in fp32, besides those that the plan finds: names, globs, classes or modules.
+    - `on_nonfinite`: 'fix' moves layers that overflow to fp32, and skips a batch that is bad in fp32 too. 'skip' skips
+      both kinds of batch. 'raise' raises for both.
+    - `channels_last`: Whether convolutions get the channels-last layout: 'auto', True or False.
+    - `fused`: Whether fastai's Adam or SGD steps a whole parameter group at once: 'auto', True or False.
+    - `kernels`: 'auto', or a list of other ways to run the model, such as ['cuda_graph']. [] is none.
+    - `compile`: True, or a dict of `torch.compile` arguments.
+    - `meters`: Show samples a second, peak memory and skipped batches in the epoch table.
+    - `verbose`: Print a line for the plan and for each speed-up.
+    - `memory`: 'auto' is as fast as fits. 'least' recomputes activations. A size, such as '6GB', is a ceiling for the
+      fit's tensors.
+    - `loader`: 'auto' keeps decoded files if steps wait for them. False keeps none. A size is a ceiling for that cache.
+    - `plan`: Another Learner's `learn.mpt.plan`, for folds and sweeps.
+    - `part_size`: Run the model on so many samples at a time, even if that changes the result.
+
+    Example:
+
+        learn = vision_learner(dls, resnet18).to_mpt()
+        learn.fine_tune(3)
+    """
     given = {name: value for name, value in locals().items() if name != "self"}
     if not isinstance(self.model, nn.Module) or next(self.model.parameters(), None) is None:
         raise ValueError(f"learn.model is a {type(self.model).__name__} without parameters. Use a trainable nn.Module.")

@@ -71,7 +71,7 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 # %% ../nbs/options.ipynb #8b3fbc11
 LAYER_KERNELS = ("pointwise_matmul", "depthwise_backward", "lstm_matmul")  # they round a layer's result differently
-KERNELS = (*LAYER_KERNELS, "math_attention", "half_threads", "cuda_graph")
+KERNELS = (*LAYER_KERNELS, "math_attention", "cuda_graph")
 
 
 def _parse_kernels(value: Any) -> str | tuple[str, ...]:
@@ -83,8 +83,8 @@ def _parse_kernels(value: Any) -> str | tuple[str, ...]:
 
 def _parse_compile(value: Any) -> bool | dict[str, Any]:
     if isinstance(value, dict):
-        for key in value:
-            check_choice("compile: key", key, list(inspect.signature(torch.compile).parameters)[1:])
+        keys = list(inspect.signature(torch.compile).parameters)[1:]
+        value = {check_choice("compile: key", key, keys): item for key, item in value.items()}
     elif not isinstance(value, bool):
         raise ValueError(f"compile={value!r} is not allowed. Use True, False or a dict: {{'mode': ...}}.")
     return True if value == {} else value

@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../nbs/plan.ipynb #56cd16d1
 import textwrap
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -31,7 +32,7 @@ class Workload:
 
     @classmethod
     def of(cls, hardware: str, model: nn.Module, xb: tuple, training: bool) -> "Workload":
-        "That of `model` on the inputs `xb`"
+        "The workload of `model` on the inputs `xb`"
         weights = weights_of(model)
         trainable = sum(p.numel() for p in weights if p.requires_grad)
         return cls(hardware, training, elements(xb), sum(p.numel() for p in weights), trainable)
@@ -43,7 +44,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    "How memory is saved. All but the ceiling tell of the last step"
+    "How memory is saved: the ceiling, and what the last step did to stay under it"
 
     ceiling: int = 0  # bytes; 0 for as little as possible
     blocks: int = field(default=0, compare=False)  # that were recomputed
@@ -77,6 +78,8 @@ class Plan(Result):
     from_scratch: bool = field(default=False, compare=False)  # whether the model was untrained at the first comparison
     on_probation: tuple[str, ...] = field(default=(), compare=False)  # layers that moved to fp32 to lower that error
     did_not_help: tuple[str, ...] = field(default=(), compare=False)  # and those that were moved back
+    last_layers: tuple[str, ...] = field(default=(), compare=False)  # with weights; what follows them computes in fp32
+    head: str | None = field(default=None, compare=False)  # the output layer of a regression, if it stays in fp32
     written: tuple[str, ...] = ()  # the weights and large buffers that the forward pass itself changes
     workload: Workload | None = None
 
@@ -90,22 +93,28 @@ class Plan(Result):
         "The names of the layers that stay in fp32"
         return tuple(self.fp32_layers)
 
-    @property
+    @cached_property
     def numeric_changes(self) -> list[str]:
         "The decisions that make the model round differently than in fastai"
         return [name for name in ("precision", "channels_last", *LAYER_KERNELS) if self.is_on(name)]
 
-    @property
+    @cached_property
     def rounding(self) -> tuple:
-        "Equal for plans that one comparison with fp32 vouches for"
+        "A key that is equal for plans which round alike, so that one comparison with fp32 holds for all of them"
         return self.precision, self.master_weights, *self.numeric_changes, frozenset(self.fp32_layers)
+
+    @cached_property
+    def setup(self) -> tuple:
+        "A key that is equal for plans which run a batch alike"
+        speedups = self.kernels, self.fused, self.compile, self.memory, self.part_size
+        return self.rounding, self.last_layers, self.written, *speedups
 
     def value(self, name: str) -> Any:
         "The value of the decision `name`; for a kernel, whether it is used"
         return name in self.kernels if name in KERNELS else getattr(self, name)
 
     def is_on(self, name: str) -> bool:
-        "Whether that differs from what fastai does"
+        "Whether the decision `name` differs from what fastai does"
         return self.value(name) != getattr(Plan, name, False)
 
     def source(self, name: str) -> Source | None:
@@ -133,6 +142,10 @@ class Plan(Result):
             self = self.having(name, getattr(Plan, name, False), "forced", why)
         return self
 
+    def as_asked(self, why: str) -> "Plan":
+        "A copy that rounds as fastai does, apart from what the user has asked for"
+        return self.giving_up(why, *(name for name in self.numeric_changes if self.source(name) != "asked"))
+
     def keeping(self, layers: dict[str, str]) -> "Plan":
         "A copy with more `layers` in fp32, each with its reason"
         if "" in layers:
@@ -153,7 +166,7 @@ class Plan(Result):
 
     def to_dict(self) -> dict[str, Any]:
         "The plan as plain values"
-        return json_ready(vars(self))
+        return json_ready({each.name: getattr(self, each.name) for each in fields(self)})
 
     def pin(self, options: Options) -> str:
         "The call that starts with this plan"

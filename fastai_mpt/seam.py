@@ -14,8 +14,9 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from fastai.callback.core import Callback
 from fastai.data import load
-from fastai.learner import AvgLoss, AvgMetric, Learner
+from fastai.learner import AvgLoss, AvgMetric, AvgSmoothLoss, Learner
 from fastai.losses import BaseLoss
 from fastai.torch_core import apply, defaults, to_cpu
 from fastcore.foundation import L
@@ -25,13 +26,14 @@ from fastcore.xtras import ContextManagers
 from fastai_mpt.assembly import add_cb, mpt_of, remove_cb
 from fastai_mpt.callback.loss_scaling import Scaler
 from fastai_mpt.checkpoint import reading_record, writing_record
-from fastai_mpt.core.callbacks import BATCH_EVENTS, Scoped, is_fastais, is_stock
+from fastai_mpt.core.callbacks import Scoped, is_fastais, is_stock
 from fastai_mpt.core.device import has_queue, upload
 from fastai_mpt.core.half_weights import of_one_type
-from fastai_mpt.core.scopes import Action, attributes_kept
+from fastai_mpt.core.scopes import Action, assigned, attributes_kept
+from fastai_mpt.core.upcasting import UpcastOnError
 from fastai_mpt.speed.cache import load_image, pad_unless_empty
 from fastai_mpt.step.epoch import Epoch
-from fastai_mpt.step.listeners import UpcastOnError, handles
+from fastai_mpt.step.listeners import STOCK_LOSSES
 from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
 from fastai_mpt.step.recovery import interlude
 
@@ -43,6 +45,9 @@ def _with_events(stock: Callable, learn: Learner, f: Action, event_type: str, ex
     if event_type in ("backward", "step"):
         return stock(learn, f, event_type, ex, final)
     is_batch, mpt = event_type == "batch", mpt_of(learn)
+    if mpt and event_type == "validate" and mpt.leaves_to_fastai():
+        with assigned(mpt.__dict__, "run", False):
+            return stock(learn, f, event_type, ex, final)
     ours = [cb for cb in sorted(learn.cbs.items, key=_order)[::-1] if isinstance(cb, Scoped) and cb.runs(is_batch)]
     if ours and not is_batch:
         _shorten_vision()
@@ -63,12 +68,12 @@ def _with_events(stock: Callable, learn: Learner, f: Action, event_type: str, ex
 # %% ../nbs/seam.ipynb #655bd254
 def _fire_event(stock: Callable, learn: Learner, event_name: Any) -> None:
     epoch = mpt.running if (mpt := mpt_of(learn)) else None
-    if epoch is None or epoch.changeable is None:
+    if epoch is None or not epoch.count:
         return stock(learn, event_name)
-    with epoch.own_batch.unwrapped(in_callback=True) if epoch.own_batch else nullcontext():
-        is_batch_event = type(event_name) is str and event_name in BATCH_EVENTS
-        if is_batch_event and is_fastais(stock) and is_stock(learn, "_call_one"):
-            _dispatch(learn, event_name, epoch)
+    with epoch.batch.around_callbacks():
+        handlers = epoch.handlers.get(event_name) if type(event_name) is str else None
+        if handlers is not None and epoch.callbacks == learn.cbs.items and is_fastais(stock):
+            _dispatch(handlers, event_name, epoch)
         else:
             with UpcastOnError() if epoch.plan.numeric_changes else nullcontext():
                 stock(learn, event_name)
@@ -99,9 +104,8 @@ def _validation_context(stock: Callable, learn: Learner, cbs: Any = None, inner:
 
 # %% ../nbs/seam.ipynb #94158250
 def _with_record(record: Callable, stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    if (mpt := mpt_of(learn)) is None:
+    if mpt_of(learn) is None:
         return stock(learn, *args, **kwargs)
-    mpt.rest()
     with record(learn):
         return stock(learn, *args, **kwargs)
 
@@ -110,8 +114,6 @@ def _export(stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
     ours = [callback for callback in learn.cbs if isinstance(callback, Scoped)]
     if not ours:
         return stock(learn, *args, **kwargs)
-    if mpt := mpt_of(learn):
-        mpt.rest()
     names = [name for name, value in vars(learn).items() if isinstance(value, (Scoped, Scaler))]
     # fastai's export also clears the batch, and loses the data and the optimizer if it fails.
     with attributes_kept(learn, "cbs", "logger", "dls", "opt", "dl", "xb", "yb", "pred", "loss", *names):
@@ -122,21 +124,19 @@ def _export(stock: Callable, learn: Learner, *args: Any, **kwargs: Any) -> Any:
         with of_one_type(learn.model):
             return stock(learn, *args, **kwargs)
 
-# %% ../nbs/seam.ipynb #e6fd54ff
-def _dispatch(learn: Learner, event: str, epoch: Epoch) -> None:
-    is_the_models = hasattr(type(learn.model), event)  # fastai looks there too
-    for callback in sorted(learn.cbs.items, key=_order):
-        if is_the_models or handles(callback, event):
-            if id(callback) in epoch.listeners.callbacks and epoch.plan.numeric_changes:
-                with UpcastOnError():
-                    callback(event)
-            else:
+# %% ../nbs/seam.ipynb #34c99409
+def _dispatch(handlers: list[tuple[Callback, bool]], event: str, epoch: Epoch) -> None:
+    for callback, is_known in handlers:
+        if is_known or not epoch.plan.numeric_changes:
+            callback(event)
+        else:
+            with UpcastOnError():
                 callback(event)
 
 # %% ../nbs/seam.ipynb #7498e578
 def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
     # Other losses may count on getting a `TensorBase`, which also narrows float64.
-    is_known = type(loss).__module__ == "fastai.losses" and type(loss.func).__module__ in _STOCK_LOSSES
+    is_known = type(loss).__module__ == "fastai.losses" and type(loss.func).__module__ in STOCK_LOSSES
     if (
         is_known
         and loss is epoch.learn.loss_func
@@ -146,9 +146,6 @@ def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
     ):
         return x.transpose(loss.axis, -1).contiguous()
     return stock(loss, x)
-
-
-_STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss")
 
 # %% ../nbs/seam.ipynb #0adf1abd
 class _OnDevice:
@@ -162,7 +159,7 @@ class _OnDevice:
 
 def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
     is_ours = learn is epoch.learn and type(metric) in (AvgLoss, AvgMetric) and not learn.training
-    if not (is_ours and epoch.changeable and not epoch.listeners.is_anyone):
+    if not (is_ours and epoch.count) or epoch.route.syncs_in_recorder:
         return stock(metric, learn)
     epoch.metrics_on_device.add(metric)
     earlier, metric.total = metric.total, 0.0
@@ -172,6 +169,13 @@ def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> N
     if any(getattr(part, "ndim", 0) for part in parts):
         parts = to_cpu(parts)
     metric.total = parts[0] + parts[1]
+
+
+def _accumulate_smoothly(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
+    if learn is not epoch.learn or epoch.loss_on_cpu is None or epoch.route.syncs_in_recorder:
+        return stock(metric, learn)
+    with assigned(vars(learn), "loss", torch.tensor(epoch.loss_on_cpu, device="cpu")):
+        stock(metric, learn)
 
 # %% ../nbs/seam.ipynb #8d0a2000
 def _to_device(epoch: Epoch, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
@@ -240,5 +244,6 @@ def install() -> None:
     _shorten(BaseLoss, "_contiguous", _contiguous)
     _shorten(AvgLoss, "accumulate", _accumulate)
     _shorten(AvgMetric, "accumulate", _accumulate)
+    _shorten(AvgSmoothLoss, "accumulate", _accumulate_smoothly)
     _shorten(load, "to_device", _to_device)
     Learner.mpt = property(_mpt_or_error, doc="The precision callback that `to_mpt()` added")

@@ -200,10 +200,16 @@ def flat_weights(learn):
     return nn.utils.parameters_to_vector(learn.model.parameters()).detach().cpu().clone()
 
 
-def watch_dtypes(layer):
+def unnoticed(hook):
+    "`hook`, passed off as one of torch's. Predictions that a user's hook watches would take another route"
+    hook.__module__ = "torch"
+    return hook
+
+
+def watch_dtypes(layer, disguise=lambda hook: hook):
     "A set that collects the types of the outputs of `layer`"
     seen = set()
-    layer.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    layer.register_forward_hook(disguise(lambda module, inputs, output: seen.add(output.dtype)))
     return seen
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from fastai.tabular.model import TabularModel
 from fastai.torch_core import params
-from fastcore.basics import defaults
 from torch import nn
 from torchvision.models import resnet18
 
@@ -16,7 +15,6 @@ from fastai_mpt.core.hardware import describe_cpu, gpu_named
 from fastai_mpt.options import Options
 from support import (
     NATIVE,
-    At,
     Spy,
     assert_same,
     convnet,
@@ -28,6 +26,7 @@ from support import (
     raising,
     rows,
     toy,
+    unnoticed,
     watch_dtypes,
 )
 
@@ -45,7 +44,7 @@ def depthwise():
 )
 def test_the_first_type_is_the_hardwares(hardware, precision):
     learn = on(hardware, toy(), init_scale=64)
-    seen = watch_dtypes(learn.model[0])
+    seen = watch_dtypes(learn.model[0], unnoticed)
     assert learn.mpt.precision is None
     learn.fit(2)
     assert learn.mpt.precision == precision and seen == {learn.mpt.plan.dtype}
@@ -78,6 +77,8 @@ def language_model():
 )
 def test_a_model_with_too_little_arithmetic_stays_in_fp32(hardware, model, xb, precision):
     plan = choose(hardware, model(), (tuple(xb), ()), Options())
+    if precision == "bf16" and hardware.kind == "cuda" and model is not language_model:
+        precision = "fp16"  # they have BatchNorm
     assert plan.precision == precision and ("too little" in plan.reasons["precision"]) == (precision == "fp32")
 
 
@@ -107,12 +108,12 @@ def test_no_clock_changes_a_number():
     assert learners[0].mpt.plan == learners[1].mpt.plan and learners[0].mpt.precision == "bf16"
 
 
-def test_the_printed_call_gives_the_same_fit(capsys):
+def test_the_pinned_call_gives_the_same_fit(capsys):
     learn = on(NATIVE, toy("cpu", lambda: depthwise().insert(1, Spy()), images()), master_weights=True)
     learn.fit(2)
     text, Spy.seen = capsys.readouterr().out, []
-    assert text.count("To pin") == 1 and max(map(len, text.splitlines())) <= 100
-    again = pinned(text, toy("cpu", lambda: depthwise().insert(1, Spy()), images()))
+    assert text.count("to_mpt: bf16") == 1 and "to_mpt(" not in text and max(map(len, text.splitlines())) <= 100
+    again = pinned(learn.mpt.plan.pin(learn.mpt.options), toy("cpu", lambda: depthwise().insert(1, Spy()), images()))
     again.fit(2)
     assert_same(again, learn)
     assert {dtype for _, dtype, _ in Spy.seen} == {torch.bfloat16}
@@ -140,7 +141,7 @@ def test_another_learners_plan_is_followed_and_checked():
     first = on(NATIVE, toy("cpu", depthwise, images()), channels_last=False)
     first.fit(1)
     fold = on(NATIVE, toy("cpu", depthwise, images()), plan=first.mpt.plan)
-    seen = watch_dtypes(fold.model[0])
+    seen = watch_dtypes(fold.model[0], unnoticed)
     fold.fit(1)
     assert fold.mpt.plan == first.mpt.plan and not fold.mpt.plan.channels_last and seen == {torch.bfloat16}
     other_model = on(NATIVE, toy(), plan=first.mpt.plan)
@@ -157,7 +158,7 @@ def test_a_few_predictions_are_stock():
     learn = spied(rows())
     learn.fit(3)
     exact, one = learn.get_preds()[0], [tuple(part[:1] for part in rows())]
-    seen = watch_dtypes(on(NATIVE, learn).model[0])
+    seen = watch_dtypes(on(NATIVE, learn).model[0], unnoticed)
     Spy.samples()
     learn.get_preds(dl=one)
     assert seen == {torch.float32} and Spy.samples() == 1
@@ -202,7 +203,7 @@ def test_plain_attention_is_used_over_few_keys(keys, memory, is_used):
 def test_a_kernel_that_breaks_the_model_does_not_take_its_precision_with_it(monkeypatch):
     monkeypatch.setattr("fastai_mpt.speed.kernels.depthwise_backward", raising(RuntimeError("no such route")))
     learn = on(NATIVE, toy("cpu", depthwise, images()))
-    seen = watch_dtypes(learn.model[0])
+    seen = watch_dtypes(learn.model[0], unnoticed)
     learn.fit(1)
     assert seen == {torch.bfloat16} and (learn.mpt.precision, learn.mpt.plan.kernels) == ("bf16", ())
     assert "no such route" in learn.mpt.plan.reasons["depthwise_backward"]
@@ -234,15 +235,3 @@ def test_the_first_guess_of_the_layout_on_a_cpu(precision, groups, bs, is_last):
     learn = toy(model=model, data=images(), bs=bs).to_mpt(precision)
     learn.fit(1)
     assert (learn.mpt.plan.channels_last, learn.mpt.plan.source("channels_last")) == (is_last, "hardware")
-
-
-@pytest.mark.parametrize("workers, kernels, used", [(2, ["half_threads"], 1), (2, "auto", 2), (0, ["half_threads"], 2)])
-def test_steps_leave_cores_to_the_workers_only_if_asked(monkeypatch, request, workers, kernels, used):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(2)
-    monkeypatch.setattr(defaults, "cpus", 2)
-    learn, threads = toy().to_mpt(kernels=kernels), {}
-    learn.dls.train.fake_l.num_workers = workers
-    events = ("after_pred", "before_batch")
-    learn.fit(1, cbs=[At(e, lambda learn, e=e: threads.update({e: torch.get_num_threads()}), 3) for e in events])
-    assert threads == {"after_pred": used, "before_batch": 2} and torch.get_num_threads() == 2

@@ -13,7 +13,7 @@ def test_the_demo_on_image_folders_with_an_unreadable_file(tmp_path, capsys):
     (tmp_path / "red" / "broken.png").write_text("not a picture")
     assert main(["demo", "--data", str(tmp_path), "--epochs", "1"]) == 0
     output = capsys.readouterr().out
-    assert "broken.png" in output and "To pin: to_mpt(" in output
+    assert "broken.png" in output and "to_mpt: " in output
     assert output.splitlines()[-1].startswith("accuracy") and output.splitlines()[-1].count("%") == 2
 
 

@@ -27,6 +27,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 from fastai_mpt.core.layers import has_matrix
+from fastai_mpt.core.tensors import floats_in
 from fastai_mpt.options import DTYPES
 from support import NATIVE, assert_at_rest, described_as, silent, toy
 
@@ -135,7 +136,7 @@ def test_training_agrees_with_fp32(device, mode, application):
     exact.fit(2, 1e-3)
     learn, seen = build(application, device).to_mpt(**mode), set()
     for layer in filter(has_matrix, learn.model.modules()):
-        layer.register_forward_hook(lambda m, i, output: seen.add(getattr(output, "dtype", None)))
+        layer.register_forward_hook(lambda m, i, output: seen.add(floats_in(output)[0].dtype))
     learn.fit(2, 1e-3)
     assert DTYPES[mode["precision"]] in seen and learn.mpt.n_skipped == 0
     assert learn.mpt.plan.error is not None

@@ -20,6 +20,7 @@ from support import (
     rows,
     snapshot,
     toy,
+    unnoticed,
     watch_dtypes,
 )
 
@@ -168,7 +169,7 @@ def test_an_overflow_in_validation_is_computed_again_in_fp32(device):
     valid = rows(16)
     valid[0][9] *= 1e6
     exact, low = toy(device, valid=valid), toy(device, valid=valid).to_mpt("fp16")
-    seen = watch_dtypes(low.model[0])
+    seen = watch_dtypes(low.model[0], unnoticed)
     assert_same(low.get_preds()[0], exact.get_preds()[0], 0.01)
     assert seen == {torch.float16, torch.float32}
 

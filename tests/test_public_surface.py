@@ -30,6 +30,7 @@ SIGNATURES = {
 }
 ADDED = dict.fromkeys(["mpt_report", "mpt_compare", "check_shapes", "check_numerics", "bs_find"], ", data=None")
 ADDED["mpt_compare"] += ", steps=0, inference=False, lr=None"
+ADDED["mpt_report"] += ", about='speed'"
 ADDED["bs_find"] += ", inference=False"
 ADDED["to_mpt"] = ", memory='auto', loader='auto', plan=None, part_size=None"
 RESULTS = {

@@ -126,11 +126,16 @@ def _data_changes(run: Measured) -> Iterator[Change]:
         code = (
             "tfms = learn.dls.train.after_batch\ntfms.fs = L(t for t in tfms.fs if not isinstance(t, AffineCoordTfm))"
         )
-        yield Change(_gain(share["batch transforms"] / 2), "Train without flips, rotations, zooms and warps.", code)
+        yield Change(
+            _gain(share["batch transforms"] / 2),
+            "Train without flips, rotations, zooms and warps. That can cost accuracy.",
+            code,
+        )
     size = min(4 * run.batch_size, run.samples)
     if size > run.batch_size and run.activations * (size / run.batch_size - 1) < run.free_bytes:
         per_step = min(1.0, run.limits()["overhead"] + share["optimizer"] / 2)
-        why = "Spread the cost of each step over more samples; learn.bs_find() says how many fit."
+        why = "Spread the cost of each step over more samples; learn.bs_find() says how many fit. "
+        why += "Fewer steps can cost accuracy, so tune the learning rate again."
         code = f"learn.dls.train.bs = {size}"
         if run.is_language_model:  # its loader cuts the text by the batch size when it is made
             code = f"learn.dls.train = learn.dls.train.new(bs={size})"
@@ -154,7 +159,7 @@ def _step_changes(run: Measured) -> Iterator[Change]:
         )
     if run.options and not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
-        yield Change(_gain(stock_step), "If it suits the job, use Adam, which has a fused step.", code)
+        yield Change(_gain(stock_step), "Use Adam, which has a fused step. Another optimizer can cost accuracy.", code)
     elif run.options and not plan.fused:
         yield Change(_gain(stock_step), "Fuse the optimizer step.", _to_mpt_with(run, fused=True))
     if run.can_compile and not (run.options and run.options.compile):

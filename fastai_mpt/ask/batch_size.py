@@ -16,8 +16,10 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 from fastai.learner import Learner
+from fastai.torch_core import to_cpu
+from fastcore.imports import noop
 
-from fastai_mpt.ask.batches import resized
+from fastai_mpt.ask.batches import Batches, resized
 from fastai_mpt.ask.measure import step_peak, step_seconds, weight_bytes
 from fastai_mpt.ask.sandbox import Sandbox, analysis, with_progress
 from fastai_mpt.core.callbacks import split_batch
@@ -25,6 +27,7 @@ from fastai_mpt.core.device import allocator, empty_cache, free_bytes, is_out_of
 from fastai_mpt.core.display import Details, Result, Table, Text, cell
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.messages import NonFiniteError, format_bytes
+from fastai_mpt.core.scopes import assigned
 from fastai_mpt.core.tensors import batch_size, elements, tensors_in
 from fastai_mpt.options import check_choice, check_number, parse_size
 
@@ -39,7 +42,7 @@ class SizeTrial:
     samples_per_second: float | None = None
 
     def cells(self) -> list[str]:
-        "For the table"
+        "The trial as a row of the table"
         speed = cell(self.samples_per_second, "{:.0f}")
         return [str(self.size), cell(self.peak_bytes, format_bytes), speed, "yes" if self.fits else "no"]
 
@@ -121,15 +124,27 @@ def _speeds(sandbox: Sandbox, batch: tuple, size: int) -> list[float]:
     return [size / seconds for seconds in step_seconds(sandbox, sandbox.own(), resized(batch, size), 3)]
 
 
+def _whole_steps(sandbox: Sandbox, batch: tuple, size: int) -> Batches:
+    "Two batches of `size`. Where a GPU makes pictures like those of `batch` from larger ones, that is part of the step"
+    loader, transform = sandbox.loader, vars(sandbox.loader).get("after_batch")
+    if not (allocator(sandbox.device) and transform and any(t.ndim > 3 for t in tensors_in(batch))):
+        return sandbox.ready(resized(batch, size), 2)
+    with assigned(vars(loader), "after_batch", noop):
+        raw = to_cpu(next(sandbox.read(1)))
+    return Batches(loader, [resized(raw, size)] * 2, 8, sandbox.device, transform)
+
+
 def _try(sandbox: Sandbox, batch: tuple, size: int, usable: float, spreads: list[float]) -> SizeTrial:
     "The trial of `size`. The noise of its timings goes into `spreads`"
     may_save = sandbox.options.memory != "auto" or sandbox.options.part_size
     try:
         with within_gpu_memory(sandbox.device):
-            peak, plan = step_peak(sandbox, sandbox.own(), resized(batch, size), usable)
+            peak, outcome = step_peak(sandbox, sandbox.own(), _whole_steps(sandbox, batch, size), usable)
         if peak > usable:
             return SizeTrial(size, False, peak)
-        if may_save or not (plan.memory or plan.part_size):
+        if fault := outcome.fault:
+            raise NonFiniteError(f"bs_find cannot size a step that is skipped: {fault.what}. {fault.fix}")
+        if may_save or not (outcome.plan.memory or outcome.plan.part_size):
             speeds = _speeds(sandbox, batch, size)
             spreads.append(1 - min(speeds) / max(speeds))
             return SizeTrial(size, True, peak, median(speeds))
@@ -168,13 +183,24 @@ def _fastest(trials: list[SizeTrial], noise: float, time_again: Callable[[int], 
 @analysis
 def bs_find(
     self: Learner,
-    budget: float | str | None = None,  # Bytes, or text such as '8GB'; at most, and by default, what is free
-    margin: float = 0.1,  # The share of the budget to leave unused
-    max_bs: int | None = None,  # By default the size of the training set, or 65536 if that is smaller
-    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
-    inference: bool = False,  # Find the batch for predictions instead
+    budget: float | str | None = None,
+    margin: float = 0.1,
+    max_bs: int | None = None,
+    data: Any = None,
+    inference: bool = False,
 ) -> BatchSizes:
-    "Try whole steps at growing batch sizes, in multiples of 8"
+    """Find the largest batch size that fits, and the fastest, by trying whole steps in multiples of 8.
+
+    - `budget`: Bytes, or text such as '8GB'; at most, and by default, what is free.
+    - `margin`: The share of the budget to leave unused.
+    - `max_bs`: By default the size of the training set, or 65536 if that is smaller.
+    - `data`: Items or a loader to take the batch from. An exported Learner needs it, since it has no data.
+    - `inference`: Find the batch for predictions instead.
+
+    Example:
+
+        learn.bs_find().fastest
+    """
     check_choice("inference", inference, (True, False))
     if margin != 0:
         check_number("margin", margin, below=1)
@@ -198,9 +224,6 @@ def bs_find(
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
         fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(sandbox, batch, size)))
-        real = resized(batch, min(batch_size(batch), fitting[-1].size))
-        if fault := sandbox.run(sandbox.own(), sandbox.ready(real, 1)).fault:
-            raise NonFiniteError(f"bs_find cannot size a step that is skipped: {fault.what}. {fault.fix}")
     at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory"
     if at_limit:

@@ -8,11 +8,12 @@ __all__ = []
 # %% ../../nbs/ask/batches.ipynb #cfdfab97
 import copy
 import math
+import numbers
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, cycle, islice
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.basics import GetAttr
+from fastcore.imports import noop
 from torch import Tensor
 
 from fastai_mpt.core.device import Stamp
@@ -27,7 +29,7 @@ from fastai_mpt.core.tensors import batch_size, map_tensors, refill, sample_coun
 
 # %% ../../nbs/ask/batches.ipynb #b65dece4
 def _generators(loader: Any) -> list[torch.Generator]:
-    "Those that one of torch's loaders, or its samplers, shuffle with"
+    "The generators that one of torch's loaders, or its samplers, shuffle with"
     batch_sampler = getattr(loader, "batch_sampler", None)
     owners = loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
     found = [getattr(owner, "generator", None) for owner in owners]
@@ -50,6 +52,8 @@ def loader_for(learn: Learner, data: Any) -> Any:
         return learn.dls.train
     if isinstance(data, (DataLoader, torch.utils.data.DataLoader)):
         return data
+    if isinstance(data, numbers.Number):
+        raise TypeError(f"data={data!r} is a number. Pass a list of items, such as [{data!r}], or a DataLoader.")
     if not hasattr(learn.dls, "test_dl") or type(learn.dls.train) in (DataLoader, torch.utils.data.DataLoader):
         raise TypeError(f"This Learner cannot make batches from a {type(data).__name__}. Pass a DataLoader as `data`.")
     is_one_item = isinstance(data, str) or not hasattr(data, "__len__")
@@ -66,8 +70,11 @@ class Batches(GetAttr):
 
     _default = "loader"
 
-    def __init__(self, loader: Any, source: Iterable, length: int, device: torch.device) -> None:
+    def __init__(
+        self, loader: Any, source: Iterable, length: int, device: torch.device, transform: Callable = noop
+    ) -> None:
         self.loader, self.source, self.length, self.device = loader, source, length, device
+        self.transform = transform  # for batches that were read before the loader's batch transforms
         self.taken_at: list[Stamp] = []
 
     def __len__(self) -> int:
@@ -77,7 +84,7 @@ class Batches(GetAttr):
         self.taken_at = []
         for batch in islice(self.source, self.length):
             self.taken_at.append(Stamp(self.device))
-            yield map_tensors(lambda tensor: tensor.clone(), as_tuple(batch))
+            yield self.transform(map_tensors(lambda tensor: tensor.to(self.device, copy=True), as_tuple(batch)))
         self.taken_at.append(Stamp(self.device))
 
 
@@ -93,8 +100,7 @@ def resized(batch: tuple, size: int) -> tuple:
     def is_per_sample(part: Any) -> bool:
         return type(part) is list and len(part) == present != batch_size(part)
 
-    positions = [index % present for index in range(size)]
-    return tuple([part[i] for i in positions] if is_per_sample(part) else map_tensors(resize, part) for part in batch)
+    return tuple([*islice(cycle(part), size)] if is_per_sample(part) else map_tensors(resize, part) for part in batch)
 
 # %% ../../nbs/ask/batches.ipynb #b7d567bb
 @dataclass

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from fastai_mpt.ask.batches import Batches, Endless, resized, some
 from fastai_mpt.ask.measure import Loading, NoDropout, step_peak, step_seconds, time_loading
-from fastai_mpt.ask.sandbox import PLAIN, Sandbox, analysis, with_progress
+from fastai_mpt.ask.sandbox import PLAIN, TO_FP16, Sandbox, analysis, with_progress
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
 from fastai_mpt.core.layers import CONVOLUTIONS, weights_of
@@ -35,6 +35,7 @@ class Setup:
     "One row of a comparison"
 
     name: str
+    precision: str = "fp32"
     skipped: str | None = None  # why it did not run
     samples_per_second: float | None = None
     speedup: float | None = None  # over stock fastai in fp32: the median of the rounds
@@ -48,7 +49,7 @@ class Setup:
     differing: float | None = None  # in inference, the share of the predicted classes that are not fp32's
 
     def cells(self, inference: bool) -> list[str]:
-        "For the table"
+        "The set-up as a row of the table"
         shared = [self.name, cell(self.samples_per_second, "{:.0f}"), cell(self.speedup, "{:.2f}x")]
         if inference:
             own = [cell(self.latency, lambda seconds: f"{1000 * seconds:.2f} ms"), cell(self.differing, "{:.1%}")]
@@ -58,7 +59,7 @@ class Setup:
         return [*shared, own[0], cell(self.peak_bytes, format_bytes), cell(self.output_error, format_error), own[1]]
 
 # %% ../../nbs/ask/compare.ipynb #a84c34b0
-OTHER_SEED = "fp32, another seed"
+OTHER_SEED, STOCK_FP16 = "fp32, another seed", "to_fp16()"
 
 
 @dataclass(repr=False)
@@ -119,9 +120,7 @@ def _with_final_plan(
 ) -> tuple[dict[str, Any], Plan]:
     "`arguments` with the layers that a fit would move to fp32, and the plan that it would have"
     batches = (
-        sandbox.ready(batch, 3)
-        if sandbox.training
-        else some(sandbox.loader, 8 * sample_count(batch[::-1]), sandbox.device)
+        sandbox.ready(batch, 3) if sandbox.training else some(sandbox.loader, 8 * sample_count(batch), sandbox.device)
     )
     plan = sandbox.run(arguments, batches).plan
     if plan.precision != arguments["precision"]:
@@ -133,12 +132,12 @@ def _with_final_plan(
 def _candidates(sandbox: Sandbox, batch: tuple, emulated: bool) -> list[tuple[Setup, dict[str, Any]]]:
     "The rows, each with its arguments of `to_mpt`"
     hardware = sandbox.hardware
-    rows = [(Setup("fp32"), PLAIN)]
+    rows = [(Setup("fp32", call="to_fp32()"), PLAIN)]
     variants = []
     convolves = any(isinstance(module, CONVOLUTIONS) for module in sandbox.model.modules())
     has_layouts = convolves and hardware.kind in ("cpu", "cuda")  # elsewhere channels-last is not known to be right
     for name, precision in {"fp16": "fp16", "bf16": "bf16", "fp32 + to_mpt": "fp32"}.items():
-        setup = Setup(name)
+        setup = Setup(name, precision)
         arguments = sandbox.asking(precision)
         plan = Plan()
         has_masters = arguments.pop("master_weights", False)
@@ -154,10 +153,14 @@ def _candidates(sandbox: Sandbox, batch: tuple, emulated: bool) -> list[tuple[Se
         ):  # or it is the first row again
             rows.append((setup, arguments))
         if has_masters and sandbox.training and not setup.skipped:
-            variants.append((Setup(f"{name} + masters"), arguments | {"master_weights": True}))
+            variants.append((Setup(f"{name} + masters", precision), arguments | {"master_weights": True}))
         if has_layouts and not setup.skipped:
             layout = "channels first" if plan.channels_last else "channels last"
-            variants.append((Setup(f"{precision}, {layout}"), arguments | {"channels_last": not plan.channels_last}))
+            variants.append(
+                (Setup(f"{precision}, {layout}", precision), arguments | {"channels_last": not plan.channels_last})
+            )
+    if hardware.kind == "cuda":
+        variants.append((Setup(STOCK_FP16, "fp16", call=STOCK_FP16), TO_FP16))
     return rows + variants
 
 # %% ../../nbs/ask/compare.ipynb #3d1ec4b0
@@ -222,8 +225,8 @@ def _measure(sandbox: Sandbox, rows: list[tuple[Setup, dict[str, Any]]], batch: 
                 exact = exact if arguments else kept
                 if exact is not None:
                     _add_errors(setup, kept, exact)
-                setup.call = call_for(arguments) if arguments else "to_fp32()"
-                setup.peak_bytes = step_peak(sandbox, arguments, batch)[0]
+                setup.call = setup.call or call_for(arguments)
+                setup.peak_bytes = step_peak(sandbox, arguments, sandbox.ready(batch, 2))[0]
                 if not sandbox.training:
                     setup.latency = median(step_seconds(sandbox, arguments, resized(batch, 1), rounds))
             seconds[setup.name] += step_seconds(sandbox, arguments, batch, rounds)
@@ -232,57 +235,63 @@ def _measure(sandbox: Sandbox, rows: list[tuple[Setup, dict[str, Any]]], batch: 
                 raise  # the Learner's own fit would
             setup.skipped = f"it failed ({first_line(error)})"
     for setup in (setup for setup, _ in rows if not setup.skipped):
-        setup.samples_per_second = sample_count(batch[::-1]) / median(seconds[setup.name])
+        setup.samples_per_second = sample_count(batch) / median(seconds[setup.name])
         if not rows[0][0].skipped:
             ratios = [base / own for base, own in zip(seconds["fp32"], seconds[setup.name], strict=True)]
             setup.speedup = median(ratios)
             setup.spread = (min(ratios), max(ratios))
 
-# %% ../../nbs/ask/compare.ipynb #da4fdfbe
+# %% ../../nbs/ask/compare.ipynb #4e0c704e
+def _fastest(setups: list[Setup]) -> Setup:
+    "The fastest of `setups`. A later one has to gain 5%, since less is within the noise"
+    best = setups[0]
+    for setup in setups:
+        if (setup.speedup or 0) > 1.05 * (best.speedup or 0):
+            best = setup
+    return best
+
+
 def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str, float | None]:
     "For batches of `size`: the verdict, the call that it advises, and the gain to expect"
     base = setups[0]
-    what = "predictions" if inference else "a fit"
     if not base.samples_per_second:
         return f"No gain was measured, since fp32 did not run: {base.skipped}.", "", None
     sound = [s for s in setups if s.speedup and not s.underflow and (s.output_error or 0) < 1]  # NaN is not
     if base not in sound:
         return "No gain was measured: the outputs are not finite even in fp32.", "check_numerics()", None
-    best = base
-    for setup in sound:
-        if (setup.speedup or 0) > 1.05 * (best.speedup or 0):  # less is within the noise
-            best = setup
-    before = size / base.samples_per_second
-    after = before / (best.speedup or 1)
-    gain = loading.step(before) / loading.step(after)
-    waiting = 1 - after / loading.step(after)
-    low = max((s for s in sound if not s.name.startswith("fp32")), key=lambda s: s.speedup or 0, default=None)
-    if not best.name.startswith("fp32"):
-        low = best
-        text = f"Expect {what} to run {gain:.2f}x as fast in {best.name}"
-    elif low and best is not base:
-        text = f"Expect {what} to run {gain:.2f}x as fast in {best.name}; {low.name} only reaches {low.speedup:.2f}x"
+    seconds = size / base.samples_per_second
+
+    def gain(setup: Setup, over: Setup = base) -> float:
+        return loading.step(seconds / (over.speedup or 1)) / loading.step(seconds / (setup.speedup or 1))
+
+    in_fp32 = _fastest([s for s in sound if s.precision == "fp32"])
+    in_16_bits = [s for s in sound if s.precision != "fp32"]
+    best = _fastest([in_fp32, *in_16_bits])
+    low = max(in_16_bits, key=lambda s: s.speedup or 0, default=None) if best is in_fp32 else best
+    text = f"Expect {'predictions' if inference else 'a fit'} to run {gain(best):.2f}x as fast as in stock fp32"
+    for stock in (s for s in setups if s.call == STOCK_FP16 and s.speedup and s is not best):
+        text += f", and {gain(best, stock):.2f}x as fast as with {STOCK_FP16}"
+    if best is low:
+        text += f": {gain(best, in_fp32):.2f}x from {best.precision}, and {gain(in_fp32):.2f}x from the rest of to_mpt"
     elif low:
-        text = f"Expect {what} to gain nothing from 16 bits: {low.name} runs at {low.speedup:.2f}x"
+        text += f". 16 bits add nothing: {low.name} runs at {gain(low):.2f}x"
     else:
         reasons = "; ".join(s.skipped or f"{s.name} is too far from fp32" for s in setups[1:3])
-        text = f"No gain from 16 bits was measured: {reasons}"
-    if low and low.differing is not None:
-        text += f", and {low.differing:.1%} of the predictions differ from fp32's"
+        text += f". No gain from 16 bits was measured: {reasons}"
     sentences = [text]
+    if low and low.differing is not None:
+        sentences.append(f"In {low.precision}, {low.differing:.1%} of the predictions differ from fp32's")
     if best is low:
         sentences.append(f"It takes {(best.peak_bytes or 0) / (base.peak_bytes or 1):.2f}x the memory")
-    elif best is not base and not low:
-        sentences.append(f"The fastest is {best.name}, at {gain:.2f}x")
     if best.spread and best.spread[0] < 1:
-        sentences.append(
-            "That is uncertain: its steps ran at {:.2f}x to {:.2f}x, so try more rounds".format(*best.spread)
-        )
+        lowest, highest = best.spread
+        sentences.append(f"That is uncertain: its steps ran at {lowest:.2f}x to {highest:.2f}x, so try more rounds")
     if low and low.latency and base.latency:
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
-    if waiting > 0.4:
+    computing = seconds / (best.speedup or 1)
+    if (waiting := 1 - computing / loading.step(computing)) > 0.4:
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
-    return ". ".join(sentences) + ".", best.call or "", gain
+    return ". ".join(sentences) + ".", best.call or "", gain(best)
 
 # %% ../../nbs/ask/compare.ipynb #8e30cf3a
 def _train(sandbox: Sandbox, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
@@ -333,14 +342,27 @@ def _learning_verdict(result: Comparison, steps: int, lr: Any) -> str:
 @analysis
 def mpt_compare(
     self: Learner,
-    rounds: int = 5,  # Timed steps in each of a set-up's two turns
-    emulated: bool = False,  # Also run the types that the device only emulates
-    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
-    steps: int = 0,  # Also train each type this long, and compare what they learn
-    inference: bool = False,  # Compare predictions instead of training steps
-    lr: float | slice | None = None,  # The learning rate for `steps`; by default `learn.lr`
+    rounds: int = 5,
+    emulated: bool = False,
+    data: Any = None,
+    steps: int = 0,
+    inference: bool = False,
+    lr: float | slice | None = None,
 ) -> Comparison:
-    "Time fp16, bf16 and both layouts against fp32, say what they would change, and give the call for the fastest"
+    """Time fp16, bf16 and both layouts against fp32 and `to_fp16()`, and give the call for the fastest.
+
+    - `rounds`: Timed steps in each of a set-up's two turns.
+    - `emulated`: Also run the types that the device only emulates.
+    - `data`: Items or a loader to take the batch from. An exported Learner needs it, since it has no data.
+    - `steps`: Also train each type this long, and compare what they learn.
+    - `inference`: Compare predictions instead of training steps.
+    - `lr`: The learning rate for `steps`; by default `learn.lr`.
+
+    Example:
+
+        learn.mpt_compare()
+        learn.mpt_compare(steps=200, lr=1e-3)  # does it learn as well?
+    """
     check_number("rounds", rounds, whole=True)
     check_number("steps", steps, above=-1, whole=True)
     for name, value in {"emulated": emulated, "inference": inference}.items():
@@ -373,7 +395,7 @@ def mpt_compare(
             result.learning = _learning_verdict(result, steps, lr)
         elif steps:
             result.learning = "Learning was not compared, since fp32 did not run."
-    verdict = _speed_verdict(result.setups, sample_count(batch[::-1]), loading, result.inference)
+    verdict = _speed_verdict(result.setups, sample_count(batch), loading, result.inference)
     result.verdict, result.call, result.fit_speedup = verdict
     if result.inference and not inference:
         result.note = "The data has no targets, so these are predictions, as with inference=True."

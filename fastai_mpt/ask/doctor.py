@@ -16,6 +16,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
+import pynvml
 import torch
 from fastprogress.fastprogress import progress_bar
 
@@ -25,9 +26,11 @@ from fastai_mpt.core.hardware import (
     Hardware,
     describe,
     describe_gpu,
+    driver_error,
     driver_version,
     first_gpu_capability,
     gpu_count,
+    has_nvidia_hardware,
     install_command,
 )
 from fastai_mpt.core.messages import format_bytes
@@ -48,6 +51,8 @@ class Machine:
     capability: tuple[int, int] | None = None  # of the first GPU, by the driver
     gpus: int | None = None  # how many the driver has
     system: str = "linux"  # as `sys.platform`
+    driver_error: int | None = None  # NVML's code
+    has_nvidia_hardware: bool = False
 
 # %% ../../nbs/ask/doctor.ipynb #80713eb7
 def _installed_version(distribution: str) -> str | None:
@@ -70,6 +75,8 @@ def _machine() -> Machine:
         capability=first_gpu_capability(),
         gpus=gpu_count(),
         system=sys.platform,
+        driver_error=driver_error(),
+        has_nvidia_hardware=has_nvidia_hardware(),
     )
 
 # %% ../../nbs/ask/doctor.ipynb #71cf575e
@@ -109,6 +116,29 @@ def _unseen_gpu(machine: Machine) -> Iterator[Trap]:
     if _hides_all_gpus(machine):
         yield Trap(True, f"{what}: CUDA_VISIBLE_DEVICES={machine.visible_devices!r}.", "Unset or correct it.")
 
+# %% ../../nbs/ask/doctor.ipynb #df5bec5d
+_BROKEN_DRIVERS = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "the loaded driver and its library have different versions, as after an update",
+        "Restart the machine.",
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "its driver is not loaded",
+        "Run `sudo modprobe nvidia`. If that fails, install the driver again for this kernel, and check Secure Boot.",
+    ),
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "the driver's library is missing",
+        "In Docker, start the container with --gpus all. Otherwise install NVIDIA's driver.",
+    ),
+}
+
+
+def _broken_driver(machine: Machine) -> Iterator[Trap]:
+    if machine.has_nvidia_hardware or machine.driver_error == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+        other = f"its driver gives NVML's error {machine.driver_error}", "See what nvidia-smi says."
+        what, fix = _BROKEN_DRIVERS.get(machine.driver_error, other)
+        yield Trap(True, f"This machine has an NVIDIA GPU, but {what}.", fix)
+
 # %% ../../nbs/ask/doctor.ipynb #046fc30f
 def _slow_types(hardware: Hardware) -> Iterator[Trap]:
     on_cuda = hardware.kind == "cuda"
@@ -147,6 +177,8 @@ def traps(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
         yield Trap(True, missing, install_command(hardware.capability, driver))
     if machine.driver and hardware.kind != "cuda":
         yield from _unseen_gpu(machine)
+    if machine.driver_error and hardware.kind != "cuda":
+        yield from _broken_driver(machine)
     yield from _slow_types(hardware)
     if machine.shared_memory is not None and machine.shared_memory < 2**29:
         what = f"/dev/shm has {machine.shared_memory >> 20} MiB. DataLoader workers die with a bus error when it fills."
@@ -238,10 +270,18 @@ def _test_type(checkup: Checkup, machine: Machine, precision: str, native: bool,
 
 # %% ../../nbs/ask/doctor.ipynb #51ba8865
 def doctor(
-    timeout: float = 120,  # Seconds for each test
-    progress: bool = True,  # Show a progress bar
+    timeout: float = 120,
+    progress: bool = True,
 ) -> Checkup:
-    "Versions, driver, GPU, native types and their speed, with known traps and their fixes"
+    """Check the versions, the driver, the GPU and its 16-bit types, and give the fix for each problem.
+
+    - `timeout`: Seconds for each test.
+    - `progress`: Show a progress bar.
+
+    Example:
+
+        doctor()
+    """
     check_number("timeout", timeout)
     check_choice("progress", progress, (True, False))
     machine = _machine()

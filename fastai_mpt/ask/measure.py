@@ -22,14 +22,14 @@ from fastai.callback.core import Callback
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastai_mpt.ask.batches import Batches
 from fastai_mpt.ask.sandbox import Outcome, Sandbox
 from fastai_mpt.callback.operations import Op, operations_of
 from fastai_mpt.core.callbacks import Scoped
-from fastai_mpt.core.device import allocator, free_bytes, has_queue, now
+from fastai_mpt.core.device import allocator, free_bytes, has_queue, now, reset_peak
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
-from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph import MIN_BATCHES
 
 # %% ../../nbs/ask/measure.ipynb #01420da8
@@ -56,7 +56,7 @@ class Loading:
         return max(0.0, self.items / self.workers - computing) if self.workers else self.items
 
     def step(self, computing: float) -> float:
-        "And how long it takes in all"
+        "How long a step that computes for so long takes in all, with its loading"
         return computing + self.wait(computing) + self.transforms
 
 
@@ -88,7 +88,7 @@ def time_loading(sandbox: Sandbox) -> Loading:
 
 # %% ../../nbs/ask/measure.ipynb #99f03746
 class _OverBudget(BaseException):
-    "Not an `Exception`, which the step would try to mend"
+    "A step has passed its budget. It is no `Exception`, which the step would try to mend"
 
 
 class NewTensors(TorchDispatchMode):
@@ -124,27 +124,26 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def step_peak(
-    sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, limit: float = math.inf
-) -> tuple[int, Plan]:
-    "The most that tensors take in a fit's first two steps, weights included, and its plan. A host stops at `limit`"
+    sandbox: Sandbox, setup: dict[str, Any] | None, batches: Batches, limit: float = math.inf
+) -> tuple[int, Outcome]:
+    "The most that tensors take in a fit of `batches`, weights included, and its outcome. A host stops at `limit`"
     at_rest = weight_bytes(sandbox.model)
     backend = allocator(sandbox.device)
-    # The first step is compared with fp32, and the second has the optimizer's state.
-    run = partial(sandbox.run, setup, sandbox.ready(batch, 2), accumulate=False)
+    run = partial(sandbox.run, setup, batches, accumulate=False)
     if not backend:
         counter = NewTensors(limit - at_rest)
         try:
-            plan = run(within=counter).plan
+            outcome = run(within=counter)
         except _OverBudget:
             raise MemoryError("the step passed the budget") from None
-        return at_rest + counter.peak, plan
+        return at_rest + counter.peak, outcome
     if torch.backends.cudnn.benchmark:
         run()  # cuDNN's trials are no part of a step
     gc.collect()
     before = backend.memory_allocated(sandbox.device)
-    backend.reset_peak_memory_stats(sandbox.device)
-    plan = run().plan
-    return at_rest + backend.max_memory_allocated(sandbox.device) - before, plan
+    reset_peak(sandbox.device)
+    outcome = run()
+    return at_rest + backend.max_memory_allocated(sandbox.device) - before, outcome
 
 # %% ../../nbs/ask/measure.ipynb #a085de99
 class _Weigh(Scoped):

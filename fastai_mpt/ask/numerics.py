@@ -25,11 +25,10 @@ from fastai_mpt.callback.loss_scaling import HEADROOM, highest_scale
 from fastai_mpt.callback.tensor_core_check import asked_precision
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.display import Details, Result, Table, Text, cell, format_error
-from fastai_mpt.core.layers import layer_label, python_layers, weights_of
+from fastai_mpt.core.layers import layer_label, python_layers, weights_of, within
 from fastai_mpt.core.messages import NonFiniteError
 from fastai_mpt.core.tensors import all_finite, batch_size, floats_in, plain
 from fastai_mpt.options import DTYPES, call_for, check_choice, check_number, parse_precision
-from fastai_mpt.shadow.verdict import HEAD
 
 # %% ../../nbs/ask/numerics.ipynb #0fae7c89
 @dataclass
@@ -41,10 +40,10 @@ class LayerNumerics:
     underflow: float | None  # the share of the non-zero gradients at its output that round to zero
     error: float | None  # of its output against fp32, the layers before it included
 
-    def cells(self) -> list[str]:
-        "For the table"
-        lost = cell(self.underflow, "{:.1%}")
-        return [self.layer or "(model)", _format_headroom(self.headroom), lost, cell(self.error, format_error)]
+    def cells(self, is_kept: bool) -> list[str]:
+        "The layer as a row of the table. One that `is_kept` in fp32 may have no error to show"
+        error = "in fp32" if is_kept and not self.error else cell(self.error, format_error)
+        return [self.layer or "(model)", _format_headroom(self.headroom), cell(self.underflow, "{:.1%}"), error]
 
 
 def _format_headroom(factor: float) -> str:
@@ -66,6 +65,7 @@ class NumericsReport(Result):
     keep_fp32: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     already_kept: list[str] = field(default_factory=list)  # by the Learner's plan
+    kept_in_predictions: list[str] = field(default_factory=list)  # besides those
     verdict: str = ""
     safe_scale: float | None = None  # that a real backward pass in fp16 has survived, with room to spare
     reasons: dict[str, str] = field(default_factory=dict)  # for each of `keep_fp32`
@@ -75,7 +75,7 @@ class NumericsReport(Result):
         concerns: list[Callable] = [lambda r: r.headroom, lambda r: -(r.underflow or 0), lambda r: -(r.error or 0)]
         worst = {row.layer for concern in concerns for row in sorted(self.layers, key=concern)[:5]}
         shown = [row for row in self.layers if row.layer in worst or len(self.layers) <= 15]
-        rows = [row.cells() for row in shown]
+        rows = [row.cells(is_kept=within(row.layer, self.keep_fp32)) for row in shown]
         title = (
             f"The worst {len(shown)} of {len(self.layers)} layers" if len(shown) < len(self.layers) else "Each layer"
         )
@@ -215,8 +215,8 @@ class _Search(Callback):
                 self.highest = found[0] if found else self.highest
 
 
-def _judge_scale(report: NumericsReport, highest: float) -> str:
-    "Words about the scale, for the verdict. The advice goes into the notes"
+def _judge_scale(report: NumericsReport, highest: float, works: str) -> str:
+    "Words about the scale, for a verdict on a type that `works`. The advice goes into the notes"
     scale = report.loss_scale
     safe = max(1.0, highest / HEADROOM)
     if not highest:
@@ -236,8 +236,8 @@ def _judge_scale(report: NumericsReport, highest: float) -> str:
         report.notes.append(f"Gradients are being lost, and the scale has room to grow: {advice}")
         return f"needs a loss scale of {safe:.0f} ({share:.0%} of the gradients vanish at {scale:g})"
     if safe < scale:
-        return f"is safe at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
-    return f"is safe at a loss scale of {scale:g}"
+        return f"{works} at a loss scale of {safe:.0f} (it overflows from {2 * highest:.0f})"
+    return f"{works} at a loss scale of {scale:g}"
 
 # %% ../../nbs/ask/numerics.ipynb #12483ce1
 def _safety_verdict(sandbox: Sandbox, report: NumericsReport, outcome: Outcome, highest: float | None) -> str:
@@ -249,19 +249,32 @@ def _safety_verdict(sandbox: Sandbox, report: NumericsReport, outcome: Outcome, 
     if plan.error is None and not (plan.fp32_layers or any(layer.error for layer in report.layers)):
         return f"{precision} changes nothing: no operation of this model runs in it."
     report.keep_fp32 = list(plan.keep_fp32)
-    report.reasons = dict(plan.fp32_layers)
+    report.reasons = plan.fp32_layers | report.reasons
+    is_close = plan.error is not None and plan.error <= 0.1
+    fate = "is safe" if is_close else "stays finite"
     if highest is not None:
-        fate = _judge_scale(report, highest)
-    else:
-        fate = "is safe" if sandbox.training else "is safe for predictions; without targets, no gradient was measured"
-    if plan.error is None or not plan.error <= 0.1:
+        fate = _judge_scale(report, highest, fate)
+    elif not sandbox.training:
+        fate += " for predictions; without targets, no gradient was measured"
+    if not is_close:
         distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
-        fate = f"gives outputs {distance} fp32's, and " + fate.replace("is safe", "stays finite")
-    new = [name for name, why in plan.fp32_layers.items() if name not in report.already_kept and why != HEAD]
+        fate = f"gives outputs {distance} fp32's, and {fate}"
+    in_predictions = ", ".join(map(repr, report.kept_in_predictions))
+    rest = f" in training. Predictions keep {in_predictions} there." if in_predictions else "."
+    new = [name for name in plan.fp32_layers if name not in report.already_kept and name != plan.head]
     if not new:
-        return f"{precision} {fate}. No {'further ' if plan.fp32_layers else ''}layer needs fp32."
+        return f"{precision} {fate}. No {'further ' if plan.fp32_layers else ''}layer needs fp32{rest}"
     report.call = "learn." + call_for(sandbox.asking(precision, keep_fp32=plan.keep_fp32))
-    return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}."
+    return f"With {len(new)} more layer{'s' if len(new) > 1 else ''} in fp32, {precision} {fate}{rest}"
+
+
+def _note_the_fits_layers(report: NumericsReport, mpt: Any) -> None:
+    "Add to `report` the layers that the Learner of `mpt` keeps in fp32, in training and in predictions alone"
+    plan, predicting = mpt.plan, mpt.prediction_plan
+    if plan.workload and plan.workload.training:  # a plan that only predictions have made does not bind a fit
+        report.already_kept, report.reasons = list(plan.fp32_layers), dict(plan.fp32_layers)
+    more = [name for name in predicting.fp32_layers if name not in report.already_kept and name != predicting.head]
+    report.kept_in_predictions = more if predicting.precision == report.precision else ["the whole model"]
 
 
 def _exact_ranges(sandbox: Sandbox, batch: tuple) -> tuple[_Ranges, tuple]:
@@ -279,11 +292,20 @@ def _exact_ranges(sandbox: Sandbox, batch: tuple) -> tuple[_Ranges, tuple]:
 @analysis
 def check_numerics(
     self: Learner,
-    precision: str | None = None,  # 'fp16' or 'bf16'; by default the plan's, or fp16 for an fp32 Learner
-    loss_scale: float | None = None,  # By default the present one, or the one that fp16 would start with
-    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
+    precision: str | None = None,
+    loss_scale: float | None = None,
+    data: Any = None,
 ) -> NumericsReport:
-    "How close each layer comes to the limits of a 16-bit type, on one training batch"
+    """Say whether a 16-bit type is safe for this model, at which loss scale, and which layers need fp32.
+
+    - `precision`: 'fp16' or 'bf16'; by default the plan's, or fp16 for an fp32 Learner.
+    - `loss_scale`: By default the present one, or the one that fp16 would start with.
+    - `data`: Items or a loader to take the batch from. An exported Learner needs it, since it has no data.
+
+    Example:
+
+        learn.check_numerics('fp16')
+    """
     mpt = getattr(self, "mpt", None)
     present = asked_precision(self)
     precision = parse_precision(precision or (present if present in ("fp16", "bf16") else "fp16"))
@@ -296,8 +318,9 @@ def check_numerics(
     check_number("loss_scale", loss_scale)
     report = NumericsReport(precision, float(loss_scale))
     with Sandbox(self, data) as sandbox:
-        kept = self.mpt.plan.keep_fp32 if is_in_use and self.mpt.plan else sandbox.options.keep_fp32
-        report.already_kept = list(kept)
+        report.already_kept = list(sandbox.options.keep_fp32)
+        if is_in_use and self.mpt.plan:
+            _note_the_fits_layers(report, self.mpt)
         exact, batch = _exact_ranges(sandbox, sandbox.first_batch(finite=False))
         counts = sum(exact.exponents.values(), torch.zeros(2 * _OFFSET, dtype=torch.long)).tolist()
         report.exponents = {index - _OFFSET: count for index, count in enumerate(counts) if count}
@@ -307,7 +330,7 @@ def check_numerics(
         # No scale can be so high that the largest gradient of a layer's output passes fp16's limit by much.
         start = 2.0 ** min(100, max(20 - max(report.exponents, default=0), math.ceil(math.log2(loss_scale)), 0))
         low, search = _Ranges(), _Search(start)
-        setup = {"precision": precision, "keep_fp32": kept, "memory": sandbox.options.memory}
+        setup = {"precision": precision, "keep_fp32": report.already_kept, "memory": sandbox.options.memory}
         outcome = _lossy_run(sandbox, setup, batch, _BATCHES, [low, search] if precision == "fp16" else [low])
         report.layers = [_layer_numerics(name, exact, low, precision, loss_scale) for name in exact.largest]
         report.verdict = _safety_verdict(sandbox, report, outcome, search.highest)

@@ -37,12 +37,12 @@ from fastai_mpt.callback.tensor_core_check import slow_sizes
 from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.device import free_bytes, is_out_of_memory
 from fastai_mpt.core.display import Bars, Details, Result, Table, Text, cell, format_rate
-from fastai_mpt.core.hardware import Hardware, Reading
+from fastai_mpt.core.hardware import Hardware, Reading, hardware_of
+from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.messages import format_bytes
-from fastai_mpt.core.tensors import sample_count
-from fastai_mpt.options import DTYPES, dtype_name
+from fastai_mpt.core.tensors import HALF_TYPES, elements, sample_count
+from fastai_mpt.options import DTYPES, check_choice, dtype_name
 from fastai_mpt.plan import Plan
-from fastai_mpt.speed.cache import CACHE
 from fastai_mpt.speed.fused_step import can_fuse
 
 # %% ../../nbs/ask/report.ipynb #ad6d4544
@@ -73,6 +73,10 @@ class Report(Result):
     fp32_memory: dict[str, int] | None = None
     steady_seconds: dict[str, float] | None = None  # the Learner's own step, timed beside that one
     speedup: float | None = None  # of the one over the other
+    spread: tuple[float, float] | None = None  # the lowest and the highest of the rounds
+    slowed_by: str = ""  # what keeps a step off its fastest route
+    about: str = "speed"  # the question that is answered first
+    half_share: float = 0.0  # of the weights, those that are stored in 16 bits
     lost: str = ""  # a sentence about the skipped batches, if there were any
 
     def _figures(self) -> list[list[str]]:
@@ -90,28 +94,44 @@ class Report(Result):
         rows += [[part, cell(size, format_bytes)] for part, size in self.memory.items() if part not in HELD]
         return [row for row in rows if row[1]]
 
-    def _against_fp32(self) -> tuple[str, str]:
-        "A sentence about the speed, and one about the memory"
+    def _speed(self) -> str:
+        "The gain over fp32, what limits the run, and what precision could add"
         name = self.plan.precision if self.skipped is None else f"to_mpt in {self.plan.precision}"
-        if self.speedup is None or self.fp32_memory is None:
-            return (
-                "" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."
-            ), ""
-        speed = f"A step with {name} runs {self.speedup:.2f}x as fast as in plain fp32."
-        own = {part: self.memory[part] or 0 for part in HELD}
-        stock = self.fp32_memory
+        gain = "" if self.plan.precision == "fp32" else "The gain was not measured: there is no room for fp32."
+        if self.spread:
+            lowest, highest = self.spread
+            ratio = f"{lowest:.2f}x to {highest:.2f}x" if highest > 1.1 * lowest else f"{self.speedup:.2f}x"
+            gain = f"A step with {name} runs {ratio} as fast as in plain fp32."
+        route = self.slowed_by and f"The GPU idles between steps for the sake of {self.slowed_by}."
+        return " ".join(filter(None, [self.verdict, gain, route, self.precision_note]))
+
+    def _memory(self) -> str:
+        "What a step holds, and why that is not less"
+        own, stock = {part: self.memory[part] or 0 for part in HELD}, self.fp32_memory
         staying = own["weights"] + own["gradients"] + own["optimizer state"]
-        memory = (
-            f"A step holds {format_bytes(sum(own.values()))}, "
-            f"against {format_bytes(sum(stock.values()))} in plain fp32. "
-            f"Activations take {format_bytes(own['activations'])} instead of {format_bytes(stock['activations'])}. "
-            f"The weights, their gradients and the optimizer's state do not shrink ({format_bytes(staying)})"
-        )
+        text = f"A step holds {format_bytes(sum(own.values()))}"
+        if stock:
+            text += f", against {format_bytes(sum(stock.values()))} in plain fp32"
+        text += f": {format_bytes(staying)} is weights, gradients and optimizer state, which 16 bits do not shrink. "
+        text += f"Activations take {format_bytes(own['activations'])}"
+        if stock:
+            text += f" instead of {format_bytes(stock['activations'])}"
         if own["16-bit weights"]:
-            memory += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
-        if self.skipped is not None and own["activations"] > stock["activations"]:
-            memory += ". The activations include to_mpt's copy of the batch, which lets it run again"
-        return speed, memory + "."
+            text += f", and the weights' 16-bit copies add {format_bytes(own['16-bit weights'])}"
+        if stock and self.skipped is not None and own["activations"] > stock["activations"]:
+            text += ". The activations include to_mpt's copy of the batch, which lets it run again"
+        if reserved := self.memory.get("peak reserved by torch"):
+            text += f". nvidia-smi shows more, since torch keeps the {format_bytes(reserved)} that it has reserved"
+        return f"{text}."
+
+    def _weights(self) -> str:
+        "The types that the weights are stored in, and that their layers compute in"
+        layers = sum(row["count"] for row in self.dtypes)
+        low = sum(row["count"] for row in self.dtypes if row["computes"] != "fp32")
+        stored = f"{self.half_share:.0%} of the weights are stored in 16 bits"
+        if not self.half_share:
+            stored = f"No: all the weights are stored in fp32 ({format_bytes(self.memory['weights'] or 0)})"
+        return f"{stored}, and {low} of {layers} layers with weights compute in 16 bits."
 
     def _picture(self) -> Bars:
         name = "to_mpt" if self.fp32_seconds and self.plan.precision == "fp32" else self.plan.precision
@@ -130,8 +150,7 @@ class Report(Result):
         lost = [Text(self.lost)] if self.lost else []
         if self.limit is None:
             return [*lost, Text(self.verdict, "learn.check_numerics()" if lost else "learn.fit(1)\nlearn.mpt_report()")]
-        speed, memory = self._against_fp32()
-        opening = [self.verdict, speed] if self.plan.precision == "fp32" else [speed, self.verdict]
+        answers = {"speed": self._speed(), "memory": self._memory(), "weights": self._weights()}
         advice = []
         for number, change in enumerate(self.changes, 1):
             gain = "" if change.gain == 1 else f" Estimated speed: {change.gain:.2f}x."
@@ -156,14 +175,14 @@ class Report(Result):
         ]
         return [
             *lost,
-            Text(" ".join([*filter(None, opening), self.precision_note])),
-            *([Text(memory)] if memory else []),
+            *map(Text, (answers.pop(self.about), *answers.values())),
             self._picture(),
             *(advice or [Text("No change is likely to gain a tenth or more.")]),
             Details("The plan, the layers' types and other figures", details, in_text_only=bars),
         ]
 
 # %% ../../nbs/ask/report.ipynb #f99ae5b4
+STEPS = 8  # that are timed together
 _PASSES = ("forward", "backward", "optimizer")
 
 
@@ -175,8 +194,7 @@ def _by_part(parts: dict[str, float], loading: Loading) -> dict[str, float]:
 
 def _steady_step(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, loading: Loading) -> dict[str, float]:
     "The seconds of each part of a steady step under `setup`, with stock fastai's loader"
-    # The best step, since other programs only ever add time.
-    total = min(step_seconds(sandbox, setup, batch, 5))
+    total = min(step_seconds(sandbox, setup, batch, STEPS))  # the best, since other programs only ever add time
     shares = {"forward": 1.0}
     if sandbox.training:
         sandbox.run(setup, sandbox.ready(batch, 1), [meter := ThroughputMeter()], epochs=3)
@@ -193,14 +211,18 @@ def _compare_with_fp32(
     try:
         stock = _steady_step(sandbox, PLAIN, batch, loading)
         memory = held_bytes(sandbox, PLAIN, batch)
+        # A second round, in the other order, shows how far the first can be trusted.
+        again = [loading.step(min(step_seconds(sandbox, setup, batch, STEPS))) for setup in (PLAIN, sandbox.own())]
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         return
     if report.plan.loader:  # only the real epoch had the cache
+        again[1] += report.seconds["loader"] - steady["loader"]
         steady = steady | {"loader": report.seconds["loader"]}
     report.fp32_seconds, report.fp32_memory, report.steady_seconds = stock, memory, steady
-    report.speedup = sum(stock.values()) / sum(steady.values())
+    lowest, highest = sorted([sum(stock.values()) / sum(steady.values()), again[0] / again[1]])
+    report.speedup, report.spread = (lowest + highest) / 2, (lowest, highest)
 
 # %% ../../nbs/ask/report.ipynb #6b0baafb
 def _repayment(sandbox: Sandbox, batch: tuple, spent: float) -> str:
@@ -310,7 +332,7 @@ def _advise(report: Report, sandbox: Sandbox, ops: list[Op], loading: Loading, s
         can_fuse=sandbox.learn.opt is None or can_fuse(sandbox.learn.opt),
         workers=loading.workers,
         could_search=convolves and loading.has_fixed_shapes,
-        cached_bytes=CACHE.nbytes,
+        cached_bytes=mpt.speedups.loader.nbytes if mpt else 0,
         turned_away=sum(mpt.speedups.loader.turned_away.values()) if mpt else 0,
         activations=activations,
         free_bytes=free_bytes(sandbox.device) - activations,
@@ -330,9 +352,20 @@ def _advise(report: Report, sandbox: Sandbox, ops: list[Op], loading: Loading, s
 @analysis
 def mpt_report(
     self: Learner,
-    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
+    data: Any = None,
+    about: str = "speed",
 ) -> Report:
-    "After a fit: what ran, how fast, in how much memory, what limits it and what to change"
+    """After a fit, say what ran, how fast, in how much memory, what limits it and what to change.
+
+    - `data`: Items or a loader to take the batch from. An exported Learner needs it, since it has no data.
+    - `about`: The question to answer first: 'speed', 'memory', or 'weights' for their types.
+
+    Example:
+
+        learn.mpt_report()
+        learn.mpt_report(about='memory')
+    """
+    about = check_choice("about", about, ("speed", "memory", "weights"))
     meter = find_callback(self, ThroughputMeter)
     mpt = getattr(self, "mpt", None)
     meter = meter if meter and meter.batches and meter.seconds and data is None else None
@@ -342,16 +375,19 @@ def mpt_report(
         return Report("There is no fit to report on yet. Run one first:")
     readings = meter.readings if meter else []
     report = Report("", skipped=mpt and mpt.n_skipped, lost=_lost_batches(mpt), **_sensor_figures(readings))
-    report.notes = mpt.speedups.notes() if mpt else {}
+    report.about, report.notes = about, mpt.speedups.notes() if mpt else {}
+    if mpt and hardware_of(self).kind == "cuda":
+        report.slowed_by = mpt.route.syncs_before_step or mpt.route.fetches_late
     with Sandbox(self, data) as sandbox:
         batch, loading = sandbox.first_batch(), time_loading(sandbox)
-        size = sample_count(batch[::-1])  # the targets first: inputs may have time as their first axis
+        size = sample_count(batch)
         ops, outcome = operations(sandbox, sandbox.own(compile=False), batch, timed=True)
         if outcome.fault:
             report.verdict = f"Nothing was measured, since a step is skipped now: {outcome.fault.what}."
             return report
         report.plan = mpt.plan if mpt and mpt.plan else outcome.plan
-        report.dtypes = _layer_types(sandbox, ops)
+        report.dtypes, weights = _layer_types(sandbox, ops), weights_of(sandbox.model)
+        report.half_share = elements([p for p in weights if p.dtype in HALF_TYPES]) / elements(weights)
         report.memory |= held_bytes(sandbox, sandbox.own(compile=False), batch)
         report.memory |= _system_memory(self, sandbox.hardware.kind, readings)
         report.seconds = steady = _steady_step(sandbox, sandbox.own(), batch, loading)

@@ -37,6 +37,7 @@ from torch.nn.parameter import is_lazy
 
 from fastai_mpt.ask.batches import Batches, as_tuple, keep_loader, loader_for
 from fastai_mpt.callback.tensor_core_check import asked_precision
+from fastai_mpt.core.backup import Backup
 from fastai_mpt.core.callbacks import Scoped, learner_device
 from fastai_mpt.core.device import is_out_of_memory
 from fastai_mpt.core.hardware import hardware_of
@@ -44,7 +45,6 @@ from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap, weights_
 from fastai_mpt.core.messages import NonFiniteError, clear_frames
 from fastai_mpt.core.ranks import alone
 from fastai_mpt.core.scopes import Reversible, closing_all
-from fastai_mpt.core.snapshot import Backup
 from fastai_mpt.core.tensors import all_finite, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
@@ -230,7 +230,9 @@ class Sandbox(Reversible):
         if self.mutes_hooks:
             self.backup.hooks.mute()
         learn.add_cb(Recorder())
-        if setup:
+        if setup is TO_FP16:
+            learn.to_fp16()
+        elif setup:
             learn.to_mpt(**setup | {"meters": False, "verbose": False, "loader": False})
 
     def run(
@@ -271,6 +273,7 @@ class Sandbox(Reversible):
 
 # %% ../../nbs/ask/sandbox.ipynb #d44db264
 PLAIN: dict[str, Any] = {}
+TO_FP16: dict[str, Any] = {"stock": "fp16"}
 
 # %% ../../nbs/ask/sandbox.ipynb #150cc9a5
 def _spare_optimizer(learn: Learner) -> Any:

@@ -24,6 +24,7 @@ from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import SlowSize, asked_precision, rules_for, slow_sizes, slowed_share
 from fastai_mpt.choose import choose
 from fastai_mpt.core.callbacks import Scoped, split_batch
+from fastai_mpt.core.device import tf32_settings
 from fastai_mpt.core.display import Result, Table, Text, cell
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import within
@@ -42,10 +43,11 @@ class ShapeReport(Result):
     timed_on: str | None = None
     verdict: str = ""
     arithmetic_share: float = 0.0  # that tensor cores run, by rule
+    has_tensor_cores: bool = True  # whether the GPU that was checked for has any
 
     def blocks(self) -> list[Table | Text]:
         if not self.findings:
-            rules = self.rules if "no tensor cores" in self.rules else f"No shape needs changing. {self.rules}"
+            rules = f"No shape needs changing. {self.rules}" if self.has_tensor_cores else self.rules
             return [Text(self.verdict), Text(rules)]
         shown = self.findings[:15]
         columns = ["layer", "dimension", "size", "use", "work", "problem"]
@@ -73,7 +75,7 @@ def _shares(ops: list[Op], target: Hardware, is_half: Callable[[Op], bool]) -> t
             continue
         if is_half(op):
             half += op.flops
-        elif target.has_tf32 and (op.kind in ("conv", "rnn") or torch.get_float32_matmul_precision() != "highest"):
+        elif target.has_tf32 and (op.kind in ("conv", "rnn") or tf32_settings()[0]):
             tf32 += op.flops
     total = sum(op.flops for op in dense) or 1
     return half / total, tf32 / total
@@ -182,12 +184,23 @@ def _plan_on(sandbox: Sandbox, target: Hardware, batch: tuple) -> tuple[str, Col
 @analysis
 def check_shapes(
     self: Learner,
-    gpu: str | None = None,  # A GPU to check for, such as 'V100'; by default the Learner's own
-    precision: str | None = None,  # By default the plan's, or the GPU's 16-bit type; 'fp32' stands for TF32
-    measure: bool = False,  # Time each shape against its padded form, on the Learner's device
-    data: Any = None,  # Items or a loader to take the batch from, as an exported Learner needs
+    gpu: str | None = None,
+    precision: str | None = None,
+    measure: bool = False,
+    data: Any = None,
 ) -> ShapeReport:
-    "Whether tensor cores run, and the sizes that slow them down, ranked by their share of the work"
+    """Say whether tensor cores run, and list the sizes that slow them down.
+
+    - `gpu`: A GPU to check for, such as 'V100'; by default the Learner's own.
+    - `precision`: By default the plan's, or the GPU's 16-bit type; 'fp32' stands for TF32.
+    - `measure`: Time each shape against its padded form, on the Learner's device.
+    - `data`: Items or a loader to take the batch from. An exported Learner needs it, since it has no data.
+
+    Example:
+
+        learn.check_shapes()
+        learn.check_shapes(gpu='V100')
+    """
     check_choice("measure", measure, (True, False))
     is_named = precision is not None
     target, precision, rules = rules_for(self, gpu, precision)
@@ -208,6 +221,7 @@ def check_shapes(
         if is_real and target.tensor_cores and sandbox.device.type == "cuda":
             sandbox.run(setup, sandbox.ready(batch, 2), [profiled := _Profile()])
             report.tensor_core_share = tensor_core_share(profiled.kernels, target.has_tf32)
+    report.has_tensor_cores = target.tensor_cores
     if target.tensor_cores and (used == "fp16" or target.has_tf32):
         report.arithmetic_share = half + tf32
     text = _on_the_gpu(target, used, half, tf32, "run" if is_real else "would run")

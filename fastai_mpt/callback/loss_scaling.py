@@ -25,7 +25,7 @@ from fastai_mpt.core.layers import GLOBAL_HOOKS
 from fastai_mpt.core.messages import warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.tensors import all_finite, map_tensors, stored_values, tensors_in, upcast
+from fastai_mpt.core.tensors import all_finite, map_tensors, stacked, stored_values, tensors_in, upcast
 from fastai_mpt.options import check_number
 
 # %% ../../nbs/callback/loss_scaling.ipynb #ab2fe2e1
@@ -34,11 +34,11 @@ HEADROOM = 16  # below fp16's limit. With less, most small fits overflow in a la
 
 
 def _largest_gradient(loss: Tensor, scale: float) -> float:
-    "Of any weight, in a backward pass from `loss` times `scale`; infinite after an overflow"
+    "The largest gradient of any weight, in a backward pass from `loss` times `scale`; infinite after an overflow"
     found = torch.autograd.grad(loss * scale, leaves_of(loss), retain_graph=True, allow_unused=True)
     values = [v for gradient in found if gradient is not None and (v := stored_values(gradient)).numel()]
-    peaks = [peak.to(loss.device, torch.float32) for peak in torch._foreach_norm(values, math.inf)] if values else []
-    return float(torch.stack(peaks).nan_to_num(math.inf, math.inf).max()) if peaks else 0.0
+    peaks = list(torch._foreach_norm(values, math.inf)) if values else []
+    return float(stacked(peaks, loss.device).nan_to_num(math.inf, math.inf).max()) if peaks else 0.0
 
 # %% ../../nbs/callback/loss_scaling.ipynb #c9cc9b98
 def highest_scale(
@@ -98,7 +98,7 @@ class HiddenScale(Mode):
 
     @contextmanager
     def from_activations(self, modules: list[nn.Module]) -> Iterator[None]:
-        "The context for a whole batch. A module looks its hooks up in the forward pass"
+        "A context for a whole batch that hides the scale from hooks on `modules` and on activations"
         places = hook_places(modules, "_backward_hooks", "_backward_pre_hooks")
         try:
             with self._wrapping(places + [(table, key) for table in GLOBAL_HOOKS[2:] for key in table]), self:
@@ -108,7 +108,7 @@ class HiddenScale(Mode):
 
     @contextmanager
     def from_leaves(self, leaves: list[Tensor], scale: float) -> Iterator[None]:
-        "The context for one backward pass at `scale`"
+        "A context for one backward pass that hides `scale` from the hooks on `leaves`"
         earlier = [tensor.grad for tensor in self.retained]
         for tensor in self.retained:
             tensor.grad = None
@@ -149,19 +149,32 @@ def plot_history(history: Sequence[BatchRecord], ax: Any = None) -> Any:
 
 # %% ../../nbs/callback/loss_scaling.ipynb #0d0f61f1
 class LossScaling(Scoped):
-    "Train in mixed precision with a scaled loss; of several, the last one scales"
+    """Train in mixed precision with a scaled loss. Of several, the last one scales.
+
+    - `loss_scale`: 'dynamic', or a number to keep it fixed.
+    - `init_scale`: Where a dynamic scale starts.
+    - `growth_factor`: What the scale is multiplied by after `growth_interval` good batches.
+    - `backoff_factor`: What the scale is multiplied by when the gradients overflow.
+    - `growth_interval`: Good batches in a row before the scale grows.
+    - `min_scale`: The floor: 1, or `init_scale` if that is lower.
+    - `max_scale`: The ceiling: 2**24, or `init_scale` if that is higher.
+
+    Example:
+
+        Learner(dls, model, cbs=LossScaling(init_scale=1024))
+    """
 
     needs_mixed_precision = True
 
     def __init__(
         self,
-        loss_scale: str | float = "dynamic",  # 'dynamic', or a number to keep it fixed
-        init_scale: float = 2.0**16,  # Where a dynamic scale starts
-        growth_factor: float = 2.0,  # Applied after `growth_interval` good batches
-        backoff_factor: float = 0.5,  # Applied when the backward pass overflows
-        growth_interval: int = 2000,  # Good batches in a row before the scale grows
-        min_scale: float | None = None,  # The floor: 1, or `init_scale` if that is lower
-        max_scale: float | None = None,  # The ceiling: 2**24, or `init_scale` if that is higher
+        loss_scale: str | float = "dynamic",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float | None = None,
+        max_scale: float | None = None,
     ) -> None:
         self.dynamic = isinstance(loss_scale, str)
         if self.dynamic and str(loss_scale).strip().lower() != "dynamic":
@@ -256,7 +269,11 @@ class LossScaling(Scoped):
                 "Its small gradients may round to zero in fp16. bf16 needs no scale: to_mpt('bf16')"
             )
 
-# %% ../../nbs/callback/loss_scaling.ipynb #2ea2cc00
+# %% ../../nbs/callback/loss_scaling.ipynb #450aba7d
+_STATE = {name: name for name in ("scale", "growth_factor", "backoff_factor", "growth_interval")}
+_STATE["_growth_tracker"] = "good_batches"
+
+
 class Scaler:
     "`learn.scaler`, for code that was written for `to_fp16()`. Such code only ever meets unscaled values"
 
@@ -272,8 +289,21 @@ class Scaler:
         return self.learn.mpt.scaling_in(self.learn.mpt.precision) is not None
 
     def scale(self, loss: Tensor) -> Tensor:
-        "`loss` as it is"
+        "Return `loss` as it is: the step scales it"
         return loss
 
     def unscale_(self, opt: Any) -> None:
-        "Nothing: the gradients are unscaled already"
+        "Do nothing: the gradients are unscaled already"
+
+    def state_dict(self) -> dict[str, Any]:
+        "The scale and its settings, as `GradScaler` gives them. It is empty if the loss is not scaled"
+        scaling = self.learn.mpt.scaling_in(self.learn.mpt.precision or "fp16")
+        return {key: getattr(scaling, name) for key, name in _STATE.items()} if scaling else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        "Go on from the `state_dict` of this class or of a `GradScaler`"
+        if state and (scaling := self.learn.mpt.scaling_in("fp16")):
+            settings = {name: state[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
+            LossScaling(init_scale=state["scale"], **settings)  # raises for a value that is not allowed
+            vars(scaling).update(settings)
+            scaling.resume(state["scale"], state["_growth_tracker"], state["scale"], 0.0)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.layers import has_matrix, kept_layers
-from fastai_mpt.core.snapshot import CopyOnWrite
+from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.plan import Plan
 
 # %% ../../nbs/callback/master_weights.ipynb #de95fae8
@@ -86,7 +86,12 @@ class HalfWeights:
 
 # %% ../../nbs/callback/master_weights.ipynb #b2721a24
 class MasterWeights(Scoped):
-    "Train in mixed precision, with 16-bit weights in the layers while they compute"
+    """Train in mixed precision, with 16-bit weights in the layers while they compute.
+
+    Example:
+
+        Learner(dls, model, cbs=MasterWeights())
+    """
 
     needs_mixed_precision = True
 

@@ -118,7 +118,12 @@ class SkippedBatches(Column):
 
 # %% ../../nbs/callback/meters.ipynb #82550e54
 class ThroughputMeter(Column):
-    "Log training samples per second, over all ranks, and note where the time goes"
+    """Log training samples per second, over all ranks, and note where the time goes.
+
+    Example:
+
+        Learner(dls, model, cbs=ThroughputMeter())
+    """
 
     title, order = "samples/s", 51
 
@@ -178,7 +183,7 @@ class ThroughputMeter(Column):
     def before_batch(self) -> None:
         if self.timeline and self.learn.training:
             self.timeline.mark("data")
-            self.samples += sample_count((*self.learn.yb, *self.learn.xb))
+            self.samples += sample_count((*self.learn.xb, *self.learn.yb))
             self.batches += 1
 
     def after_batch(self) -> None:
@@ -188,20 +193,30 @@ class ThroughputMeter(Column):
 
 # %% ../../nbs/callback/meters.ipynb #377ccba3
 class MemoryMeter(Column):
-    "Log each epoch's peak memory, in MB: allocated on a GPU, resident on a CPU; the largest of all ranks"
+    """Log the fit's peak memory so far, in MB: allocated on a GPU, resident on a CPU; the largest of all ranks.
+
+    Example:
+
+        Learner(dls, model, cbs=MemoryMeter())
+    """
 
     title, order = "peak_MB", 52
 
     def __init__(self) -> None:
-        self.peak: int | None = None  # of the last epoch, with its planning and validation, in bytes
+        self.peak: int | None = None  # of the last fit, with its planning and validation, in bytes
         self.reserved: int | None = None  # by CUDA's allocator
         self.gauge: Peak | None = None
 
-    def during_epoch(self, run: Action) -> None:
+    def around_fit(self, run: Action) -> None:
         with attributes_kept(self, "gauge"):
             self.peak = None
-            self.gauge = gauge = Peak(learner_device(self.learn))
-            run()
+            self.gauge = Peak(learner_device(self.learn))  # resets torch's own peak, which nothing else here does
+            super().around_fit(run)
+
+    def during_epoch(self, run: Action) -> None:
+        run()
+        if (gauge := self.gauge) is None:
+            return
         self.peak = gauge.read()
         self.reserved = backend.max_memory_reserved(gauge.device) if (backend := allocator(gauge.device)) else None
         self.value = max(Ranks(self.learn.model).gather(self.peak or 0)) / 1e6 or None

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/callback/operations.ipynb #531caf56
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_mpt.core.device import now
+from fastai_mpt.core.layers import running_layer
 from fastai_mpt.core.scopes import is_aside
 from fastai_mpt.core.tensors import stored_values, tensors_in
 
@@ -90,7 +90,7 @@ class _OperationLog(TorchDispatchMode):
     def __init__(self, model: nn.Module, timed_on: torch.device | None) -> None:
         super().__init__()
         self.ops: list[Op] = []
-        self.names = {id(module): name for name, module in model.named_modules()}
+        self.names = {module: name for name, module in model.named_modules()}
         self.timed_on = timed_on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -111,12 +111,9 @@ class _OperationLog(TorchDispatchMode):
         return result
 
     def _layer(self) -> tuple[str | None, torch.dtype | None]:
-        frame: Any = sys._getframe()
-        while frame is not None:
-            if frame.f_code is nn.Module.__call__.__code__ and id(module := frame.f_locals["self"]) in self.names:
-                return self.names[id(module)], next((p.dtype for p in module.parameters(recurse=False)), None)
-            frame = frame.f_back
-        return None, None
+        if (module := running_layer(self.names)) is None:
+            return None, None
+        return self.names[module], next((p.dtype for p in module.parameters(recurse=False)), None)
 
 
 @contextmanager

@@ -184,14 +184,22 @@ def rules_for(learn: Learner, gpu: str | None, precision: str | None) -> tuple[H
 
 # %% ../../nbs/callback/tensor_core_check.ipynb #c38b65cb
 class TensorCoreCheck(Scoped):
-    "Warn, once, if a tenth of the work or more has sizes that slow tensor cores down"
+    """Warn, once, if a tenth of the work or more has sizes that slow tensor cores down.
+
+    - `gpu`: A GPU to check for; by default the Learner's own.
+    - `only_on_tensor_cores`: Stay silent unless the Learner really trains on tensor cores.
+
+    Example:
+
+        Learner(dls, model, cbs=TensorCoreCheck('V100'))
+    """
 
     order = 20
 
     def __init__(
         self,
-        gpu: str | None = None,  # A GPU to check for; by default the Learner's own
-        only_on_tensor_cores: bool = False,  # Stay silent unless the Learner really trains on tensor cores
+        gpu: str | None = None,
+        only_on_tensor_cores: bool = False,
     ) -> None:
         if gpu is not None:
             gpu_named(gpu)
@@ -202,9 +210,10 @@ class TensorCoreCheck(Scoped):
         is_on = hardware_of(self.learn).tensor_cores and asked_precision(self.learn) != "fp32"
         return not rank_distrib() and (is_on or not self.only_on_tensor_cores)
 
+    def runs(self, in_batch: bool = True) -> bool:
+        return not self.checked and self.learn.training and super().runs(in_batch)
+
     def during_batch(self, run: Action) -> None:
-        if self.checked or not self.learn.training:
-            return run()
         self.checked = True
         if not self._applies():
             return run()

@@ -37,10 +37,10 @@ CANCELS = (
     CancelTrainException,
     CancelValidException,
 )
-BATCH_EVENTS = {
+BATCH_EVENTS = (
     "before_batch", "after_pred", "after_loss", "before_backward", "after_cancel_backward", "after_backward",
     "before_step", "after_step", "after_cancel_batch", "after_batch",
-}  # fmt: skip
+)  # fmt: skip
 
 
 class Scoped(Callback):

@@ -11,7 +11,8 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -25,7 +26,7 @@ from fastai_mpt.core.tensors import retyped_like
 # %% ../../nbs/core/device.ipynb #84e3fcfd
 def has_queue(device: torch.device) -> bool:
     "Whether work on `device` can be left running, and followed by events"
-    return device.type not in ("cpu", "mps") and hasattr(torch.get_device_module(device), "Event")
+    return device.type in ("cuda", "xpu")
 
 
 def now(device: torch.device) -> float:
@@ -44,16 +45,15 @@ class Stamp:
         self.time = time.perf_counter()
         self.event: Any = None
         if has_queue(device):
-            backend = torch.get_device_module(device)
-            self.event = backend.Event(enable_timing=True)
-            self.event.record(backend.current_stream(device))
+            self.event = torch.Event(device, enable_timing=True)
+            self.event.record(torch.accelerator.current_stream(device))
 
     def has_passed(self) -> bool:
         "Whether the device has got there; does not wait"
         return self.event is None or self.event.query()
 
     def wait(self) -> None:
-        "Wait until it has"
+        "Sync: wait until the device has got there"
         if self.event is not None:
             self.event.synchronize()
 
@@ -102,7 +102,7 @@ def generator_state(device: torch.device) -> Tensor:
 
 
 def set_generator_state(device: torch.device, state: Tensor) -> None:
-    "Take it back there"
+    "Put the random stream of `device` at `state`"
     if device.type == "cpu":
         torch.set_rng_state(state)
     else:
@@ -126,8 +126,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 # %% ../../nbs/core/device.ipynb #fe1d00c0
 def allocator(device: torch.device) -> Any:
     "torch's module for `device`, if that counts the bytes in use and their peak; otherwise None"
-    backend = torch.get_device_module(device)
-    return backend if hasattr(backend, "max_memory_allocated") and hasattr(backend, "mem_get_info") else None
+    return torch.get_device_module(device) if has_queue(device) else None
+
+
+def reset_peak(device: torch.device) -> None:
+    "Have torch count the peak of the memory on `device` from now on, if it counts one"
+    if backend := allocator(device):
+        backend.reset_peak_memory_stats(device)
 
 
 def empty_cache(device: torch.device) -> None:
@@ -215,8 +220,7 @@ class Peak:
         self.next_sample = 0.0
         self.samples = 0
         self.earlier_record = _resident()[1] if device.type == "cpu" else 0
-        if backend := allocator(device):
-            backend.reset_peak_memory_stats(device)
+        reset_peak(device)
 
     def sample(self) -> None:
         "Look at the present use; only a GPU keeps a peak that can be reset"
@@ -269,11 +273,15 @@ def free_bytes(device: torch.device) -> float:
     return torch.mps.recommended_max_memory() if device.type == "mps" else free_host_bytes()
 
 
+def working_bytes(device: torch.device) -> int:
+    "How far the tensors on a GPU have risen above their present bytes since `reset_peak`: what a batch works in"
+    backend = allocator(device)
+    return backend.max_memory_allocated(device) - backend.memory_allocated(device) if backend else 0
+
+
 def has_room_to_double(device: torch.device) -> bool:
-    "Whether as much again as the peak so far would fit. A host kills, Windows spills, and DDP cannot try again"
-    if backend := allocator(device):
-        return free_bytes(device) + backend.memory_allocated(device) > 2 * backend.max_memory_allocated(device)
-    return free_bytes(device) > (Peak(device).read() or 0)
+    "Whether a GPU could hold that memory twice. A CUDA graph and a second stream each keep as much for themselves"
+    return free_bytes(device) > 2 * working_bytes(device)
 
 # %% ../../nbs/core/device.ipynb #a1dfa9a8
 @contextmanager
@@ -288,3 +296,26 @@ def within_gpu_memory(device: torch.device) -> Iterator[None]:
     yield
     if backend.max_memory_reserved(device) > room:
         raise MemoryError("the batch spilled into host memory")
+
+# %% ../../nbs/core/device.ipynb #e082fe1f
+def _tf32_switches() -> list[tuple[Any, str, Any]]:
+    "Each switch's owner, its name, and its value for plain fp32. The one for matrix products comes first"
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        return [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv, cudnn.rnn)]  # type: ignore[attr-defined]
+    return [(matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]
+
+
+def tf32_settings() -> list[bool]:
+    "For matrix products, and then for cuDNN, whether TF32 is on"
+    return [getattr(owner, name) in (True, "tf32") for owner, name, _ in _tf32_switches()]
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    "A context in which fp32 products keep all their bits"
+    with ExitStack() as undo:
+        for owner, name, off in compress(_tf32_switches(), tf32_settings()):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/gradients.ipynb #f2ba8f41
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from operator import attrgetter
@@ -64,10 +64,10 @@ class Gradients:
         self.in_place = {}
         self.began_blank = self._are_blank(self._held())
 
-    def set_aside(self, is_scaled: bool = False) -> None:
+    def set_aside(self) -> None:
         "Before a backward pass: take away what has been accumulated so far"
         held = self._held()
-        if not is_scaled and self._are_blank(held):
+        if self._are_blank(held):
             self.earlier, self.in_place = {}, held
         else:
             self.earlier, self.in_place = held, {}
@@ -83,7 +83,8 @@ class Gradients:
     def discard(self) -> None:
         "Throw away the gradients of a scaled backward pass, to run it again"
         for p in self.leaves:
-            p.grad = None
+            p.grad = self.in_place.get(p)
+        self.zero(list(self.in_place))
 
     def merge(self) -> None:
         "Once they are known to be good: add the new gradients to the earlier ones"
@@ -169,18 +170,10 @@ def optimizer_states(opt: Any, weight: Tensor) -> list[dict]:
     tables = [getattr(optimizer, "state", {}) for optimizer in (opt, vars(opt).get("opt"))]
     return [states[weight] for states in tables if weight in states]
 
-# %% ../../nbs/core/gradients.ipynb #b885a8c9
-@torch.no_grad()
-def sum_of_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
-    "Of all of `tensors`, on `device`; does not wait for it. Adam needs the squares of gradients to be finite"
-    if not tensors:
-        return torch.zeros((), device=device)
-    norms = torch._foreach_norm([t.float() if t.dtype in HALF_TYPES else t for t in tensors], 2)
-    try:
-        stacked = torch.stack(norms)
-    except RuntimeError:  # they are on several devices
-        stacked = torch.stack([norm.to(device) for norm in norms])
-    return torch.dot(stacked, stacked).to(device, torch.float32)
+# %% ../../nbs/core/gradients.ipynb #f350230e
+def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    "The norm of each of `tensors`, which stays on its device. That of a 16-bit tensor is computed in fp32"
+    return torch._foreach_norm([t.float() if t.dtype in HALF_TYPES else t for t in tensors]) if tensors else []
 
 # %% ../../nbs/core/gradients.ipynb #7d03206b
 @cache

@@ -35,35 +35,52 @@ def upcast_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None
             tensor.grad = upcast(gradient)
             for state in optimizer_states(opt, tensor):
                 state.update(upcast(state))
+        if _has_adapter(module):
+            del module.forward
+    for layer in _frozen_16_bit_layers(list(model.modules())):
+        vars(layer).setdefault("forward", partial(_adapter, layer))
 
-# %% ../../nbs/core/half_weights.ipynb #66e645a2
-def _in_own_type(dtype: torch.dtype, layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+# %% ../../nbs/core/half_weights.ipynb #d9e38af7
+def _in_own_type(layer: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    dtype = next((p.dtype for p in layer._parameters.values() if p is not None and p.dtype in HALF_TYPES), None)
     given = next(iter(floats_in((args, kwargs))), None)
-    if given is not None and (
-        given.dtype == dtype or (has_matrix(layer) and torch.is_autocast_enabled(given.device.type))
-    ):
+    is_cast = given is not None and has_matrix(layer) and torch.is_autocast_enabled(given.device.type)
+    if dtype is None or is_cast or (given is not None and given.dtype == dtype):
         return forward(*args, **kwargs)
     args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
     output = forward(*args, **kwargs)
     return upcast(output) if given is None or given.dtype == torch.float32 else output
 
 
+def _adapter(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return _in_own_type(layer, partial(type(layer).forward, layer), *args, **kwargs)
+
+
+def _has_adapter(layer: nn.Module) -> bool:
+    return getattr(vars(layer).get("forward"), "func", None) is _adapter
+
+
+def _frozen_16_bit_layers(modules: list[nn.Module]) -> list[nn.Module]:
+    frozen = [m for m in modules if any(p is not None and p.dtype in HALF_TYPES for p in m._parameters.values())]
+    return [layer for layer in frozen if not any(map(weights_of, layer.children()))]
+
+
 def frozen_16_bit_wrappers(modules: list[nn.Module]) -> list[tuple[nn.Module, Callable]]:
-    "The layers among `modules` that hold 16-bit weights, each with a wrapper that lets it work beside fp32 ones"
-    frozen = [(m, p.dtype) for m in modules for p in m._parameters.values() if p is not None and p.dtype in HALF_TYPES]
-    leaves = {layer: dtype for layer, dtype in frozen if not any(map(weights_of, layer.children()))}
-    return [(layer, partial(_in_own_type, dtype)) for layer, dtype in leaves.items()]
+    "The layers among `modules` that hold 16-bit weights and have no adapter, each with a wrapper that does the same"
+    return [(layer, _in_own_type) for layer in _frozen_16_bit_layers(modules) if not _has_adapter(layer)]
 
 # %% ../../nbs/core/half_weights.ipynb #0d0eec21
 @contextmanager
 def of_one_type(model: nn.Module) -> Iterator[None]:
-    "Upcast the frozen 16-bit layers beside fp32 ones too, for a while, and on the host. An export has no wrappers"
+    "Upcast the frozen 16-bit layers beside fp32 ones too, for a while, and on the host. An export has no adapters"
     tensors = [*weights_of(model), *model.buffers()]
     trains_in_fp32 = any(p.requires_grad and p.dtype == torch.float32 for p in tensors)
-    is_mixed = trains_in_fp32 and frozen_16_bit_wrappers(list(model.modules()))
+    is_mixed = trains_in_fp32 and _frozen_16_bit_layers(list(model.modules()))
     with ExitStack() as undo:
         for tensor in tensors:
             if is_mixed and tensor.dtype in HALF_TYPES:
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = tensor.data.to("cpu", torch.float32)
+        for layer in filter(_has_adapter, model.modules()):
+            undo.callback(setattr, layer, "forward", vars(layer).pop("forward"))
         yield

@@ -18,11 +18,15 @@ from typing import Any
 import pynvml
 import torch
 from fastai.learner import Learner
+from torch.torch_version import TorchVersion
 
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.messages import did_you_mean
 
 # %% ../../nbs/core/hardware.ipynb #a59d97ff
+JETSON_ORIN = (8, 7)  # before CUDA 13.2 it cannot use the kernels of other Ampere GPUs
+
+
 @dataclass(frozen=True)
 class Hardware:
     "What a device can do"
@@ -37,7 +41,7 @@ class Hardware:
 
     @property
     def candidate(self) -> str | None:
-        "The 16-bit type that suits it best, if any does"
+        "The 16-bit type that suits the device best, if any does"
         if "bf16" in self.native:
             return "bf16"
         # Pascal has slow fp16 arithmetic but can gain from moving half the bytes, so `mpt_compare` times it.
@@ -45,7 +49,7 @@ class Hardware:
 
     @property
     def has_tf32(self) -> bool:
-        "Whether its tensor cores, if it has any, serve more than fp16"
+        "Whether the device's tensor cores, if it has any, serve bf16 and TF32 too"
         return self.capability >= (8, 0)
 
     def drawback(self, precision: str) -> str | None:
@@ -60,13 +64,15 @@ class Hardware:
 
     @property
     def missing_kernels(self) -> str | None:
-        "The problem, if this torch cannot run on this GPU"
+        "Why this torch cannot run on this GPU, if it cannot"
         builds = [match for arch in self.built_for if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", arch))]
         major, minor = self.capability
+        is_apart = self.capability == JETSON_ORIN and TorchVersion(torch.version.cuda or "0") < "13.2"
         for build in builds:
             version = int(build[2]), int(build[3])
             # Machine code serves later GPUs of its generation; PTX ('compute') serves all later GPUs.
-            if version <= self.capability and (build[1] == "compute" or version[0] == major):
+            serves = version[0] == major and (version == self.capability or not is_apart)
+            if version <= self.capability and (build[1] == "compute" or serves):
                 return None
         if not builds:
             return None
@@ -82,6 +88,7 @@ KNOWN_GPUS = {
     "T4": (7, 5), "GTX 16": (7, 5), "RTX 20": (7, 5), "Titan RTX": (7, 5), "RTX Titan": (7, 5),
     "Turing": (7, 5),
     "A100": (8, 0), "A30": (8, 0), "A10": (8, 6), "A40": (8, 6), "RTX A": (8, 6), "RTX 30": (8, 6), "Ampere": (8, 6),
+    "RTX 2050": (8, 6),
     "L4": (8, 9), "RTX 40": (8, 9), "Ada": (8, 9),
     "H100": (9, 0), "H200": (9, 0), "Hopper": (9, 0),
     "B200": (10, 0), "RTX 50": (12, 0), "Blackwell": (12, 0),
@@ -121,6 +128,8 @@ def gpu_named(name: str) -> Hardware:
 # %% ../../nbs/core/hardware.ipynb #ee111824
 def install_command(capability: tuple[int, int], driver: int = 580) -> str:
     "The command that installs a torch for a GPU, in a form that sh, cmd and PowerShell all take"
+    if capability == JETSON_ORIN:
+        return "install NVIDIA's torch for your JetPack, or a build for CUDA 13.2 or later."
     is_old = capability < (7, 5) or (driver < 580 and capability < (10, 0))
     torch_, build = ('"torch<2.15"', "cu126") if is_old else ("torch", "cu130" if driver >= 580 else "cu128")
     # Not --upgrade, which keeps another build of the same version.
@@ -181,6 +190,22 @@ def driver_version() -> str | None:
     return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
 
 # %% ../../nbs/core/hardware.ipynb #1e186ced
+def driver_error() -> int | None:
+    "NVML's code for why the driver does not start, if it does not"
+    try:
+        return pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return error.value
+
+
+def has_nvidia_hardware() -> bool:
+    "Whether Linux lists an NVIDIA GPU, whatever the state of its driver"
+    ids = [
+        (path / "vendor").read_text() + (path / "class").read_text() for path in Path("/sys/bus/pci/devices").glob("*")
+    ]
+    return any(re.match(r"0x10de\s+0x03", text) for text in ids)
+
+
 def gpu_count() -> int | None:
     "How many GPUs the driver has, whatever `CUDA_VISIBLE_DEVICES` says"
     return _ask(lambda nvml: nvml.nvmlDeviceGetCount()) if driver_version() else None

@@ -16,7 +16,7 @@ from fastcore.foundation import L
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from fastai_mpt.core.layers import HOOK_TABLES, references
+from fastai_mpt.core.layers import GLOBAL_HOOKS, HOOK_TABLES, references
 from fastai_mpt.core.tensors import SCALARS, refill
 
 # %% ../../nbs/core/hooks.ipynb #ccf67ef2
@@ -46,6 +46,8 @@ class ModelHooks:
         weights = [p for m in modules for p in m._parameters.values() if p is not None and not is_lazy(p)]
         tables += [getattr(p, name) for p in weights for name in TENSOR_HOOKS]
         self.tables = [(table, dict(table)) for table in tables if table]
+        on_gradients = hook_places(modules, *HOOK_TABLES[2:]) + hook_places(weights, *TENSOR_HOOKS)
+        self.sees_gradients = bool(on_gradients) or any(GLOBAL_HOOKS[2:])
         self.owners: list[Any] = []  # what the model's own hooks write to
         self.watchers: list[tuple[dict, int]] = []
         held = _held_by(modules) if self.tables else {}

@@ -6,12 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/core/layers.ipynb #f363b9da
+import traceback
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,7 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", *HOOK_TABLES)
 TORCH_OWN = set(vars(nn.Module())) - {"training"}  # the attributes in which every module keeps its books
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{table}") for table in HOOK_TABLES]
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 # %% ../../nbs/core/layers.ipynb #841aeae6
@@ -54,9 +57,13 @@ def select_layers(model: nn.Module, selectors: Any) -> tuple[str, ...]:
 
 def _matches(modules: dict[str, nn.Module], selector: Any) -> list[str]:
     if isinstance(selector, str):
+        if not selector.strip():
+            raise ValueError(f"keep_fp32={selector!r} names no layer. For the whole model, use to_mpt('fp32').")
         exact = selector in modules or selector == LOSS_NETWORKS
         names = [selector] if exact else [name for name in modules if name and fnmatchcase(name, selector)]
         hint = did_you_mean(selector, filter(None, modules))
+        for kind in {type(module) for module in modules.values() if type(module).__name__.lower() == selector.lower()}:
+            hint = f"For every layer of that class, pass the class {kind.__name__} itself, without quotes."
     elif isinstance(selector, type):
         names = [name for name, module in modules.items() if isinstance(module, selector)]
         hint = did_you_mean(selector.__name__, {type(module).__name__ for module in modules.values()})
@@ -104,6 +111,19 @@ def has_matrix(module: nn.Module) -> bool:
     return any(
         "weight" in name and not is_lazy(p) and p.ndim >= 2 for name, p in module.named_parameters(recurse=False)
     )
+
+
+def has_weights(module: nn.Module) -> bool:
+    "Whether `module` is a layer that applies weights of its own: a product or a normalisation"
+    return isinstance(module, (nn.Linear, nn.modules.conv._ConvNd, *NORMS)) or has_matrix(module)
+
+
+def running_layer(names: dict[nn.Module, str]) -> nn.Module | None:
+    "The innermost of the modules in `names` that is being called. It is read from Python's stack, so it needs no hook"
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module.__call__.__code__ and frame.f_locals["self"] in names:
+            return frame.f_locals["self"]
+    return None
 
 # %% ../../nbs/core/layers.ipynb #714937a5
 def loss_networks(loss_func: Any) -> list[nn.Module]:
@@ -159,6 +179,17 @@ def _without_ours(forward: Any) -> Callable | None:
     return forward
 
 
+_KNOWN: WeakValueDictionary[tuple, WrappedForward] = WeakValueDictionary()
+
+
+def _recipe(forward: Any) -> tuple:
+    "The functions that `forward` is made of, with their arguments"
+    if not isinstance(forward, WrappedForward):
+        return ()
+    *arguments, inner = forward.args
+    return forward.func, *arguments, id(forward.replaced), *_recipe(inner)
+
+
 def _set_forward(attributes: dict[str, Any], forward: Callable | None) -> None:
     if forward is None:
         attributes.pop("forward", None)
@@ -184,6 +215,11 @@ class Wrappers:
         # `inspect.signature` follows `__wrapped__`.
         vars(forward).update(module=module, replaced=vars(module).get("forward"), __wrapped__=inner)
 
+    def reuse_known(self) -> None:
+        "Swap each wrapper for an equal one that is alive. Compiled code and CUDA graphs know them by identity"
+        for module, forward in self.forwards.items():
+            self.forwards[module] = _KNOWN.setdefault(_recipe(forward), forward)
+
     def is_current(self) -> bool:
         "Whether each module still has the `forward` that was wrapped"
         return all([module.__dict__.get("forward") is ours.replaced for module, ours in self.forwards.items()])
@@ -204,12 +240,6 @@ class Wrappers:
 def own_forward(module: nn.Module) -> Callable | None:
     "The `forward` that the user has given this one instance, if any"
     return _without_ours(vars(module).get("forward"))
-
-
-def wraps_the_same(old: Any, new: Any) -> bool:
-    "Whether both are wrappers of ours around one `forward`"
-    both_ours = isinstance(old, WrappedForward) and isinstance(new, WrappedForward)
-    return both_ours and _without_ours(old) is _without_ours(new)
 
 
 def stock_forward(module: nn.Module) -> Callable:

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from difflib import get_close_matches
+from types import FrameType
 
 # %% ../../nbs/core/messages.ipynb #2aa7957d
 class NonFiniteError(RuntimeError):
@@ -33,12 +34,17 @@ def say(text: str) -> None:
     erase_line = "\r\033[K" if sys.stdout.isatty() else ""
     print(erase_line + "\n".join(lines), flush=True)
 
-# %% ../../nbs/core/messages.ipynb #edbf0043
+# %% ../../nbs/core/messages.ipynb #a41c5cdb
+def is_library_frame(frame: FrameType) -> bool:
+    "Whether `frame` runs code of ours, of fastai's or of torch's, and not the user's"
+    library = frame.f_globals.get("__name__", "").partition(".")[0]
+    return library in ("fastai_mpt", "fastai", "fastcore", "contextlib", "torch", "torchvision")
+
+
 def warn(text: str) -> None:
     "Issue a `UserWarning` that points at the user's own line"
-    libraries = ("fastai_mpt", "fastai", "fastcore", "contextlib", "torch")
-    callers = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
-    level = next((i for i, module in enumerate(callers, 1) if module.partition(".")[0] not in libraries), 2)
+    frames = traceback.walk_stack(sys._getframe())
+    level = next((level for level, (frame, _) in enumerate(frames, 1) if not is_library_frame(frame)), 2)
     warnings.warn(text, UserWarning, stacklevel=level)
 
 # %% ../../nbs/core/messages.ipynb #215b026b
@@ -67,9 +73,11 @@ def clear_frames(error: BaseException | None) -> None:
 
 # %% ../../nbs/core/messages.ipynb #98055589
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    "A sentence that offers the nearest of `choices`"
-    nearest = get_close_matches(name, list(choices), n=1, cutoff=0)
-    return f"Did you mean {nearest[0]!r}?" if nearest else ""
+    "A sentence that offers the nearest of `choices`, or lists a few if none is near"
+    choices = list(choices)
+    if nearest := get_close_matches(name, choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The choices include {', '.join(map(repr, choices[:8]))}." if choices else ""
 
 
 def format_bytes(count: float) -> str:

@@ -27,6 +27,7 @@ class Ranks:
         self.count = dist.get_world_size(self.group) if distributed else 1
         self.index = dist.get_rank(self.group) if distributed else 0
         self.is_first = self.index == 0
+        self.device = next(model.parameters()).device if distributed else None
 
     def gather(self, value: T) -> list[T]:
         "Every rank's `value`, the first rank's first"
@@ -34,6 +35,10 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def any(self, vote: bool) -> bool:
+        "Whether `vote` is true on any rank. Every step asks this, so it travels as a tensor and not as a pickle"
+        return vote if self.count == 1 else bool(self.highest(torch.full((), float(vote), device=self.device)))
 
     def highest(self, values: Tensor) -> Tensor:
         "For each of `values`, the highest of any rank; stays on the device"

@@ -11,10 +11,8 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Iterable
-from contextlib import ExitStack
 from enum import Enum
 from functools import cache, partial
-from itertools import chain
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, cast
@@ -26,13 +24,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastai_mpt.core.device import generator_state, set_generator_state
-from fastai_mpt.core.half_weights import frozen_16_bit_wrappers
-from fastai_mpt.core.hooks import ModelHooks
-from fastai_mpt.core.layers import MODULE_TABLES, TORCH_OWN, Wrappers
-from fastai_mpt.core.ranks import alone
-from fastai_mpt.core.scopes import Action, Mode, Reversible
-from fastai_mpt.core.tensors import SCALARS, floats_in, is_lookup_table, map_in_place, refill, storages_in, tensors_in
+from fastai_mpt.core.layers import TORCH_OWN
+from fastai_mpt.core.scopes import Action
+from fastai_mpt.core.tensors import SCALARS, is_lookup_table, map_in_place, refill
 
 # %% ../../nbs/core/snapshot.ipynb #6c719888
 SMALL = 2**15  # elements; a tensor up to this size is always copied
@@ -76,7 +70,7 @@ def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
     # Through `.data`, so that a graph which has saved one of them stays usable.
     pairs = list(zip(originals, copies, strict=True))
     if all(not a.is_cpu and a.shape == b.shape and a.is_contiguous() and not a.is_inference() for a, b in pairs):
-        torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would wait for the GPU
+        torch._foreach_copy_([a.data for a in originals], copies)  # each comparison would be a sync
         return
     for original, saved in pairs:
         if original.shape != saved.shape:
@@ -196,7 +190,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore_values(self) -> None:
-        "The same for the numbers in the tensors alone"
+        "Put back the numbers in the tensors, and nothing else"
         for originals, copies in self.groups:
             _overwrite(originals, copies)
 
@@ -224,153 +218,3 @@ def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
             new = map_in_place(fn, old)
             if new is not old:
                 space[name] = new
-
-# %% ../../nbs/core/snapshot.ipynb #ab2fe777
-class RandomState:
-    "The random streams of Python, NumPy, the CPU and `device`, as they are now"
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.python = random.getstate()
-        self.numpy = np.random.get_state()
-        self.cpu = torch.get_rng_state()
-        self.on_device = generator_state(device)
-
-    def host_has_drawn(self) -> bool:
-        "Whether any stream but the device's own has moved on"
-        if random.getstate() != self.python or not all(map(np.array_equal, np.random.get_state(), self.numpy)):
-            return True
-        return self.device.type != "cpu" and not torch.equal(torch.get_rng_state(), self.cpu)
-
-    def _device_has_drawn(self) -> bool:
-        return not torch.equal(generator_state(self.device), self.on_device)
-
-    def has_drawn(self) -> bool:
-        "Whether any has"
-        return self._device_has_drawn() or self.host_has_drawn()
-
-    def restore(self) -> None:
-        "Rewind the streams"
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        # Setting it makes cuDNN rebuild its RNNs' dropout state, so an untouched stream is left alone.
-        if self._device_has_drawn():
-            set_generator_state(self.device, self.on_device)
-
-# %% ../../nbs/core/snapshot.ipynb #5cb71749
-_WRITING_METHODS = {"__setitem__", "numpy", *(f"__i{name}__" for name in "add sub mul truediv div pow or and".split())}
-
-
-def written_by(func: Callable, args: tuple, kwargs: dict) -> list[Tensor]:
-    "The tensors that a call of the torch function `func` changes in place"
-    name = getattr(func, "__name__", "")
-    has_in_place_name = name.endswith("_") and not name.endswith(("__", "grad_"))
-    if has_in_place_name or name in _WRITING_METHODS or kwargs.get("inplace"):
-        return tensors_in((args[:1], kwargs.get("tensor")))
-    if kwargs.get("max_norm"):  # an embedding's lookup clips its rows
-        return floats_in(args)
-    return tensors_in(kwargs["out"]) if "out" in kwargs else []
-
-# %% ../../nbs/core/snapshot.ipynb #d5ee9cf3
-class CopyOnWrite(Mode):
-    "While entered, keeps the values of those of `tensors` that get written"
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        super().__init__()
-        self.places = {tensor: tensor.data for tensor in tensors if tensor.layout == torch.strided}
-        self.sharing: dict[Any, list[Tensor]] = defaultdict(list)
-        for tensor in self.places:
-            self.sharing[tensor.untyped_storage()].append(tensor)
-        self.copies: dict[Tensor, Tensor] = {}
-        self.written: set[Tensor] = set()
-        self.half_copies: list[tuple[Tensor, Any, Tensor]] = []  # each with its memory and its original
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if targets := written_by(func, args, kwargs):
-            with torch._C.DisableTorchFunction():
-                self._note(targets)
-        return func(*args, **kwargs)
-
-    def _note(self, targets: Any) -> None:
-        targets = [t for t in targets if not torch._C._functorch.is_functorch_wrapped_tensor(t)]  # they have no memory
-        hit = [tensor for storage in storages_in(targets) for tensor in self.sharing.get(storage, ())]
-        self.written.update(hit)
-        self.keep(hit)
-
-    def keep(self, tensors: Iterable[Tensor]) -> None:
-        "Copy `tensors`, to the host so that they do not take the memory that a batch needs"
-        for tensor in tensors:
-            if tensor not in self.copies and tensor in self.places:
-                self.copies[tensor] = self.places[tensor].to("cpu", copy=True)
-
-    def add_copy(self, tensor: Tensor, original: Tensor) -> None:
-        "Count a write to `tensor` as one to `original`"
-        storage = tensor.untyped_storage()
-        self.sharing[storage].append(original)
-        self.half_copies.append((tensor, storage, original))
-
-    def names_in(self, model: nn.Module) -> tuple[str, ...]:
-        "The names of the weights and buffers of `model` that were written, or given other memory"
-        self.written.update(t for t, place in self.places.items() if t.untyped_storage() is not place.untyped_storage())
-        self.written.update(original for t, storage, original in self.half_copies if t.untyped_storage() is not storage)
-        return tuple(name for name, t in chain(model.named_parameters(), model.named_buffers()) if t in self.written)
-
-    def put_back(self) -> None:
-        "Give every tensor its memory and its values again"
-        for tensor, place in self.places.items():
-            if tensor.untyped_storage() is not place.untyped_storage():
-                tensor.data = place
-                self.written.add(tensor)
-        for tensor, values in self.copies.items():
-            if not torch.equal(self.places[tensor].cpu(), values):
-                self.places[tensor].copy_(values)
-
-# %% ../../nbs/core/snapshot.ipynb #bf337b6e
-class Backup:
-    "All that extra passes through `modules` can change in them, in the `others` and in the random streams"
-
-    def __init__(
-        self,
-        modules: list[nn.Module],
-        device: torch.device,
-        others: Iterable[Any] = (),
-        written: Iterable[Tensor] = (),  # Large or trained tensors that are known to change
-    ) -> None:
-        self.hooks = ModelHooks(modules)
-        tables = [getattr(module, name) for module in modules for name in MODULE_TABLES]
-        self.tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        self.state = Snapshot([*modules, *others, *self.hooks.owners], written, thorough=True).capture()
-        weights = [p for module in modules for p in module.parameters(recurse=False) if not is_lazy(p)]
-        self.writes = CopyOnWrite([*weights, *self.state.uncopied])  # finds the others, if it is entered
-        self.random = RandomState(device)
-
-    def restore(self) -> None:
-        "Go back; this can be done after each of several passes"
-        for table, content in self.tables:
-            refill(table, content)
-        self.hooks.unmute()
-        self.writes.put_back()
-        self.state.restore()
-        self.random.restore()
-
-    def __enter__(self) -> "Backup":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.restore()
-
-# %% ../../nbs/core/snapshot.ipynb #5f85d0f6
-class Untouched(Reversible):
-    "A context for an extra pass, after which `model` and the `others` are as they were"
-
-    def __init__(self, model: nn.Module, others: Iterable[Any] = ()) -> None:
-        self.model = model
-        self.backup = Backup(list(model.modules()), next(model.parameters()).device, others)
-
-    def change(self, undo: ExitStack) -> None:
-        undo.callback(self.backup.restore)
-        self.backup.hooks.mute()
-        undo.enter_context(alone(self.model))
-        undo.enter_context(Wrappers(frozen_16_bit_wrappers(list(self.model.modules()))))

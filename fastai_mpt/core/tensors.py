@@ -65,7 +65,7 @@ def _copy_with_changes(fn: Callable[[Tensor], Tensor], value: Any, parts: Mappin
 
 # %% ../../nbs/core/tensors.ipynb #95449755
 def map_in_place(fn: Callable[[Tensor], Tensor], value: Any, depth: int = 4) -> Any:
-    "As `map_tensors`, but a list or a dict stays the same object, since others may hold it too"
+    "Apply `fn` to every tensor in `value`. A list or a dict stays the same object, since others may hold it too"
     if type(value) is tuple and depth:
         items = tuple(map_in_place(fn, item, depth - 1) for item in value)
         return value if all(map(is_, items, value)) else items
@@ -157,7 +157,7 @@ def is_transformed() -> bool:
 
 # %% ../../nbs/core/tensors.ipynb #46894743
 def all_finite(value: Any) -> bool:
-    "Whether `value` is free of NaN and infinity; waits for the device"
+    "Whether `value` is free of NaN and infinity; syncs"
     with torch._C.DisableTorchFunctionSubclass():
         found = [stored_values(tensor).detach() for tensor in floats_in(value)]
         found = [values for values in found if values.numel()]
@@ -168,6 +168,14 @@ def all_finite(value: Any) -> bool:
         return bool(torch.stack(ends).isfinite().all())
 
 
+def stacked(numbers: list[Tensor], device: torch.device) -> Tensor:
+    "`numbers` as one fp32 tensor on `device`, wherever each of them is"
+    try:
+        return torch.stack(numbers).to(device, torch.float32)
+    except RuntimeError:  # they are on several devices
+        return torch.stack([number.to(device, torch.float32) for number in numbers])
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     "`tensor` itself, or the values that a sparse one stores"
     if tensor.layout == torch.strided:
@@ -175,6 +183,16 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 # %% ../../nbs/core/tensors.ipynb #6c88a491
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    "Whether `tensor` is stored in that order, and not also in the usual one"
+    if tensor.ndim not in CHANNELS_LAST or tensor.layout != torch.strided or tensor.is_contiguous():
+        return False
+    return tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.ndim])
+
+
 def same_layout(a: Tensor, b: Tensor) -> bool:
     "Whether two tensors of one shape store their elements in the same order"
     if a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous()):
@@ -216,8 +234,8 @@ def batch_size(batch: Any) -> int:
 
 
 def sample_count(parts: tuple) -> int:
-    "The same for a batch of these `parts`, of which some may be lists with an entry for each sample, as in detection"
-    first = batch_size(parts)
+    "The samples in a batch of these `parts`. Some may be lists with an entry for each sample, as in detection"
+    first = batch_size(parts[::-1])  # the targets first: inputs may have time as their first axis
     if list not in map(type, parts):
         return first
     counts = [{batch_size(part), len(part)} if type(part) is list else {batch_size(part)} for part in parts]

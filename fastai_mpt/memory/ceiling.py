@@ -18,6 +18,8 @@ from fastai.learner import Learner
 from torch import nn
 from torch.overrides import _get_current_function_mode
 
+from fastai_mpt.core.callbacks import learner_device
+from fastai_mpt.core.device import working_bytes
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.messages import Again, Unsuitable, format_bytes, warn
@@ -49,7 +51,7 @@ def fixed_bytes(model: nn.Module, opt: Any, in_16_bits: bool) -> int:
 
 
 def weights_advice(fixed: float) -> str:
-    "For a fit that its weights fill"
+    "Advice for a fit whose weights, with all that goes with them, take `fixed` bytes"
     return (
         f"The weights, their gradients and the optimizer's state take {format_bytes(fixed)}, whatever the batch size. "
         "Use freeze(), a smaller model, or 8-bit Adam, as in the guide 'It does not fit'."
@@ -64,7 +66,12 @@ class Recomputing:
         self.seen = 0, 0  # the elements of the largest input so far, and the bytes of the largest tensor made from it
         self.obstacle: str | None = None  # to recomputing
         self.no_parts: str | None = None  # why a ceiling cannot be met by parts
+        self.fetching: int | None = 0  # the bytes that the batch transforms of the fit's first batch took on a GPU
         self.has_warned = False
+
+    def begin_fit(self) -> None:
+        "Forget what the batches of the last fit took"
+        self.seen, self.no_parts, self.fetching = (0, 0), None, None
 
     def described_in(self, plan: Plan) -> Plan:
         "`plan`, with what the last step did"
@@ -93,6 +100,8 @@ class MemorySaver:
         self.ceiling = plan.memory.ceiling if plan.memory else 0
         self.in_16_bits = plan.precision != "fp32"
         self.fixed = fixed_bytes(unwrap(learn.model), learn.opt, self.in_16_bits)
+        if known.fetching is None:  # before a fit's first pass, only the loader has used the GPU
+            known.fetching = working_bytes(learner_device(learn)) if self.ceiling else 0
         self.tape = Tape()
         self.logits = LeanLogits(self.tape)
         self.until_backward = ExitStack()
@@ -151,7 +160,7 @@ class MemorySaver:
         if not replays_truly(taped):
             known.give_up("the model changes a tensor in a way that torch cannot see, as an extension or NumPy can")
         known.seen = max(known.seen, (size, taped.largest))
-        least = fixed + taped.peak + WORKING * taped.largest
+        least = fixed + max(taped.peak + WORKING * taped.largest, known.fetching or 0)
         peak = max(least, min(self.ceiling, least + taped.kept_bytes))
         known.last = replace(known.last, blocks=taped.recomputed, peak=peak)
         if 0 < self.ceiling < least and not known.has_warned:
@@ -163,6 +172,8 @@ class MemorySaver:
         unrecorded = self.tape.unrecorded_bytes
         if fixed >= self.ceiling:
             cause = weights_advice(fixed)
+        elif self.known.fetching == least - fixed:
+            cause = f"The batch transforms take {format_bytes(least - fixed)} of that, so use a smaller batch."
         elif unrecorded > (self.ceiling - fixed) / 2:
             cause = f"Extensions, hand-written functions or cuDNN's RNNs make {format_bytes(unrecorded)} of that, "
             cause += "which cannot be recomputed, so use a smaller batch."
@@ -178,7 +189,7 @@ class MemorySaver:
 # %% ../../nbs/memory/ceiling.ipynb #d221611c
 @contextmanager
 def _young_garbage_only() -> Iterator[None]:
-    "A taped pass is thousands of objects that live for one batch. If they aged, they would set off full collections"
+    "Keep objects from ageing. A taped pass makes thousands for one batch, which would set off full collections"
     young, middle, old = gc.get_threshold()
     try:
         gc.set_threshold(young, 2**20, old)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/memory/parts.ipynb #495ec110
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,11 +18,13 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastai_mpt.core.device import is_out_of_memory
+from fastai_mpt.core.backup import Backup, Untouched
+from fastai_mpt.core.device import is_out_of_memory, without_tf32
 from fastai_mpt.core.layers import HOOK_TABLES, unwrap, weights_of
 from fastai_mpt.core.messages import Again, Unsuitable, add_advice, clear_frames, first_line, warn
+from fastai_mpt.core.random_state import RandomState
 from fastai_mpt.core.scopes import assigned
-from fastai_mpt.core.snapshot import Backup, RandomState, Snapshot, Untouched, map_state
+from fastai_mpt.core.snapshot import Snapshot, map_state
 from fastai_mpt.core.tensors import batch_size, floats_in, is_batch_first, map_tensors, noise, plain, tensors_in
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan, Source
@@ -81,7 +83,7 @@ def _is_one_per_sample(output: Any, rows: int) -> bool:
     "Whether the parts of `output` can be joined. A loss does not read a key-value cache, but may read anything else"
     if isinstance(output, Tensor):
         return output.shape[:1] == (rows,)
-    if isinstance(output, Mapping):
+    if isinstance(output, MutableMapping):
         output = [value for key, value in output.items() if key != "past_key_values"]
     elif is_dataclass(output) or isinstance(output, SimpleNamespace):
         output = list(vars(output).values())
@@ -115,7 +117,7 @@ def _evident_effect(model: nn.Module, backup: Backup, xb: tuple) -> tuple[Any, s
 
 # %% ../../nbs/memory/parts.ipynb #a0ad79aa
 def _effect(model: nn.Module, xb: tuple, is_eval: bool) -> str | None:
-    with Untouched(model) as untouched:
+    with Untouched(model) as untouched, without_tf32():  # with TF32, a part rounds differently than the whole
         if is_eval:
             model.eval()
         fewest = _fewest_rows(list(model.modules()))

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from fastai_mpt.computation import Computation
+from fastai_mpt.core.backup import Backup
 from fastai_mpt.core.layers import stock_forward, weights_of
-from fastai_mpt.core.snapshot import Backup, RandomState
+from fastai_mpt.core.random_state import RandomState
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, upcast
 
 # %% ../../nbs/shadow/hand_written.ipynb #6bfa99a0
@@ -42,14 +43,14 @@ class HandWritten:
         self.owners: dict[Any, str] = {}  # for each node of the graph, the layer whose own code made it
         self.nodes: dict[str, list[Any]] = {}  # the hand-written ones, by layer
         self.calls: dict[tuple, AlikeLayers] = {}
-        self.gave_nan: list[tuple[str, Tensor]] = []  # for each node as it ran: its layer, and a flag on the device
+        self.gave_nan: list[tuple] = []  # for each node as it ran: its layer and its name, and a flag on the device
 
     def forget(self) -> None:
         "Let go of the graph"
         self.owners, self.nodes, self.calls = {}, {}, {}
 
     def claim(self, layer: str, tensors: list[Tensor]) -> None:
-        "What led to `tensors`, and has no layer yet, belongs to `layer`"
+        "Give to `layer` the nodes that led to `tensors` and have no layer yet"
         pending = [tensor.grad_fn for tensor in tensors]
         while pending:
             if (node := pending.pop()) is not None and node not in self.owners:
@@ -86,11 +87,11 @@ class HandWritten:
         "Have the next backward pass note where gradients stop being finite"
         for node, layer in self.owners.items():
             if not hasattr(node, "variable"):  # a weight's own node outlives the batch
-                node.register_hook(partial(_note_node, self.gave_nan, layer))
+                node.register_hook(partial(_note_node, self.gave_nan, (layer, node.name())))
 
-    def first_to_give_nan(self) -> str | None:
-        "The layer that it found, if any"
-        return next((layer for layer, flag in self.gave_nan if flag), None)
+    def first_to_give_nan(self) -> tuple[str, str] | None:
+        "The layer and the name of the first node that `watch_gradients` saw make a NaN"
+        return next((place for place, flag in self.gave_nan if flag), None)
 
 # %% ../../nbs/shadow/hand_written.ipynb #c31b5458
 def _made_up_gradient(output: Tensor, period: int = 8191) -> Tensor:
@@ -100,14 +101,14 @@ def _made_up_gradient(output: Tensor, period: int = 8191) -> Tensor:
 
 
 def _distance(got: list[Tensor], wanted: list[Tensor]) -> float:
-    "Relative to the size of `wanted`; NaN if that is 0 or either is not finite"
+    "The distance of `got` from `wanted`, relative to the size of `wanted`. NaN if that is 0 or either is not finite"
     size = math.hypot(*(float(tensor.norm()) for tensor in wanted))
     distance = math.hypot(*(float(torch.dist(a.float(), b.float())) for a, b in zip(got, wanted, strict=True)))
     return distance / size if 0 < size < math.inf and distance < math.inf else math.nan
 
 
 def _gradients(run: Callable, inputs: tuple, weights: list, in_backward: Callable) -> list[list[Tensor]]:
-    "Of the inputs and of the weights"
+    "The gradients that `run` gives to its inputs, and those that it gives to `weights`"
     leaves = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), inputs)
     args, kwargs = map_tensors(torch.clone, leaves)  # for layers that work in place
     outputs = [output for output in floats_in(run(*args, **kwargs)) if output.requires_grad]
@@ -149,6 +150,6 @@ def _are_finite(gradients: tuple) -> Tensor | None:
     return torch.stack([total.to(sums[0].device) for total in sums]).isfinite().all() if sums else None
 
 
-def _note_node(notes: list, layer: str, made: tuple, given: tuple) -> None:
+def _note_node(notes: list, place: tuple[str, str], made: tuple, given: tuple) -> None:
     if (before := _are_finite(given)) is not None and (after := _are_finite(made)) is not None:
-        notes.append((layer, before & ~after.to(before.device)))
+        notes.append((place, before & ~after.to(before.device)))

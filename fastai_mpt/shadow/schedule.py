@@ -13,59 +13,60 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastai_mpt.core.device import Download
+from fastai_mpt.core.gradients import norms_of
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.tensors import elements, is_dense, tensors_in
+from fastai_mpt.core.tensors import elements, is_dense, stacked, tensors_in
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/shadow/schedule.ipynb #bbc8735a
+# %% ../../nbs/shadow/schedule.ipynb #70e69ed7
 class InputRange:
-    "The size of the inputs `xb`, and the largest magnitude in each; making one does not wait for the device"
+    "The size of the inputs `xb`, and the largest magnitude in each. Making one does not sync"
 
     def __init__(self, xb: tuple) -> None:
-        self.xb = xb
+        self.xb, self.size = xb, elements(xb)
         with torch._C.DisableTorchFunctionSubclass():
-            dense = [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel()]
-            numbers = [t for t in dense if t.dtype.is_signed and not t.is_complex()]
-            ends = [end.to(numbers[0].device, torch.float32) for t in numbers for end in (t.amin(), t.amax())]
-        self.download = Download(torch.stack(ends) if ends else torch.zeros(0))
+            numbers = [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel() and t.dtype.is_signed]
+            peaks = [(t if t.is_floating_point() else t.abs().float()).norm(math.inf) for t in numbers]
+            self.peaks = stacked(peaks, peaks[0].device).nan_to_num(0, 0, 0) if peaks else torch.zeros(0)
+        self.download = Download(self.peaks)
 
     @property
     def has_arrived(self) -> bool:
-        "Whether `get` would not wait"
+        "Whether `get` would not have to wait"
         return self.download.arrival.has_passed()
 
     def get(self) -> list[float]:
-        "The figures, once they have arrived"
-        ends = self.download.get()
-        peaks = [max(-low, high) for low, high in zip(ends[::2], ends[1::2], strict=True)]
-        return [elements(self.xb), *(peak if math.isfinite(peak) else 0.0 for peak in peaks)]
+        "The size and the magnitudes. Syncs if they have not arrived"
+        return [self.size, *self.download.get()]
 
 # %% ../../nbs/shadow/schedule.ipynb #d2bd1725
 class Schedule:
     "What the shadow has seen of one Learner"
 
     def __init__(self) -> None:
-        self.seen: dict[tuple, list[float]] = {}  # by training or not and by plan, the furthest reach
+        self.seen: dict[tuple, list[float]] = {}  # by training or not and by plan, the largest input range
         self.steps, self.sizes = 0, torch.zeros(0)  # when predictions were last watched
         self.expects_infinity = False  # in the outputs: fp32 gives it too, and batches have trained all the same
         self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
     def is_due(self, training: bool, plan: Plan, input_range: InputRange | None = None) -> bool:
-        "Whether a batch has to be watched; without a `reach`, for its plan alone"
+        "Whether a batch has to be watched; without an `input_range`, for its plan alone"
+        if not (training or plan.numeric_changes):  # such predictions are fp32's own
+            return False
         if (seen := self.seen.get((training, plan.rounding))) is None:
             return True
         figures = input_range.get() if input_range else seen
         return len(figures) != len(seen) or any(new > 2 * old for new, old in zip(figures, seen, strict=True))
 
     def note(self, training: bool, plan: Plan, input_range: InputRange | None) -> None:
-        "A batch has been watched"
+        "Note that a batch with `input_range` has been compared under `plan`"
         key = (training, plan.rounding)
         figures = input_range.get() if input_range else []
         seen = self.seen.get(key, figures)
         self.seen[key] = list(map(max, seen, figures)) if len(seen) == len(figures) else figures
 
     def forget(self, training: bool) -> None:
-        "Have the next batch of that kind watched"
+        "Have the next batch of training, or of predictions, compared"
         self.seen = {key: figures for key, figures in self.seen.items() if key[0] != training}
 
     def predictions_are_stale(self, model: nn.Module, steps: int, is_final: bool) -> bool:
@@ -84,44 +85,52 @@ class Schedule:
 def _sizes(model: nn.Module) -> Tensor:
     "The root mean square of each weight"
     weights: list[Tensor] = [p for p in weights_of(model) if p.is_floating_point() and p.numel()]
-    norms = torch.stack([norm.float().to(weights[0].device) for norm in torch._foreach_norm(weights)]).cpu()
+    norms = stacked(list(norms_of(weights)), weights[0].device).cpu()
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
 
 # %% ../../nbs/shadow/schedule.ipynb #7aae52a5
 class InputRanges:
-    "Those of the batches of one epoch or validation of `learn`"
+    "The input ranges of the batches of one epoch or validation of `learn`"
 
     def __init__(self, schedule: Schedule, learn: Learner) -> None:
         self.schedule, self.learn = schedule, learn
         self.present: InputRange | None = None
-        self.upcoming: InputRange | None = None  # of a batch that was fetched early
         self.unread: list[InputRange] = []  # that were still on the device when their batches began
 
-    def begin_batch(self, plan: Plan, may_wait: bool) -> bool:
+    def begin_batch(self, plan: Plan, must_know_now: bool) -> bool:
         "Whether the batch that the Learner holds is already known to be due"
-        measured, self.upcoming = self.upcoming, None
+        self.present = present = None if plan.precision == "fp32" else InputRange(self.learn.xb)
         if self.learn.training:
             self.unread = []
-        if plan.precision == "fp32":
-            self.present = None
-            return self._is_due(plan, None)
-        self.present = measured or InputRange(self.learn.xb)
-        if may_wait or self.present.has_arrived:
-            return self._is_due(plan, self.present)
+        if present is None or must_know_now or present.has_arrived:
+            return self._is_due(plan, present)
+        seen = self._seen(plan)
+        if len(seen) != 1 + len(present.peaks) or present.size > 2 * seen[0]:
+            return True
         self.unread = [old for old in self.unread if not old.has_arrived or self._is_due(plan, old)]
-        self.unread.append(self.present)
-        return self._is_due(plan, None)
+        self.unread.append(present)
+        return False
+
+    def alarms(self, plan: Plan) -> list[Tensor]:
+        "For a training batch whose range is unread: numbers on the device, of which one is infinite if it is due"
+        peaks = self.unread[-1].peaks if self.unread else ()
+        return [
+            torch.where(peak > 2 * old, math.inf, 0) for peak, old in zip(peaks, self._seen(plan)[1:], strict=False)
+        ]
 
     def was_due(self, plan: Plan) -> bool:
-        "After a wait: whether the present batch should have been watched"
+        "After a sync: whether the present batch should have been compared"
         if not self.unread or self.unread[-1] is not self.present:
             return False
         return self._is_due(plan, self.unread.pop())
 
-    def furthest_missed(self, plan: Plan) -> InputRange | None:
-        "At the end: the furthest of those that should have been watched"
+    def largest_missed(self, plan: Plan) -> InputRange | None:
+        "At the end of a validation: the largest range among the batches that should have been compared"
         due = [input_range for input_range in self.unread if self._is_due(plan, input_range)]
         return max(due, key=lambda input_range: max(input_range.get()[1:], default=0), default=None)
+
+    def _seen(self, plan: Plan) -> list[float]:
+        return self.schedule.seen.get((self.learn.training, plan.rounding), [])
 
     def _is_due(self, plan: Plan, input_range: InputRange | None) -> bool:
         return self.schedule.is_due(self.learn.training, plan, input_range)

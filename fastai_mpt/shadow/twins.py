@@ -24,7 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.device import generator_state
 from fastai_mpt.core.scopes import Mode, aside, is_aside
-from fastai_mpt.core.snapshot import SMALL, written_by
+from fastai_mpt.core.snapshot import SMALL
 from fastai_mpt.core.tensors import (
     HALF_TYPES,
     is_dense,
@@ -34,6 +34,7 @@ from fastai_mpt.core.tensors import (
     tensors_in,
     versions_of,
 )
+from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/shadow/twins.ipynb #86362214
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}

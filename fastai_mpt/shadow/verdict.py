@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.hardware import Hardware
-from fastai_mpt.core.layers import layer_label, within
+from fastai_mpt.core.layers import NORMS, layer_label, within
 from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
@@ -25,10 +25,9 @@ from fastai_mpt.speed.kernels import is_plain_lstm
 # %% ../../nbs/shadow/verdict.ipynb #c93be84a
 TOLERANCE = 0.02  # above this error of the outputs, look for its cause
 LIMIT = 0.1  # above this, a cause that is too costly to mend asks for another type
-SEVERE = 0.15  # a leap that spoils a batch; also the most that predictions may be off with no layer to blame
+SEVERE = 0.15  # a leap that makes a batch run again; also the most that predictions may be off with no layer to blame
 FAR_OFF = 0.3  # the same for training
 BUDGET = 0.07  # of the model's arithmetic may be kept in fp32 to lower the error; twice that in predictions
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Job:
 class Verdict:
     "What one watched batch means"
 
-    plan: Plan  # to run it again with if it `is_spoilt`, and otherwise for later batches
+    plan: Plan  # to run it again with if it `must_rerun`, and otherwise for later batches
     must_rerun: bool = False
     overflows: dict[str, str] = field(default_factory=dict)  # the layers that left the type's range, and how
     is_guess: bool = False  # the shadow could not tell whether fp32 would be finite
@@ -59,16 +58,15 @@ class Verdict:
     costly_layers: tuple[str, ...] = ()  # they put the outputs far off, and stay in 16 bits since that was asked for
 
 # %% ../../nbs/shadow/verdict.ipynb #4d7aab7f
-HEAD = "the output layer, so that predictions keep fp32's resolution"
-
-
-def regression_head(yb: tuple, found: Findings) -> dict[str, str]:
-    "The last layer, if the model predicts quantities: bf16 has only 65 values from 8 to 12"
-    layers = list(found.work)
-    if (yb and not floats_in(yb)) or len(layers) < 2 or not layers[-1]:
-        return {}
-    budget = 0.5 if found.widths[layers[-1]] <= 8 else BUDGET
-    return {layers[-1]: HEAD} if found.cost(layers[-1:]) <= budget else {}
+def with_head(plan: Plan, yb: tuple, found: Findings) -> Plan:
+    "`plan` with its last layer in fp32, if the model predicts quantities: bf16 has only 65 values from 8 to 12"
+    layers = {name: why for name, why in plan.fp32_layers.items() if name != plan.head}
+    *earlier, last = list(found.work) or [""]
+    budget = 0.5 if found.widths.get(last, 0) <= 8 else BUDGET
+    if (yb and not floats_in(yb)) or not (earlier and last) or last in layers or found.cost([last]) > budget:
+        return replace(plan, fp32_layers=layers, head=None)
+    why = "the output layer, so that predictions keep fp32's resolution"
+    return replace(plan, fp32_layers={last: why} | layers, head=last)
 
 
 def rnns_without_bf16(hardware: Hardware, model: nn.Module, plan: Plan) -> dict[str, str]:
@@ -99,10 +97,10 @@ def _overflowing(job: Job, plan: Plan, found: Findings) -> dict[str, str]:
 
 
 def _source_of(job: Job, found: Findings, name: str) -> str:
-    "A normalisation only magnifies the rounding of the layer before it"
+    "The layer to blame for a leap in layer `name`. A normalisation only magnifies the rounding of the one before it"
     names = [known for known, _ in job.model.named_modules()]
     earlier = [known for known in names[: names.index(name)] if known in found.work]
-    is_norm = isinstance(job.model.get_submodule(name), _NORMS)
+    is_norm = isinstance(job.model.get_submodule(name), NORMS)
     return earlier[-1] if is_norm and earlier else name
 
 
@@ -159,7 +157,7 @@ def _for_hand_written(job: Job, plan: Plan, watch: Watch) -> Plan | None:
         if new and plan.precision != "fp32" and not is_layouts:
             return plan.keeping(new)
         if plan.channels_last:
-            return plan.giving_up(f"with it, {what}", "channels_last")
+            return plan.giving_up(f"with it {what}", "channels_last")
     if plan.precision == "fp16":
         for name in watch.hand_written.seeing_the_scale(computation.device):
             why = f"the hand-written backward in {layer_label(job.model, name)} would see fp16's loss scale"
@@ -218,7 +216,7 @@ def _off(job: Job, plan: Plan, found: Findings, error: float) -> Verdict:
 
 # %% ../../nbs/shadow/verdict.ipynb #357a1a57
 def _is_untrained(model: nn.Module) -> bool:
-    scales = [layer.weight for layer in model.modules() if isinstance(layer, _NORMS) and layer.weight is not None]
+    scales = [layer.weight for layer in model.modules() if isinstance(layer, NORMS) and layer.weight is not None]
     scales = [scale for scale in scales if not is_lazy(scale) and scale.numel()]
     return bool(scales) and bool(torch.stack([(s == s.max()).all().to(scales[0].device) for s in scales]).all())
 
@@ -234,14 +232,17 @@ def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
         return Verdict(mended, must_rerun=True)
     layout = watch.computation.layout
     if layout and layout.objection:
-        noted = noted.giving_up(f"with it, {layout.objection}", "channels_last")
+        noted = noted.giving_up(f"with it {layout.objection}", "channels_last")
     if plan.precision == "fp32":
         return Verdict(noted)
-    if plan.error is None:  # until now, the head was a guess from the order of the layers
-        others = {name: why for name, why in plan.fp32_layers.items() if why != HEAD}
-        noted = replace(noted, fp32_layers=regression_head(job.yb, found) | others)
+    earlier = plan.last_layers
+    if plan.error is None:  # until now, the head and the last layers were guesses from the order of the layers
+        noted, earlier = with_head(noted, job.yb, found), ()
         noted = replace(noted, from_scratch=plan.from_scratch or _is_untrained(job.model))
+    noted = replace(noted, last_layers=tuple(dict.fromkeys(earlier + found.last_layers)))
     if found.error is None or not math.isfinite(found.error):
         return Verdict(replace(noted, error=None))
     noted = _with_error(noted, found.error)
-    return _off(job, noted, found, found.error) if found.error > TOLERANCE else Verdict(noted)
+    if found.error > TOLERANCE:
+        return _off(job, noted, found, found.error)
+    return Verdict(noted, needs_twins=not set(found.last_layers) <= {*plan.last_layers, *plan.fp32_layers})

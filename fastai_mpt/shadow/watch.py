@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.computation import Computation
-from fastai_mpt.core.layers import Wrappers, has_matrix, python_layers, weights_of, within
+from fastai_mpt.core.layers import Wrappers, has_matrix, has_weights, python_layers, weights_of, within
 from fastai_mpt.core.scopes import aside
-from fastai_mpt.core.snapshot import SMALL, CopyOnWrite
+from fastai_mpt.core.snapshot import SMALL
 from fastai_mpt.core.tensors import floats_in, is_dense, is_transformed, plain, tensors_in
+from fastai_mpt.core.writes import CopyOnWrite
 from fastai_mpt.shadow.hand_written import HandWritten
 from fastai_mpt.shadow.twins import Shadow, saving_aliases
 
@@ -34,7 +35,7 @@ def sampled(tensor: Tensor, count: int) -> Tensor:
 
 
 def distances(output: Tensor, exact: Tensor) -> list[Tensor]:
-    "From `exact` to `output`, to its own mean over the batch, and to zero; they stay on the device"
+    "The distances from `exact` to `output`, to its own mean over the batch, and to zero. They stay on the device"
     finite = exact.nan_to_num(0, 0, 0)
     masked_below = finite.amax(-1, keepdim=True).clamp(max=0) - 1e3
     counts = (finite == exact) & (finite > masked_below)
@@ -45,7 +46,7 @@ def distances(output: Tensor, exact: Tensor) -> list[Tensor]:
 
 # %% ../../nbs/shadow/watch.ipynb #0fc65400
 class Figures(NamedTuple):
-    "Of one tensor. A NaN in it makes both of its ends NaN"
+    "What was measured of one tensor. A NaN in it makes both of its ends NaN"
 
     lowest: float
     highest: float
@@ -56,21 +57,23 @@ class Figures(NamedTuple):
 
     @property
     def has_nan(self) -> bool:
-        "Or infinity, other than the -inf of a mask"
+        "Whether the tensor holds NaN or infinity, other than the -inf of a mask"
         return not self.highest < math.inf
 
-    def errors(self) -> tuple[float, float]:
-        "Relative to the spread of the twin, and relative to its size"
+    def errors(self, unit: float = 0.0) -> tuple[float, float]:
+        "The tensor's error, relative to the spread of its twin and relative to its size"
         has_overflowed = self.has_nan and self.twin_highest is not None and self.twin_highest < math.inf
         if has_overflowed or not self.distance < math.inf:  # an overflow counts wherever the sample fell
             return math.inf, math.inf
         size = self.size or 1.0
         spread = self.spread if self.spread > 1e-5 * size else size
+        # An untrained model's outputs hardly vary. The loss measures them against the `unit` of the targets.
+        spread = max(spread, size / 4 * min(1, unit / (max(self.highest, -self.lowest) or 1)))
         return self.distance / spread, self.distance / size
 
 
 def measure(tensor: Tensor, twin: Tensor | None, count: int) -> list[Tensor]:
-    "The fields of its `Figures`, with distances from about `count` values of each sample"
+    "The fields of the `Figures` of `tensor`, with distances from about `count` values of each sample"
     tensor = tensor.detach()
     ends = [tensor.amin(), tensor.amax()]
     if twin is None:
@@ -97,6 +100,7 @@ class Findings:
     work: dict[str, int] = field(default_factory=dict)  # multiplications by layer, in the order of their last use
     widths: dict[str, int] = field(default_factory=dict)
     written: tuple[str, ...] = ()
+    last_layers: tuple[str, ...] = ()  # that have weights, and feed the outputs through no other such layer
     attention_keys: int = 0
 
     def is_off_by(self, error: float) -> bool:
@@ -199,6 +203,12 @@ class Watch:
             self.running.pop()
         with torch._C.DisableTorchFunction(), aside():
             self.hand_written.note_inputs(name, module, (args, kwargs))
+            twins = [twin for tensor in floats_in(output) if (twin := self.shadow.twins.get(tensor)) is not None]
+            if not name:
+                self.found.last_layers = tuple(sorted(_last_layers(twins)))
+            elif has_weights(module):
+                for twin in twins:
+                    vars(twin)["last_layers"] = {name}
             result = next(iter(floats_in(output)), None)
             if has_matrix(module) and result is not None and result.ndim:
                 axis = -len(module.kernel_size) - 1 if isinstance(module, nn.modules.conv._ConvNd) else -1
@@ -237,10 +247,13 @@ class Watch:
             with torch._C._DisableAutocast():
                 self.lost += self._places([t for t in given[:1] if self.shadow.twins.get(t) is not None], 128)
         sources = [self.ends[tensor] for tensor in given if tensor in self.ends]
+        last_layers = _last_layers(map(self.shadow.twins.get, given))
         for tensor in made:
             self.places.pop(tensor, None)
-            twin = self.shadow.twins.get(tensor) if tensor.dtype == torch.float16 else None
-            if twin is not None and twin.numel() and twin.device == self.computation.device:
+            if (twin := self.shadow.twins.get(tensor)) is None:
+                continue
+            vars(twin)["last_layers"] = last_layers
+            if tensor.dtype == torch.float16 and twin.numel() and twin.device == self.computation.device:
                 self.ends[tensor] = place = self._add([twin.detach().amin(), twin.detach().amax()])
                 self.calls.append((self.running[-1], place, sources))
 
@@ -265,10 +278,16 @@ class Watch:
         if not counted or self.compared < len(by_event):
             earlier = [each for event in by_event[: self.compared] for each in event if each.twin_highest is not None]
             counted += earlier[-1:]
-        return max((figures.errors()[0] for figures in counted + lost), default=None)
+        targets = plain(tensors_in(vars(self.computation.learn).get("yb")))
+        units = [
+            float(y.std(correction=0).nan_to_num(0, 0)) if y.is_floating_point() else 1.0
+            for y in targets
+            if is_dense(y) and y.numel()
+        ]
+        return max((figures.errors(min(units, default=0))[0] for figures in counted + lost), default=None)
 
     def findings(self) -> Findings:
-        "Read the figures, which waits for the device"
+        "Read the figures, which syncs"
         values = torch.stack(self.numbers).tolist() if self.numbers else []
         by_event = [[Figures(*values[place]) for place in places] for *_, places in self.events]
         found, outputs = self.found, by_event[-1]
@@ -288,6 +307,11 @@ class Watch:
 _FP16_LIMIT = torch.finfo(torch.float16).max
 
 # %% ../../nbs/shadow/watch.ipynb #b58f1c8a
+def _last_layers(twins: Iterable[Tensor | None]) -> set[str]:
+    "The last layers with weights that went into `twins`, each of which carries its own"
+    return set().union(*(getattr(twin, "last_layers", ()) for twin in twins))
+
+
 def _crossing(layer: str, is_entering: bool, figures: list[Figures]) -> Crossing:
     errors = [(0.0, 0.0), *(each.errors() for each in figures)]
     of_spread, of_size = map(max, zip(*errors, strict=True))

@@ -17,6 +17,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -117,7 +118,14 @@ class Cache:
             self.adopt(smaller)
 
 
-CACHE = Cache()
+_CACHES: WeakSet[Cache] = WeakSet()
+
+
+def shared_cache() -> Cache:
+    "The one cache of this process. It lasts for as long as a Learner holds it, so the next fold finds it filled"
+    cache = next(iter(_CACHES), None) or Cache()
+    _CACHES.add(cache)
+    return cache
 
 # %% ../../nbs/speed/cache.ipynb #2fafd4ac
 KEEPS, CALLS, HITS, TURNED_AWAY = range(4)
@@ -143,7 +151,7 @@ class Visit:
                 self.inboxes.append((multiprocessing.get_context("fork").Lock(), segments))
 
     def get(self, name: Hashable, version: Hashable) -> tuple[Any, memoryview] | None:
-        "As `Cache.get`"
+        "The description and the data under `name`, unless its `version` has changed"
         found = self.cache.get(self.fit, name, version)
         self.counts[CALLS : HITS + 1] += (1, found is not None)
         return found
@@ -225,7 +233,7 @@ def load_image(stock: Callable, fn: Any, mode: str | None = None) -> Image.Image
 
 # %% ../../nbs/speed/cache.ipynb #a95f9a1e
 def pad_unless_empty(stock: Callable, image: Any, padding: Any, *args: Any, **kwargs: Any) -> Any:
-    "fastai pads after most crops, by nothing, and that takes as long as the resizing"
+    "Pad `image`, unless by nothing. fastai does that after most crops, and it takes as long as the resizing"
     is_plain = VISIT.get() and isinstance(image, Image.Image) and image.mode in ("RGB", "L")
     if not (is_plain and padding == (0, 0, 0, 0)):
         return stock(image, padding, *args, **kwargs)

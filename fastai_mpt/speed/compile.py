@@ -16,7 +16,7 @@ import torch
 from fastai.learner import Learner
 from torch import nn
 
-from fastai_mpt.core.layers import WrappedForward, Wrappers
+from fastai_mpt.core.layers import WrappedForward
 from fastai_mpt.core.messages import first_line, say, warn
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.tensors import batch_size
@@ -42,7 +42,9 @@ class Compiler:
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
         self.verbose = False
-        self.forwards: dict[nn.Module, WrappedForward] = {}  # of the layers that have wrappers
+        self.forwards: list[
+            WrappedForward
+        ] = []  # the layers' wrappers, kept so that older torch does not compile again
 
     def prepare(self, learn: Learner, plan: Plan) -> bool:
         "Whether batches of `learn` may run compiled code under `plan`"
@@ -60,20 +62,13 @@ class Compiler:
 
     @property
     def note(self) -> str | None:
-        "For the report"
+        "What compiling did, for the report"
         if self.failure:
             return f"failed ({self.failure})"
         return f"took {self.seconds:.0f} s" if self.made_for else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None, "forwards": {}}
-
-    def reuse_wrappers(self, wrappers: Wrappers, layers: list[nn.Module]) -> None:
-        "Give `wrappers` those of the last epoch, for the `layers` in which nothing has changed"
-        for layer, known in self.forwards.items():
-            if _recipe(known) == _recipe(wrappers.forwards.get(layer)):
-                wrappers.forwards[layer] = known
-        self.forwards = {layer: wrappers.forwards[layer] for layer in layers if layer in wrappers.forwards}
+        return vars(self) | {"function": None, "forwards": []}
 
     def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, from compiled code if this batch is one that it serves"
@@ -96,11 +91,3 @@ class Compiler:
             if self.is_new:
                 self.seconds += time.perf_counter() - start
                 self.is_new = False
-
-# %% ../../nbs/speed/compile.ipynb #2476bb37
-def _recipe(forward: Any) -> list:
-    "The functions that `forward` is made of, with their arguments"
-    if not isinstance(forward, WrappedForward):
-        return []
-    *arguments, inner = forward.args
-    return [forward.func, *arguments, forward.replaced, *_recipe(inner)]

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/speed/graph_capture.ipynb #d67862f9
 import gc
-import sys
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,68 +16,16 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastai_mpt.core.device import GRAPH_POOLS, reservable_bytes
-from fastai_mpt.core.messages import format_bytes
+from fastai_mpt.core.device import GRAPH_POOLS
 from fastai_mpt.core.scopes import T
 
-# %% ../../nbs/speed/graph_capture.ipynb #277c13d1
+# %% ../../nbs/speed/graph_capture.ipynb #cd24466b
 class CannotReplay(Exception):
-    "The message says why a pass has to run in Python"
+    "Why a pass has to run in Python, and what would change that"
 
 
-_WAITS = "the model waits for the GPU, as `.item()` and `if tensor:` do"
-_DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-def _waits(op: Any, args: tuple, kwargs: dict, kind: str) -> bool:
-    "Whether `op` makes the host wait for a device of this `kind`"
-    if not (args and isinstance(args[0], Tensor)):
-        return False
-    name, first = op.__name__.partition(".")[0], args[0].device
-    if name in ("_to_copy", "copy_"):
-        other = args[1].device if name == "copy_" else kwargs.get("device") or first
-        return other.type != first.type
-    if first.type != kind:
-        return False
-    if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
-        indices = [index for index in args[1] if index is not None]
-        has_mask = any(index.dtype in (torch.bool, torch.uint8) for index in indices)
-        if has_mask and name != "index" and len(indices) == 1 and args[2].is_cpu and args[2].numel() == 1:
-            return False  # `x[mask] = 0` becomes `masked_fill_`
-        return has_mask or any(index.ndim and index.device.type != kind for index in indices)
-    if name in ("lift_fresh", "_linalg_check_errors"):  # `torch.tensor(values, device=)`; `inv` and the like
-        return True
-    return kwargs.get("output_size") is None and not _DEPENDS_ON_VALUES.isdisjoint(getattr(op, "tags", ()))
-
-# %% ../../nbs/speed/graph_capture.ipynb #969af479
-@contextmanager
-def refusing_waits(device: torch.device) -> Iterator[None]:
-    "Raise `CannotReplay` at the end of a block that has waited for `device`"
-    waits = []
-
-    class Refusing(TorchDispatchMode):
-        supports_higher_order_operators = True
-
-        @classmethod
-        def ignore_compile_internals(cls) -> bool:  # a compiled model stays compiled
-            return True
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:  # asked as the class is made; True imports dynamo, which is slow
-            return "torch._dynamo" in sys.modules
-
-        def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-            if _waits(op, args, kwargs or {}, device.type):
-                waits.append(op)
-            return op(*args, **(kwargs or {}))
-
-    with Refusing():
-        yield
-    if waits:
-        raise CannotReplay(_WAITS)
+_SYNCS = "the model syncs with the GPU, as `.item()`, `if tensor:` and `torch.tensor(..., device=)` do"
 
 # %% ../../nbs/speed/graph_capture.ipynb #62560c96
 @contextmanager
@@ -93,7 +41,7 @@ def collection_paused() -> Iterator[None]:
 
 
 class _Siblings(list):
-    "The graphs of one stream"
+    "The graphs of one stream, which are freed together"
 
 
 _SIBLINGS: WeakValueDictionary[torch.device, _Siblings] = WeakValueDictionary()
@@ -103,7 +51,7 @@ def _replay(graph: torch.cuda.CUDAGraph, siblings: _Siblings) -> None:
     graph.replay()
 
 # %% ../../nbs/speed/graph_capture.ipynb #6b05349e
-def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any, siblings: _Siblings) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
@@ -113,7 +61,7 @@ def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
         with suppress(RuntimeError):
             end(device.index, pool)
             torch._C._cuda_releasePool(device.index, pool)
-        empty = torch.cuda.CUDAGraph()  # only a recording that ends well releases the generator
+        siblings.append(empty := torch.cuda.CUDAGraph())  # only a capture that ends well releases the generator
         empty.capture_begin(capture_error_mode="thread_local")
         empty.capture_end()
         raise
@@ -125,33 +73,31 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 # %% ../../nbs/speed/graph_capture.ipynb #0827c869
 class GraphRecorder:
-    "Records graphs that share their memory, and so must be replayed in the order of recording"
+    "Records graphs that share one pool of memory, so only one pair of passes may be under way at a time"
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.pool = torch.cuda.graph_pool_handle()
         self.generator = torch.cuda.default_generators[device.index]
+        self.awaiting: Callable[[], Any] = lambda: None  # a weak reference to the pass whose activations it holds
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
         torch.cuda.synchronize(self.device)
         with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)):
+            torch.clear_autocast_cache()
             try:
                 yield
             finally:
+                torch.clear_autocast_cache()
                 torch.cuda.synchronize(self.device)
 
     def warm_up(self, work: Callable[[], None]) -> None:
-        "Run `work` where it will be recorded, and see that there is room for that"
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved(self.device)
-        with self._on_own_stream(), refusing_waits(self.device):
+        "Run `work` on the stream where it will be recorded"
+        torch.cuda.empty_cache()  # each stream has a cache of its own, and a capture can use neither
+        with self._on_own_stream():
             work()
-        needed = 2 * (torch.cuda.memory_reserved(self.device) - before)
         torch.cuda.empty_cache()
-        free = reservable_bytes(self.device) - torch.cuda.memory_reserved(self.device)
-        if free < needed:
-            raise CannotReplay(f"it needs {format_bytes(needed)} free on the GPU, which has {format_bytes(free)}")
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         "A function that replays `work`, and the result of `work`, whose tensors each replay fills"
@@ -166,12 +112,9 @@ class GraphRecorder:
                 result = work()
             except BaseException as error:
                 with suppress(RuntimeError):  # CUDA would only add that there was an earlier error
-                    _end(graph, self.device, self.pool)
-                if "not permitted when stream is capturing" in str(error):  # a wait that is no operation of torch's
-                    raise CannotReplay(_WAITS) from None
+                    _end(graph, self.device, self.pool, siblings)
+                if re.search("stream is capturing|during CUDA graph capture", str(error)):
+                    raise CannotReplay(_SYNCS) from None
                 raise
-            _end(graph, self.device, self.pool)
+            _end(graph, self.device, self.pool, siblings)
         return partial(_replay, graph, siblings), result
-
-
-RECORDERS: dict[str, Callable[[torch.device], GraphRecorder]] = {"cuda": GraphRecorder}  # by type of device

@@ -8,35 +8,31 @@ __all__ = []
 # %% ../../nbs/speed/graph_purity.ipynb #1ed997d9
 import dis
 import inspect
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from enum import Enum
 from functools import partial
-from itertools import chain
-from operator import attrgetter, is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from fastai.callback.hook import Hook
-from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import (
     GLOBAL_HOOKS,
     HOOK_TABLES,
-    MODULE_TABLES,
     TORCH_OWN,
     WrappedForward,
     layer_label,
-    wraps_the_same,
 )
-from fastai_mpt.core.tensors import SCALARS, is_lookup_table, tensors_in
+from fastai_mpt.core.tensors import is_lookup_table
 from fastai_mpt.speed.graph_capture import CannotReplay
 
 # %% ../../nbs/speed/graph_purity.ipynb #64a2381c
 _LIBRARIES = {
-    "torch", "torchvision", "timm", "fastai", "fastcore", "fastai_mpt", "einops", "numpy",
+    "torch", "torchvision", "timm", "transformers", "fastai", "fastcore", "fastai_mpt", "einops", "numpy",
     "abc", "builtins", "collections", "contextlib", "functools", "itertools", "math", "operator", "_operator",
     "typing", "typing_extensions", "warnings",
 }  # fmt: skip
@@ -51,6 +47,19 @@ def _is_library(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
+def parts_of(model: nn.Module) -> list[Any]:
+    "The objects whose attributes are watched: the layers, a U-Net's hooks, and the configs of Hugging Face layers"
+    parts = {id(part): part for part in (*model.modules(), *own_hooks(model))}
+    config = getattr(sys.modules.get("transformers.configuration_utils"), "PretrainedConfig", ())
+    holders = list(parts.values()) if config else []
+    for holder in holders:  # it grows, since a config may hold others
+        for value in vars(holder).values():
+            if isinstance(value, config) and id(value) not in parts:
+                parts[id(value)] = value
+                holders.append(value)
+    return list(parts.values())
+
+
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
@@ -62,7 +71,7 @@ class _Reader:
     "Reads all the code that a model can reach"
 
     def __init__(self, model: nn.Module) -> None:
-        self.parts = {id(part) for part in (*model.modules(), *own_hooks(model))}
+        self.parts = set(map(id, parts_of(model)))
         self.built = {base for layer in model.modules() for base in type(layer).__mro__}  # their `__init__` has run
         self.seen: dict[int, Any] = {}
         self.names: dict[str, str] = {}  # attribute that untrusted code mentions: the function that does
@@ -99,8 +108,13 @@ class _Reader:
         return True
 
     def _read_class(self, kind: type) -> None:
+        overridden = set()  # by the user's code, which has been read by the time that its parent class comes
         for base in kind.__mro__:
             for name, member in vars(base).items():
+                if name in overridden and name not in self.names:
+                    continue
+                if not _is_library(base.__module__):
+                    overridden.add(name)
                 member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
                 if not isinstance(member, FunctionType):
                     if not _is_library(base.__module__):
@@ -126,7 +140,7 @@ class _Reader:
                 outer[name] = parameter.default
         for step in _instructions(function.__code__):
             if step.opname == "IMPORT_NAME" and not _is_library(step.argval):
-                raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}")
+                raise CannotReplay(f"{function.__qualname__} imports {step.argval!r}, whose effects cannot be seen")
             if step.opcode in dis.hasname or (step.opname == "LOAD_CONST" and isinstance(step.argval, str)):
                 self.names[step.argval] = function.__qualname__  # constants, for `getattr(self, 'name')`
             if step.opcode in dis.hasname and (step.argval in _EFFECTS or step.opname == "STORE_GLOBAL"):
@@ -135,7 +149,8 @@ class _Reader:
                 outer[step.argval] = function.__globals__[step.argval]
         for name, value in outer.items():
             if not self.is_code(value):
-                raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model")
+                fix = "if it is a number or a tensor, make it an attribute of the layer"
+                raise CannotReplay(f"{function.__qualname__} uses {name!r}, which is not part of the model; {fix}")
 
     def read_layer(self, layer: nn.Module) -> str | None:
         "What is wrong with `layer`, if anything"
@@ -168,110 +183,10 @@ def check_purity(model: nn.Module) -> bool:
         hooks = [hook for table in HOOK_TABLES for hook in getattr(layer, table).values()]
         # The model's own hooks run around its `forward`, and so outside the recording.
         if name and (layer._backward_hooks or not all(map(reader.accepts_hook, hooks))):
-            raise CannotReplay(f"{layer_label(model, name)} has a hook")
+            raise CannotReplay(f"{layer_label(model, name)} has a hook; remove it when you are done with it")
         if problem := reader.read_layer(layer):
             raise CannotReplay(f"{layer_label(model, name)} {problem}")
     if unwatched := sorted(reader.unwatched & reader.names.keys()):
         name = unwatched[0]
         raise CannotReplay(f"{reader.names[name]} uses the attribute {name!r}, whose changes cannot be seen")
     return not reader.names
-
-# %% ../../nbs/speed/graph_purity.ipynb #20b361ba
-Slot = tuple[dict, Any]  # a table and a key
-_RNN_CACHES = ("_flat_weights", "_flat_weight_refs")  # an RNN rebuilds these whenever a weight is replaced
-_UNWATCHED = {*_RNN_CACHES, *TORCH_OWN} - set(MODULE_TABLES)
-_requires_grad = attrgetter("requires_grad")
-
-
-def outline(value: Any) -> tuple:
-    "All of `value` but the numbers in its tensors"
-    # A U-Net returns a TensorBase with `orig = None`. Other subclasses and attributes would be lost in a replay.
-    if type(value) in (Tensor, TensorBase) and all(note is None for note in vars(value).values()):
-        return type(value), value.shape, value.dtype, value.device, value.layout, value.requires_grad
-    if type(value) in SCALARS:
-        return type(value), value
-    if isinstance(value, (tuple, list, dict)):
-        return type(value), *map(outline, value.items() if isinstance(value, dict) else value)
-    raise CannotReplay(f"the model takes, keeps or returns a {type(value).__name__}")
-
-# %% ../../nbs/speed/graph_purity.ipynb #46f07d86
-def _may_hold_tensors(value: Any) -> bool:
-    return not SCALARS.issuperset(map(type, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
-
-
-class Settings:
-    "The attributes of `owners` as they are now, except for the `free` ones"
-
-    def __init__(self, owners: Iterable[Any], free: Iterable[Slot] = ()) -> None:
-        self.tables: dict[int, Any] = {id(table): table for table in GLOBAL_HOOKS}
-        self.loose = {(id(table), key) for table, key in free}
-        for owner in owners:
-            self._watch(vars(owner))
-        self.empty = [table for table in self.tables.values() if not table]
-        filled = [table for table in self.tables.values() if table]
-        self.saved = [(table, table.copy()) for table in filled]
-        self.views = [table.values() if isinstance(table, dict) else table for table in filled]  # these stay live
-        self.free = list(self._free_positions(filled))
-        self.values = self._values()
-        self.tensors = tensors_in([value for value in self.values if _may_hold_tensors(value)])
-        self.places = self._places()
-
-    def _watch(self, value: Any) -> None:
-        if isinstance(value, partial) and not isinstance(value, WrappedForward):
-            value = (value.args, value.keywords)
-        if not isinstance(value, (dict, list, set, tuple)) or id(value) in self.tables or is_lookup_table(value):
-            return
-        if not isinstance(value, tuple):
-            self.tables[id(value)] = value
-        entries = value.items() if isinstance(value, dict) else enumerate(value)
-        for key, item in entries:
-            if type(item) not in SCALARS and key not in _UNWATCHED and (id(value), key) not in self.loose:
-                self._watch(item)
-
-    def _free_positions(self, tables: list) -> Iterator[int]:
-        start = 0
-        names = {*_RNN_CACHES, *(key for _, key in self.loose)}
-        for table in tables:
-            if isinstance(table, dict) and not names.isdisjoint(table):
-                keys = enumerate(table, start)
-                yield from (i for i, key in keys if key in _RNN_CACHES or (id(table), key) in self.loose)
-            start += len(table)
-
-    def _values(self) -> list[Any]:
-        values = list(chain.from_iterable(self.views))
-        for index in self.free:
-            values[index : index + 1] = [None]
-        return values
-
-    def _places(self) -> tuple[list[int], list[bool]]:
-        return list(map(Tensor.data_ptr, self.tensors)), list(map(_requires_grad, self.tensors))
-
-    def tensors_in_place(self) -> bool:
-        "Whether every tensor has the same address and `requires_grad`"
-        return self._places() == self.places
-
-    def hold(self) -> bool:
-        "Whether nothing has changed"
-        values = self._values()
-        same = len(values) == len(self.values) and all(map(is_, values, self.values))
-        return same and not any(self.empty) and self.tensors_in_place()
-
-    def replaced(self) -> list[tuple[Slot, Any]]:
-        "The attributes that have been given new values, each with its old one"
-        found = []
-        # Most tables are empty ones for hooks. They need no copy.
-        for table, saved in self.saved + [(table, {}) for table in self.empty if table]:
-            if isinstance(table, dict) and table.keys() == saved.keys():
-                keys = [key for key in saved if table[key] is not saved[key] and key not in _RNN_CACHES]
-                found += [((table, key), saved[key]) for key in keys]
-            elif len(table) != len(saved) or isinstance(table, dict) or not all(map(is_, table, saved)):
-                raise CannotReplay(f"the model adds to, or changes, a {type(table).__name__} in every pass")
-        return found
-
-    def hold_but_for_wrappers(self) -> bool:
-        "Whether nothing has changed since an earlier epoch, whose wrappers around the layers were others"
-        try:
-            changed = [(table[key], old) for (table, key), old in self.replaced() if (id(table), key) not in self.loose]
-        except CannotReplay:
-            return False
-        return all(wraps_the_same(old, new) for new, old in changed) and self.tensors_in_place()

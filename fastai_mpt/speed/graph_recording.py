@@ -5,152 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/speed/graph_recording.ipynb #4659cef8
+# %% ../../nbs/speed/graph_recording.ipynb #30b21328
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import repeat, zip_longest
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastai_mpt.core.gradients import upstream
-from fastai_mpt.core.hooks import own_hooks
-from fastai_mpt.core.layers import tensors_named
-from fastai_mpt.core.scopes import assigned
-from fastai_mpt.core.snapshot import Backup, RandomState, Snapshot
-from fastai_mpt.core.tensors import laid_out_like, map_tensors, plain, tensors_in
-from fastai_mpt.plan import Plan
+from fastai_mpt.core.snapshot import Snapshot
+from fastai_mpt.core.tensors import map_tensors, plain, tensors_in, versions_of
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
-from fastai_mpt.speed.graph_purity import Settings, Slot, check_purity, outline
-
-# %% ../../nbs/speed/graph_recording.ipynb #1d8b20af
-class Subject(NamedTuple):
-    "What is recorded"
-
-    model: nn.Module
-    plan: Plan
-    in_backward: Callable[[], AbstractContextManager]
-
-
-class Passes:
-    "The passes of `forward`, which computes the model of `subject`, as functions of tensors"
-
-    def __init__(self, subject: Subject, forward: Callable, device: torch.device) -> None:
-        self.subject = subject
-        self.forward = forward
-        self.device = device
-        model = subject.model
-        self.is_library = check_purity(model)
-        self.owners = [*model.modules(), *own_hooks(model)]
-        self.written = tensors_named(model, subject.plan.written)
-        self.carried: list[Slot] = []
-        self.upstream: list[set[int]] = []  # for each result, the operations that it comes from
-
-    def carried_values(self) -> list[Any]:
-        "What the carried attributes hold now"
-        return [table[key] for table, key in self.carried]
-
-    def carry(self, values: list[Any]) -> None:
-        "Set the carried attributes"
-        for (table, key), value in zip(self.carried, values, strict=True):
-            table[key] = value
-
-    def results(self, output: Any) -> list[Tensor]:
-        "The tensors of `output` and of the carried attributes"
-        return plain(tensors_in((output, self.carried_values())))
-
-    def gradients(self, results: list[Tensor], weights: list[Tensor], arriving: list[Tensor]) -> dict[int, Tensor]:
-        "By position in `weights`, the gradients that follow from those `arriving` at `results`"
-        live = [i for i, result in enumerate(results) if result.requires_grad]
-        if not live:
-            return {}
-        outputs = [results[i] for i in live]
-        directions = [arriving[i] for i in live]
-        with self.subject.in_backward():
-            found = torch.autograd.grad(outputs, weights, directions, allow_unused=True)
-        if any(gradient is not None and gradient.layout != torch.strided for gradient in found):
-            raise CannotReplay("the model has sparse gradients")
-        return {i: laid_out_like(weights[i], gradient) for i, gradient in enumerate(found) if gradient is not None}
-
-    def backup(self) -> Backup:
-        "Of what the passes write"
-        model = self.subject.model
-        # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
-        constants = [tensor for tensor in model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
-        return Backup(list(model.modules()), self.device, own_hooks(model), [*self.written, *constants])
-
-    def _trace(self, results: list[Tensor], weights: list[Tensor]) -> None:
-        sources = [_sources(result) for result in results]
-        known = set(map(id, weights))
-        if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):
-            raise CannotReplay("gradients flow to a tensor that is not one of the model's parameters")
-        # Replayed results do not depend on each other. Code of one's own may rely on that, as Grad-CAM does.
-        if not self.is_library and any(a < b for a in sources for b in sources if a):
-            raise CannotReplay("the model keeps or returns an activation that its output depends on")
-        self.upstream = [set(map(id, nodes)) for nodes in sources]
-
-    def covers(self, used: tuple[bool, ...]) -> bool:
-        "Whether the results that are not `used` lie on the way to those that are, where a zero changes nothing"
-        # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
-        reached = set().union(*(nodes for nodes, is_used in zip(self.upstream, used, strict=True) if is_used))
-        return all(nodes <= reached for nodes in self.upstream)
-
-    def check(self, inputs: tuple, weights: list[Tensor]) -> None:
-        "Find what is carried, or raise `CannotReplay`"
-        before = Settings(self.owners)
-        random = RandomState(self.device)
-        given = tensors_in(inputs)
-        if any(tensor.device != self.device for tensor in (*given, *before.tensors)):
-            raise CannotReplay(f"some of the model's tensors are not on {self.device}")
-        versions = [tensor._version for tensor in given]
-        try:
-            with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
-                output = self.forward(*inputs)
-        except RuntimeError as error:
-            if _CHECKPOINTING in str(error):
-                raise CannotReplay(_CHECKPOINTING) from None
-            raise
-        outline(output)  # refuses what a replay could not rebuild
-        for (table, key), old in before.replaced():
-            if outline(table[key]) != outline(old):
-                raise CannotReplay(f"the model changes {key!r} in every pass")
-            self.carried.append((table, key))
-        results = self.results(output)
-        after = Settings(self.owners)
-        self._trace(results, weights)
-        self.gradients(results, weights, [torch.zeros_like(result) for result in results])
-        if random.host_has_drawn():
-            raise CannotReplay("the model draws random numbers on the CPU")
-        if versions != [tensor._version for tensor in given]:
-            raise CannotReplay("the model changes its input in place")
-        if not (before.tensors_in_place() and after.hold()):
-            raise CannotReplay("the model replaces a tensor's `.data`, or changes itself in the backward pass")
-
-# %% ../../nbs/speed/graph_recording.ipynb #2606094c
-_COPIES = ("ToCopyBackward", "AliasBackward", "CloneBackward")
-
-
-def _sources(tensor: Tensor) -> set[Any]:
-    return {node for node in upstream(tensor) if not node.name().startswith(_COPIES)}
-
-# %% ../../nbs/speed/graph_recording.ipynb #42d1d4ed
-_CHECKPOINTING = "the model uses gradient checkpointing, which rewinds random numbers in Python"
-
-# %% ../../nbs/speed/graph_recording.ipynb #df1ea472
-@contextmanager
-def _aliased(model: nn.Module) -> Iterator[dict[Tensor, Tensor]]:
-    aliases: dict[Tensor, Tensor] = {p: nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
-    if any(type(p) is not nn.Parameter for p in aliases):
-        raise CannotReplay("the model has parameters of a special class")
-    with ExitStack() as stack:
-        for module in model.modules():
-            for name, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                stack.enter_context(assigned(module._parameters, name, aliases[p]))
-            if isinstance(module, nn.RNNBase):  # it would move the aliases to new memory
-                stack.enter_context(assigned(vars(module), "flatten_parameters", lambda: None))
-        yield aliases
+from fastai_mpt.speed.graph_passes import Passes
 
 # %% ../../nbs/speed/graph_recording.ipynb #d7da2f79
 def _filled(structure: Any, tensors: Iterable[Tensor]) -> Any:
@@ -163,145 +31,174 @@ def _filled(structure: Any, tensors: Iterable[Tensor]) -> Any:
 
     return map_tensors(take_next, structure)
 
-# %% ../../nbs/speed/graph_recording.ipynb #0bc87e0e
-class _Graphs:
-    "The graphs and the tensors that they read and write"
+# %% ../../nbs/speed/graph_recording.ipynb #657921f4
+def _buffers(tensors: list[Tensor], larger: list[Tensor]) -> list[Tensor]:
+    "Empty tensors like `tensors`, each in the memory of its counterpart in `larger` if it fits there"
 
-    def __init__(
-        self, recorder: GraphRecorder, passes: Passes, given: tuple, weights: list[Tensor], state: Snapshot
-    ) -> None:
-        inputs, carried = given
+    def buffer(tensor: Tensor, room: Tensor | None) -> Tensor:
+        if room is None or room.dtype != tensor.dtype or room.numel() < tensor.numel():
+            return torch.empty_like(tensor)
+        return room.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
-        def forward() -> tuple[Any, list[Tensor]]:
-            state.capture()  # recorded too, so each replay keeps the state that it started from
-            output = passes.forward(*inputs)
-            return output, passes.results(output)
+    return [buffer(tensor, room) for tensor, room in zip_longest(tensors, larger[: len(tensors)])]
 
-        passes.carry(carried)
-        state.capture()  # its copies must not lie in the graphs' memory, which they outlive
-        others = Settings(passes.owners, passes.carried)
-        self.forward, (output, live) = recorder.record(forward)
-        if not others.hold():
-            raise CannotReplay("the model changes other attributes from one pass to the next")
-        self.inputs = tensors_in(given)
-        self.results = [result.detach() for result in live]
-        self.structure = map_tensors(Tensor.detach, (output, passes.carried_values()))
-        self.differentiable = [result.requires_grad for result in live]
-        self.arriving = [torch.zeros_like(result) if result.requires_grad else result for result in live]
-        if any(self.differentiable):
-            self.backward, self.gradients = recorder.record(lambda: passes.gradients(live, weights, self.arriving))
+# %% ../../nbs/speed/graph_recording.ipynb #29f74179
+def _covers(sources: list[set[int]], used: tuple[bool, ...]) -> bool:
+    "Whether the results that are not `used` lie on the way to those that are, where a zero gradient changes nothing"
+    # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
+    on_the_way = set().union(*(nodes for nodes, is_used in zip(sources, used, strict=True) if is_used))
+    return all(nodes <= on_the_way for nodes in sources)
 
-# %% ../../nbs/speed/graph_recording.ipynb #9d3b491d
+
 class Recording:
-    "The passes of `forward(*inputs)`, which computes the model of `subject`"
+    "The graphs of `passes` for arguments like `inputs`, in the memory of the `largest` recording if there is one"
 
-    def __init__(self, recorder: GraphRecorder, subject: Subject, forward: Callable, inputs: tuple) -> None:
-        self.passes = passes = Passes(subject, forward, recorder.device)
-        self.generator = recorder.generator
-        self.covers = cache(passes.covers)
-        self.weights = [p for p in subject.model.parameters() if p.requires_grad and torch.is_grad_enabled()]
+    def __init__(self, recorder: GraphRecorder, passes: Passes, inputs: tuple, largest: "Recording | None") -> None:
+        self.recorder, self.passes = recorder, passes
         self.state = Snapshot(passes.owners, passes.written)
-        self.awaiting: Callable[[], _Step | None] = lambda: None  # the step whose activations the graphs hold
         self.shortfall: str | None = None  # why a backward pass had to run in Python
-        with _aliased(subject.model) as aliases:
-            leaves = [aliases[weight] for weight in self.weights]
-            with passes.backup() as backup:
-                recorder.warm_up(lambda: passes.check(map_tensors(torch.clone, inputs), leaves))
-                backup.restore()
-                self.given = map_tensors(lambda tensor: tensor.detach().clone(), (inputs, passes.carried_values()))
-                self.graphs: _Graphs | None = _Graphs(recorder, passes, self.given, leaves, self.state)
-        self.settings = Settings(passes.owners, passes.carried)
-        self.carried_outline = outline(passes.carried_values())
+        given = inputs, passes.carried_values()
+        self.inputs: list[Tensor] = _buffers(plain(tensors_in(given)), largest.inputs if largest else [])
+        self._load(given)
+        self.given = _filled(given, self.inputs)
+        arguments = self.inputs[: len(tensors_in(inputs))]
+        versions = versions_of(arguments)
+        self.skeleton = _filled(given, repeat(torch.empty(0)))  # the same containers, which hold no memory
+        self.gradients: dict[int, Tensor] = {}  # by position among the weights
+        with passes.isolated() as weights:
+            passes.carry(self.given[1])
+            self.state.capture()  # its copies must not lie in the graphs' memory, which they outlive
+            settings = passes.settings()
+            self.forward, results = recorder.record(partial(self._forward, largest.results if largest else []))
+            if not settings.hold():
+                raise CannotReplay("the model changes other attributes from one pass to the next")
+            if versions != versions_of(arguments):
+                raise CannotReplay("the model changes its input in place; clone it first")
+            self.covers = cache(partial(_covers, passes.trace(results, weights)))
+            self.differentiable = [result.requires_grad for result in results]
+            if any(self.differentiable):
+                shared = largest.gradients if largest else {}
+                self.backward, self.gradients = recorder.record(partial(self._backward, results, weights, shared))
 
-    def __call__(self, inputs: tuple) -> Any:
-        "What `forward(*inputs)` returns"
-        assert self.graphs is not None
-        given = [tensor.detach() for tensor in tensors_in((inputs, self.passes.carried_values()))]
-        step = _Step(self, self.generator.get_state())
-        for static, tensor in zip(self.graphs.inputs, given, strict=True):
-            static.copy_(tensor)
-        self.awaiting = weakref.ref(step)
-        self.graphs.forward()
-        output, carried = _filled(self.graphs.structure, _Replayed.apply(step, self.graphs, given, *self.weights))
-        self.passes.carry(carried)
+    def __call__(self, inputs: tuple, hands_over: bool) -> Any:
+        "Replay the forward pass. If it `hands_over`, the backward pass will set `.grad` itself, without autograd"
+        passes = self.passes
+        for index, gradient in self.gradients.items():
+            if passes.weights[index].grad is gradient:  # left by a dropped batch, and about to be overwritten
+                passes.weights[index].grad = gradient.clone()
+        step = _Step(self, hands_over)
+        given = self._load((inputs, passes.carried_values()))
+        self.forward()
+        self.recorder.awaiting = weakref.ref(step)
+        copies = _Replayed.apply(step, self, given, *passes.weights[: 1 if hands_over else None])
+        output, carried = _filled(self.structure, copies)
+        passes.carry(carried)
         return output
 
-    def is_current(self) -> bool:
-        "Whether the model is still as it was recorded"
-        return self.settings.hold() and outline(self.passes.carried_values()) == self.carried_outline
+    def replay_backward(self, arriving: tuple) -> dict[int, Tensor]:
+        "The weights' gradients, from those `arriving` at the results. The next replay overwrites them"
+        for buffer, gradient, is_differentiable in zip(self.results, arriving, self.differentiable, strict=True):
+            if is_differentiable and gradient is None:
+                buffer.zero_()
+            elif is_differentiable:
+                buffer.copy_(gradient)
+        self.backward()
+        return self.gradients
 
-    def resume(self, subject: Subject, forward: Callable) -> bool:
-        "Serve `subject`, in a later epoch, if the plan and the model are still as they were recorded"
-        passes = self.passes
-        then, now = passes.subject.plan, subject.plan
-        is_alike = (then.rounding, then.kernels, then.written) == (now.rounding, now.kernels, now.written)
-        is_same = is_alike and passes.subject.model is subject.model
-        if not (is_same and self.settings.hold_but_for_wrappers()):
-            return False
-        passes.subject = subject
-        passes.forward = forward
-        self.settings = Settings(passes.owners, passes.carried)
-        return self.is_current()
+    def _load(self, given: tuple) -> list[Tensor]:
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = [tensor.detach() for tensor in tensors_in(given)]
+        for buffer, tensor in zip(self.inputs, tensors, strict=True):
+            buffer.copy_(tensor)
+        return tensors
 
-    def backward(self, step: "_Step", arriving: tuple, given: Callable[[], tuple]) -> Iterable[Tensor | None]:
-        "The weights' gradients, from those `arriving` at the results of `step`"
-        graphs = self.graphs
-        is_first = self.awaiting() is step
-        if is_first:
-            self.awaiting = lambda: None
-        if graphs is None or not is_first or torch.is_grad_enabled():
-            self.shortfall = "the model is differentiated more than once for a batch"
-        elif not self.covers(tuple(gradient is not None for gradient in arriving)):
-            self.shortfall = "the loss leaves one of the model's outputs unused"
-        else:
-            for static, gradient, live in zip(graphs.arriving, arriving, graphs.differentiable, strict=True):
-                if live and gradient is None:
-                    static.zero_()
-                elif live:
-                    static.copy_(gradient)
-            graphs.backward()
-            copies = torch._foreach_mul(list(graphs.gradients.values()), 1)  # copies them all in one call
-            by_position = dict(zip(graphs.gradients, copies, strict=True))
-            return [by_position.get(position) for position in range(len(self.weights))]
-        return self._backward_in_python(step.random, _filled(self.given, given()), arriving)
+    def _forward(self, larger: list[Tensor]) -> list[Tensor]:
+        self.state.capture()  # recorded too, so each replay keeps the state that it started from
+        output = self.passes.output(self.given[0])
+        results = self.passes.results(output)
+        self.results: list[Tensor] = _buffers(results, larger)
+        for buffer, result in zip(self.results, results, strict=True):
+            buffer.copy_(result.detach())
+        self.structure = _filled((output, self.passes.carried_values()), self.results)
+        return results
 
-    def _backward_in_python(self, random: Tensor, given: tuple, arriving: tuple) -> tuple:
-        passes = self.passes
-        inputs, carried = given
-        create_graph = torch.is_grad_enabled()
-        with passes.backup(), torch.enable_grad():
-            self.generator.set_state(random)
-            self.state.restore_values()
-            passes.carry(carried)
-            pairs = zip(passes.results(passes.forward(*inputs)), arriving, strict=True)
-            results, gradients = zip(*((r, g) for r, g in pairs if g is not None and r.requires_grad), strict=True)
-            return torch.autograd.grad(results, self.weights, gradients, create_graph=create_graph, allow_unused=True)
+    def _backward(self, results: list[Tensor], weights: list[Tensor], shared: dict[int, Tensor]) -> dict[int, Tensor]:
+        found = self.passes.gradients(results, weights, self.results)
+        if common := [index for index in found if index in shared]:
+            torch._foreach_copy_([shared[index] for index in common], [found[index] for index in common])
+        return {index: shared.get(index, gradient) for index, gradient in found.items()}
 
-# %% ../../nbs/speed/graph_recording.ipynb #5d1a4418
+# %% ../../nbs/speed/graph_recording.ipynb #74cbd7a7
 class _Step:
-    "One replayed forward pass"
+    "One replayed forward pass. It does not keep its `recording` alive, since an old loss may keep it"
 
-    def __init__(self, recording: Recording, random: Tensor) -> None:
-        self.held: Recording | None = recording  # until the backward pass, so that an old loss does not keep it
-        self.recording = weakref.ref(recording)
-        self.random = random
+    def __init__(self, recording: Recording, hands_over: bool) -> None:
+        self.recording, self.hands_over = weakref.ref(recording), hands_over
+        self.passes, self.state, self.generator = recording.passes, recording.state, recording.recorder.generator
+        self.random = self.generator.get_state()
+        self.given = recording.skeleton
+
+    def backward(self, arriving: tuple, given: Callable[[], tuple]) -> list[Tensor | None]:
+        "What autograd gets for the weights, from the gradients `arriving` at the results and the inputs `given`"
+        recording, weights = self.recording(), self.passes.weights
+        if recording and self._may_replay(recording, arriving):
+            found = recording.replay_backward(arriving)
+            if not self.hands_over:
+                found = dict(zip(found, torch._foreach_mul(list(found.values()), 1), strict=True))  # copies them all
+        else:
+            found = self._in_python(_filled(self.given, given()), arriving)
+        if not self.hands_over:
+            return [found.get(index) for index in range(len(weights))]
+        sums, terms = [], []
+        for index, gradient in found.items():
+            if (earlier := weights[index].grad) is None:
+                weights[index].grad = gradient
+            else:
+                sums.append(earlier)
+                terms.append(gradient)
+        if sums:
+            torch._foreach_add_(sums, terms)
+        return [None]
+
+    def _may_replay(self, recording: Recording, arriving: tuple) -> bool:
+        is_first = recording.recorder.awaiting() is self
+        if is_first:
+            recording.recorder.awaiting = lambda: None
+        if not is_first or torch.is_grad_enabled():
+            recording.shortfall = "the model is differentiated more than once for a batch"
+        elif not recording.covers(tuple(gradient is not None for gradient in arriving)):
+            recording.shortfall = "the loss leaves one of the model's outputs unused"
+        return recording.shortfall is None
+
+    def _in_python(self, given: tuple, arriving: tuple) -> dict[int, Tensor]:
+        passes, create_graph = self.passes, torch.is_grad_enabled()
+        with passes.backup(), torch.enable_grad():
+            self.generator.set_state(self.random)
+            self.state.restore_values()
+            passes.carry(given[1])
+            pairs = zip(passes.results(passes.output(given[0])), arriving, strict=True)
+            results, gradients = zip(*((r, g) for r, g in pairs if g is not None and r.requires_grad), strict=True)
+            found = torch.autograd.grad(
+                results, passes.weights, gradients, create_graph=create_graph, allow_unused=True
+            )
+        return {index: g if create_graph else g.clone() for index, g in enumerate(found) if g is not None}
 
 
 class _Replayed(torch.autograd.Function):
+    "The whole model as one operation, from the weights to copies of its results"
+
     @staticmethod
-    def forward(ctx: Any, step: _Step, graphs: _Graphs, given: list[Tensor], *weights: Tensor) -> tuple:
-        copies = tuple(result.clone() for result in graphs.results)
-        if any(graphs.differentiable):
+    def forward(ctx: Any, step: _Step, recording: Recording, given: list[Tensor], *weights: Tensor) -> tuple:
+        copies = tuple(result.clone() for result in recording.results)
+        if any(recording.differentiable):
             ctx.step = step
             ctx.save_for_backward(*given)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(c for c, live in zip(copies, graphs.differentiable, strict=True) if not live))
+        ctx.mark_non_differentiable(
+            *(c for c, is_it in zip(copies, recording.differentiable, strict=True) if not is_it)
+        )
         return copies
 
     @staticmethod
     def backward(ctx: Any, *arriving: Tensor | None) -> tuple:
-        recording = ctx.step.recording()
-        ctx.step.held = None
-        if recording is None:
-            raise RuntimeError("This batch's CUDA graph has ended. To keep batches longer: to_mpt(kernels=[])")
-        return None, None, None, *recording.backward(ctx.step, arriving, lambda: ctx.saved_tensors)
+        return None, None, None, *ctx.step.backward(arriving, lambda: ctx.saved_tensors)

@@ -7,18 +7,15 @@ __all__ = []
 
 # %% ../../nbs/speed/kernels.ipynb #c26c3bfb
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
-from fastai.learner import Learner
-from fastcore.basics import defaults
 from torch import Tensor, nn
 
-from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.layers import own_forward, stock_forward
-from fastai_mpt.core.scopes import Mode, Reversible
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import call_plainly, is_transformed, upcast
 
 # %% ../../nbs/speed/kernels.ipynb #88f396c8
@@ -280,17 +277,3 @@ def narrow_input_wrappers(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, 
     "The strided convolutions among `layers`, each with the safe route"
     convolutions = (layer for layer in layers if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d)))
     return [(conv, _around_narrow_input) for conv in convolutions if max(conv.stride) > 1]
-
-# %% ../../nbs/speed/kernels.ipynb #fd1743b3
-class HalfThreads(Reversible):
-    "A context that leaves half of the cores to the workers of the loader that `learn` is running, if they need them"
-
-    def __init__(self, learn: Learner) -> None:
-        loader = getattr(vars(learn).get("dl"), "fake_l", None)
-        self.workers = loader.num_workers if loader and learner_device(learn).type == "cpu" else 0
-
-    def change(self, undo: ExitStack) -> None:
-        threads = torch.get_num_threads()
-        if self.workers and self.workers + threads > defaults.cpus:
-            undo.callback(torch.set_num_threads, threads)
-            torch.set_num_threads(max(1, threads // 2))

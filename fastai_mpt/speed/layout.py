@@ -22,27 +22,18 @@ from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, Wrappers, weights_of
 from fastai_mpt.core.messages import Unsuitable
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.snapshot import written_by
-from fastai_mpt.core.tensors import map_tensors, storages_in
+from fastai_mpt.core.tensors import CHANNELS_LAST, is_channels_last, map_tensors, retyped_like, storages_in
+from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/speed/layout.ipynb #82885421
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
 def _image_ndims(modules: Iterable[nn.Module]) -> set[int]:
     return {len(module.kernel_size) + 2 for module in modules if isinstance(module, CONVOLUTIONS)}
-
-
-def _is_last(tensor: Tensor) -> bool:
-    if tensor.ndim not in _CHANNELS_LAST or tensor.layout != torch.strided or tensor.is_contiguous():
-        return False
-    return tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.ndim])
 
 
 def _to_last(ndims: Collection[int], tensor: Tensor) -> Tensor:
     is_image = tensor.ndim in ndims and tensor.is_floating_point() and tensor.layout == torch.strided
     # Not `.contiguous`, which does nothing for one channel.
-    return tensor.to(memory_format=_CHANNELS_LAST[tensor.ndim]) if is_image else tensor
+    return tensor.to(memory_format=CHANNELS_LAST[tensor.ndim]) if is_image else tensor
 
 
 def _to_plain(tensor: Tensor) -> Tensor:
@@ -50,12 +41,12 @@ def _to_plain(tensor: Tensor) -> Tensor:
 
 # %% ../../nbs/speed/layout.ipynb #a32a9199
 def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -> Tensor:
-    "A mask is drawn in memory order, and the same seed must give the same one"
-    if not _is_last(input):
+    "Call `dropout` on a contiguous copy, so that a seed gives the mask that it gives in fastai"
+    if not is_channels_last(input):
         return forward(input)
     if not (dropout.p and dropout.training):
         return input
-    output = _to_last(_CHANNELS_LAST, forward(input.contiguous()))
+    output = _to_last(CHANNELS_LAST, forward(input.contiguous()))
     return input.copy_(output) if dropout.inplace else output
 
 # %% ../../nbs/speed/layout.ipynb #c8d88783
@@ -101,31 +92,29 @@ class _Inspection(Mode):
                     if reshaped is not source:
                         self.paired.setdefault(source, []).append(ref(reshaped))
                         self.paired.setdefault(reshaped, []).append(ref(source))
-                if _is_last(result):
+                if is_channels_last(result):
                     self.storages.update(set(storages_in(result)) - set(storages_in((args, kwargs))))
                 if self._is_changed(result):
                     self.tensors[result] = None
         return result
 
     def reorder_kept(self, own: set) -> None:
-        "After the forward pass: the same for those that are still held, unless by the model's `own` hooks"
+        "After the forward pass, reorder the activations that are still held, unless by the model's `own` hooks"
         for tensor in [t for t in self.tensors if self._is_changed(t) and t.untyped_storage() not in own]:
             self.objection = "the model would keep an activation in that order"
             tensor.data = tensor.data.contiguous()
 
 # %% ../../nbs/speed/layout.ipynb #e96e020c
 def _plain_copy(tensor: Tensor) -> Tensor:
-    if tensor.ndim not in _CHANNELS_LAST:
+    if tensor.ndim not in CHANNELS_LAST:
         return tensor
     copy = _to_plain(tensor)
-    if copy is not tensor:
-        vars(copy).update(vars(tensor))  # fastai's `SequentialEx` passes its input on as `.orig`
-    return copy
+    return retyped_like(tensor, copy)  # fastai's `SequentialEx` passes its input on as `.orig`
 
 
 def _last_again(conv: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     def convert(tensor: Tensor) -> Tensor:
-        copy = _to_last(_CHANNELS_LAST, tensor)
+        copy = _to_last(CHANNELS_LAST, tensor)
         if copy is not tensor and copy.requires_grad:
             copy.register_hook(_to_plain)  # for the gradient hooks that a hook may have added
         return copy
@@ -186,7 +175,7 @@ class Layout:
         self.objection: str | None = None  # what the last inspected batch showed against the layout
 
     def layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
-        "Those that keep dropout's masks as they are in fastai"
+        "The wrappers that keep dropout's masks as they are in fastai"
         return [(module, _with_stock_mask) for module in self.modules if type(module) is nn.Dropout]
 
     def in_backward(self) -> AbstractContextManager:
@@ -202,7 +191,7 @@ class Layout:
             return map_tensors(_to_plain, forward(*args, **kwargs))
 
     def inspected(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        "The same, while looking for code that would notice"
+        "What `forward` gives in channels-last, while looking for code that would notice the layout"
         if self.is_asked or not self.watchers.allow_layout():
             return self.run(model, forward, *args, **kwargs)
         with _Inspection() as inspection:

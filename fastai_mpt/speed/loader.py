@@ -29,7 +29,7 @@ from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import assigned
 from fastai_mpt.options import Options
 from fastai_mpt.plan import Plan
-from fastai_mpt.speed.cache import CACHE, CALLS, HITS, KEEPS, TURNED_AWAY, VISIT, Visit
+from fastai_mpt.speed.cache import CALLS, HITS, KEEPS, TURNED_AWAY, VISIT, Cache, Visit, shared_cache
 
 # %% ../../nbs/speed/loader.ipynb #fddf15da
 WORTH, WORTH_SAYING = 0.05, 0.25  # the shares of the time that steps must wait
@@ -48,7 +48,7 @@ class Waiting:
 
     @property
     def seconds(self) -> float:
-        "Waited so far, with that part of the wait for the first batch which falls to them"
+        "How long the steps have waited so far, with their share of the wait for the first batch"
         parts = self.timeline.seconds
         return parts["data"] + parts["first data"] * min(1, (self.batches - 1) / max(1, self.total))
 
@@ -57,12 +57,12 @@ class Waiting:
         return self.seconds / (self.seconds + self.timeline.seconds["step"] or 1)
 
     def after_fetch(self) -> None:
-        "A batch is here"
+        "Count the time since the last step as waiting"
         self.timeline.mark("data" if self.batches else "first data")
         self.has_batch = True
 
     def before_fetch(self) -> None:
-        "Its step is over"
+        "Count the time since the last batch arrived as a step"
         if not self.has_batch:
             return
         self.timeline.mark("step" if self.batches else "first step")  # the first also waits for the plan
@@ -87,35 +87,33 @@ class Waiting:
 FREE_SHARE = 0.25  # for all the ranks on a host together
 
 
-def _limit(learn: Learner, options: Options) -> int:
+def _limit(learn: Learner, options: Options, cache: Cache) -> int:
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", Ranks(learn.model).count))
-    free = free_host_bytes() / sharing + CACHE.nbytes
+    free = free_host_bytes() / sharing + cache.nbytes
     if options.loader != "auto":
         return int(min(options.loader, 0.9 * free))
     return 0 if options.memory != "auto" and learner_device(learn).type == "cpu" else int(FREE_SHARE * free)
 
 # %% ../../nbs/speed/loader.ipynb #33d8a1a9
-def _names_a_file(value: Any, depth: int = 3) -> bool:
-    "Whether `value` is a path, or its first row has one"
+def file_in(value: Any, depth: int = 3) -> str | None:
+    "The first path that `value` is, or has in its first row"
     if isinstance(value, (str, os.PathLike)):
-        return not isinstance(value, str) or bool(re.search(r"[^\s.]\.[A-Za-z]\w{0,4}$", value))
+        return str(value) if not isinstance(value, str) or re.search(r"[^\s.]\.[A-Za-z]\w{0,4}$", value) else None
     if isinstance(value, (pd.DataFrame, pd.Series)):
         value = value.head(1).to_numpy().tolist()
     if isinstance(value, dict):
         value = list(islice(value.values(), 20))
     if isinstance(value, np.ndarray):
         value = value.flat[:1].tolist()
-    is_nested = depth > 0 and isinstance(value, (list, tuple, L))
-    return is_nested and any(_names_a_file(part, depth - 1) for part in islice(value, 20))
+    parts = islice(value, 20) if depth and isinstance(value, (list, tuple, L)) else ()
+    return next(filter(None, (file_in(part, depth - 1) for part in parts)), None)
 
 
 def _may_read_files(dataset: Any) -> bool:
     attributes = getattr(dataset, "__dict__", {})
     if "procs" in attributes:  # a `TabularPandas` gives only the values in its table
         return False
-    if "tls" in attributes:  # `Datasets`
-        return _names_a_file(dataset.items)
-    return _names_a_file(attributes or dataset)
+    return bool(file_in(dataset.items if "tls" in attributes else attributes or dataset))  # `Datasets` have `tls`
 
 # %% ../../nbs/speed/loader.ipynb #dc1d7503
 def _advice_for_files(dataset: Any) -> str:
@@ -127,7 +125,7 @@ def _advice_for_files(dataset: Any) -> str:
         advice = f"If {functions[0]} only reads a file, keep its results on disk"
     else:
         reader, advice = "read_file", "If your files are slow to read, do that in one function, and keep its results"
-    return f"{advice}:\n{reader} = joblib.Memory('cache', verbose=0).cache({reader})"
+    return f"{advice}:\nimport joblib\n{reader} = joblib.Memory('cache', verbose=0).cache({reader})"
 
 # %% ../../nbs/speed/loader.ipynb #a94bda41
 def _start_method(loader: Any) -> str:
@@ -155,7 +153,16 @@ class Loader:
         self.pays: bool | None = None
         self.first_share = self.last_share = 0.0  # of the time that steps waited: when it first paid, and last
         self.turned_away = {True: 0, False: 0}  # bytes, in the last epoch and the last validation
-        self.is_serving = self.has_explained = False
+        self.is_serving = self.has_explained = self.had_hits = False
+        self.cache: Cache | None = None  # once its loader has opened a file. The files go with the last holder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": None}
+
+    @property
+    def nbytes(self) -> int:
+        "The bytes of the decoded files"
+        return self.cache.nbytes if self.cache else 0
 
     @contextmanager
     def serving(self, learn: Learner, options: Options) -> Iterator[Waiting | None]:
@@ -176,7 +183,8 @@ class Loader:
             visit = None
             if start_method == "fork":
                 with suppress(OSError, MemoryError):
-                    visit = Visit(CACHE, self.fit, _limit(learn, options), workers, self.pays is not False)
+                    cache = shared_cache()
+                    visit = Visit(cache, self.fit, _limit(learn, options, cache), workers, self.pays is not False)
                 if workers and loader is not dl:
                     start = partial(_start_worker, loader.worker_init_fn)
                     undo.enter_context(assigned(vars(loader), "worker_init_fn", start))
@@ -188,6 +196,8 @@ class Loader:
             undo.callback(VISIT.reset, VISIT.set(visit))
             yield waiting
             waiting.judge()
+            if visit and visit.counts[CALLS]:
+                self.cache = visit.cache
             self.turned_away[learn.training] = int(visit.counts[TURNED_AWAY]) if visit else 0
             if learn.training and waiting.batches > 1:
                 self._conclude(learn, options, waiting, start_method)
@@ -199,6 +209,7 @@ class Loader:
             self.first_share = waiting.share
         self.pays, self.last_share = waiting.pays, waiting.share
         self.is_serving = is_read and waiting.pays and bool(visit and visit.limit)
+        self.had_hits = bool(visit and visit.counts[HITS])
         is_long = waiting.share >= WORTH_SAYING and waiting.seconds >= 1
         if is_read or not (options.loader != "auto" or (is_long and options.verbose and _may_read_files(dataset))):
             return
@@ -223,19 +234,27 @@ class Loader:
 
     def described_in(self, plan: Plan) -> Plan:
         "`plan`, saying whether the cache serves the fit"
-        if not (self.is_serving and CACHE.nbytes):
+        if not (self.is_serving and self.nbytes):
             return plan.without("loader")
-        why = f"{format_bytes(CACHE.nbytes)} of decoded files are kept in host memory"
+        why = f"{format_bytes(self.nbytes)} of decoded files are kept in host memory"
         return plan.having(
             "loader", True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
         )
 
+    def news(self) -> dict[str, str]:
+        "By subject, a line about what the cache gained, once an epoch has read from it"
+        if not (self.is_serving and self.had_hits):
+            return {}
+        line = f"{format_bytes(self.nbytes)} of decoded files are cached. Steps wait for batches {self.last_share:.0%}"
+        was = f", down from {self.first_share:.0%}" if self.first_share > self.last_share else ""
+        return {"cache": f"{line} of the time{was}."}
+
     @property
     def note(self) -> str | None:
-        "For the report"
-        if not (self.is_serving and CACHE.nbytes):
+        "What the cache did, for the report"
+        if not (self.is_serving and self.nbytes):
             return None
-        text = f"holds {format_bytes(CACHE.nbytes)}; steps now wait {self.last_share:.0%} of the time"
+        text = f"holds {format_bytes(self.nbytes)}; steps now wait {self.last_share:.0%} of the time"
         if self.last_share < WORTH:
             return text
         if self.turned_away[True]:

@@ -6,9 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/speed/prefetch.ipynb #d8056bac
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
+from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any, Protocol
 
@@ -16,39 +17,59 @@ import torch
 from fastcore.foundation import L
 from fastcore.imports import noop
 
-from fastai_mpt.core.callbacks import is_fastais, is_stock
-from fastai_mpt.core.device import has_queue
+from fastai_mpt.core.callbacks import is_stock
+from fastai_mpt.core.device import empty_cache, has_queue, has_room_to_double, now
+from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import tensors_in
 
 # %% ../../nbs/speed/prefetch.ipynb #4d98cc6e
+_TRUSTED = ("fastai.", "fastai_mpt.", "fastcore.", "fasttransform.", "torch.utils.data.")
+_DATA = ("builtins", "collections", "numpy", "pandas", "torch")
+
+
 def _runs_only_fastai(value: Any, seen: set[int]) -> bool:
-    "Whether all the code that `value` is, or holds, is fastai's own"
-    if isinstance(value, (list, tuple, L)):
-        return all(_runs_only_fastai(part, seen) for part in value)
-    if not callable(value) or id(value) in seen:
+    "Whether all the code that `value` is, or holds, is fastai's own or that of torch's loaders"
+    kind = type(value)
+    if isinstance(value, (list, tuple)) or kind is L:
+        return all(_runs_only_fastai(part, seen) for part in islice(value, 64))  # the rest of a data set is alike
+    is_trusted = kind.__module__.startswith(_TRUSTED)
+    is_data = not hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__") or kind.__module__.startswith(_DATA)
+    if (
+        id(value) in seen
+        or isinstance(value, (type, torch.Tensor))
+        or (is_data and not is_trusted and not callable(value))
+    ):
         return True
     seen.add(id(value))
     if isinstance(value, partial):
         return _runs_only_fastai([value.func, *value.args, *value.keywords.values()], seen)
     if isinstance(value, FunctionType):
-        return value is noop or is_fastais(value)
+        if (module := str(value.__globals__.get("__name__"))) == "contextlib":  # made by `@contextmanager`
+            return _runs_only_fastai(vars(value)["__wrapped__"], seen)
+        return module.startswith(_TRUSTED)
     if isinstance(value, MethodType):
         return _runs_only_fastai([value.__func__, value.__self__], seen)
-    if type(value).__module__.startswith("plum."):  # an `encodes`, with one function for each type
+    if kind.__module__.startswith("plum."):  # an `encodes`, with one function for each type
         return _runs_only_fastai([method.implementation for method in value.methods], seen)
-    kinds = [kind for kind in type(value).__mro__ if kind.__module__.startswith("fastai.")]
-    methods = [f for kind in kinds for f in vars(kind).values() if isinstance(f, FunctionType)]  # they may be patched
-    parts = [getattr(type(value), "encodes", None), *methods, *getattr(value, "__dict__", {}).values()]
-    return type(value) in kinds and _runs_only_fastai(parts, seen)
+    kinds = [base for base in kind.__mro__ if base.__module__.startswith("fastai.")]
+    methods = [f for base in kinds for f in vars(base).values() if isinstance(f, FunctionType)]  # they may be patched
+    parts = [getattr(kind, "encodes", None), *methods, *getattr(value, "__dict__", {}).values()]
+    return is_trusted and all(_runs_only_fastai(part, seen) for part in parts)
 
 # %% ../../nbs/speed/prefetch.ipynb #b2a377a1
 def _batch_transforms(loader: Any) -> list[Any]:
     if type(loader).__name__ == "DistributedDL" and is_stock(loader, "after_batch"):
         loader = loader.dl
-    after_batch = loader.after_batch
+    after_batch = getattr(loader, "after_batch", noop)
     if isinstance(after_batch, MethodType) and after_batch.__module__ == "fastai.data.load":  # there are none
         return []
     return list(after_batch.fs) if type(after_batch).__name__ == "Pipeline" else [after_batch]
+
+
+def _is_stock(loader: Any) -> bool:
+    "Whether a fetch from `loader` runs none of the user's code in this process"
+    has_workers = getattr(getattr(loader, "fake_l", loader), "num_workers", 0)
+    return _runs_only_fastai([type(loader).__iter__, _batch_transforms(loader)] if has_workers else loader, set())
 
 # %% ../../nbs/speed/prefetch.ipynb #32a16cd7
 @cache
@@ -73,9 +94,23 @@ def _beside_the_step(device: torch.device, step_began: Any, made: list[Any]) -> 
             if tensor.device.type == device.type:
                 tensor.record_stream(first)
 
-# %% ../../nbs/speed/prefetch.ipynb #b75d18f8
+# %% ../../nbs/speed/prefetch.ipynb #f9a1a322
+class _RetryWithRoom(Mode):
+    "While entered, a torch function that runs out of memory is called again after `make_room`"
+
+    def __init__(self, make_room: Callable[[], None]) -> None:
+        super().__init__()
+        self.make_room = make_room
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        with suppress(torch.OutOfMemoryError):
+            return func(*args, **(kwargs or {}))
+        self.make_room()
+        return func(*args, **(kwargs or {}))
+
+# %% ../../nbs/speed/prefetch.ipynb #89d17827
 class FetchTimer(Protocol):
-    "Wants to know how long batches take to arrive"
+    "An object that is told when a fetch begins and ends"
 
     def before_fetch(self) -> None: ...
 
@@ -85,8 +120,17 @@ class FetchTimer(Protocol):
 class Prefetcher:
     "The batches of `loader`, of which the next can be fetched early"
 
-    def __init__(self, loader: Iterable[Any], timers: Iterable[FetchTimer] = ()) -> None:
-        self.loader = loader
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: torch.device,
+        timers: Iterable[FetchTimer] = (),
+        free_graphs: Callable[[], object] = noop,  # Called when a fetch runs out of memory
+    ) -> None:
+        self.loader, self.device, self.free_graphs = loader, device, free_graphs
+        self.is_stock = not has_queue(device) or _is_stock(loader)
+        self.count = 0  # of the batches that were fetched
+        self.has_room = False  # for the second stream's own memory
         self.batches = iter(loader)
         self.timers = list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
@@ -109,8 +153,10 @@ class Prefetcher:
         for timer in self.timers:
             timer.before_fetch()
         try:
-            with ExitStack() as self.fetching:
+            is_guarded = self.count and has_queue(self.device)  # the first fetch forks the workers
+            with _RetryWithRoom(self._make_room) if is_guarded else nullcontext(), ExitStack() as self.fetching:
                 self.ahead.append(next(self.batches))
+            self.count += 1
         except StopIteration:
             self.has_ended = True
             return
@@ -132,15 +178,26 @@ class Prefetcher:
         error, self.error = self.error, None
         raise error or StopIteration
 
-    def allow_second_stream(self, device: torch.device) -> None:
-        "Let the next fetch run beside whatever is queued on `device` from now on"
-        if not (has_queue(device) and is_stock(self.loader, "__iter__") and hasattr(self.loader, "after_batch")):
+    def _make_room(self) -> None:
+        now(self.device)  # after this sync, neither stream can be using the other's memory
+        if self.fetching:
+            self.fetching.close()
+        self.has_room = False
+        self.free_graphs()
+        empty_cache(self.device)
+
+    def allow_second_stream(self) -> None:
+        "Let the next fetch run beside whatever is queued from now on, if that is safe and there is room"
+        device = self.device
+        if self.count > 1 and self.count.bit_count() == 1:  # after batches 2, 4, 8 and so on; one step shows the peak
+            self.has_room = is_stock(self.loader, "__iter__") and has_room_to_double(device)
+        if not self.has_room:
             return
         if (transforms := _batch_transforms(self.loader)) != self.transforms:
             self.transforms = transforms
             self.are_fastais = _runs_only_fastai(transforms, set())
-        stream = torch.get_device_module(device).current_stream(device)
-        if self.are_fastais and isinstance(stream, torch.Stream):  # `record_stream` takes no other
+        if self.are_fastais:
+            stream = torch.get_device_module(device).current_stream(device)
             self.step_began = stream, stream.record_event()
 
     def before_upload(self, batch: Any, device: torch.device) -> None:

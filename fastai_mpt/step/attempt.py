@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/step/attempt.ipynb #336f11fd
 import re
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from fastai_mpt.core.layers import within
 from fastai_mpt.core.messages import first_line
@@ -15,12 +16,22 @@ from fastai_mpt.plan import Plan
 from fastai_mpt.step.faults import Fault
 
 # %% ../../nbs/step/attempt.ipynb #2577e48b
+class Where(Enum):
+    "The part of a batch that is running"
+
+    MODEL = "model"
+    LOSS = "loss"
+    BACKWARD = "backward pass"
+    STEP = "optimizer's step"
+    CALLBACK = "callback"
+
+
 class Problem(Exception):
     "Why an attempt cannot be accepted"
 
 
-class Unchecked(Problem):
-    "The predictions are not finite, or the inputs reach further than any that were compared with fp32"
+class NeedsComparison(Problem):
+    "The predictions are not finite, or the inputs are larger than any that were compared with fp32"
 
 
 @dataclass(eq=False)
@@ -34,12 +45,12 @@ class Disagrees(Problem):
 
 @dataclass(eq=False)
 class NotFinite(Problem):
-    "The gradients, or what the forward pass wrote"
+    "The gradients, or the state that the forward pass wrote, hold NaN or infinity"
 
-    fault: Fault  # the cause, should it be so in fp32 too
-    suspicion: Fault | None = None  # what is wrong with the plan, should it not be; None if it is known to be
-    lower_scale: float | None = None  # to go on from, if the loss scale may be at fault
-    may_explain: bool = False  # whether running it under the shadow may tell more, unheard
+    fault: Fault  # the cause to report, if fp32 gives the same
+    suspicion: Fault | None = None  # what to blame in the plan, if fp32 is finite; None if fp32 is known not to be
+    lower_scale: float | None = None  # the scale to search down from, if the loss scale may be at fault
+    may_explain: bool = False  # whether a comparison with fp32 may tell more, before any callback sees it twice
     loss_ok: bool = True
 
 
@@ -48,8 +59,13 @@ class Failed(Problem):
     "An error, which the plan may have caused"
 
     error: Exception
-    where: str  # 'model', 'loss' or 'backward pass'
+    where: Where
     layers: tuple[str, ...] = ()  # that may be at fault
+
+    @property
+    def what(self) -> str:
+        "The error, in words for a message"
+        return f"the {self.where.value} fails ({first_line(self.error)})"
 
 
 @dataclass(eq=False)
@@ -58,7 +74,7 @@ class OutOfMemory(Problem):
 
     smaller: Plan | None  # the next way to save memory
     or_else: Failed | None = None  # cuDNN has the same words for a type that it has no kernel for
-    is_planned: bool = False  # it was stopped at the ceiling of `memory=`
+    is_routine: bool = False  # it was stopped at the ceiling of `memory=`, or only needs the CUDA graph's room
 
 # %% ../../nbs/step/attempt.ipynb #45adbffb
 @dataclass(frozen=True)
@@ -73,8 +89,8 @@ class Attempt:
     fallback: Plan | None = None  # also the plan from before memory was saved
     ran_out_of_memory: bool = False
     rounds: int = 0  # in which the shadow has disagreed
-    overflow: Fault | None = None
-    is_guess: bool = False
+    overflow: Fault | None = None  # the first that the shadow found, for the warning
+    is_guess: bool = False  # layers were moved to fp32 for a NaN that fp32 may give too
     failure: Failed | None = None  # the last error
     remedies: tuple[Plan, ...] = ()  # that have yet to be tried for it
     is_unchanged: bool = False  # it only shows whether that error comes again
@@ -86,7 +102,7 @@ ROUNDS = 8  # moving one layer to fp32 can hand an overflow to the next
 def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
     "How to run the batch after `attempt` has met `problem`; None if nothing can help"
     match problem:
-        case Unchecked():
+        case NeedsComparison():
             return replace(attempt, compare=True)
         case Disagrees(plan, overflow, is_guess):
             if attempt.rounds >= ROUNDS:
@@ -100,7 +116,7 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
         case Failed():
             return _after_error(attempt, problem)
         case OutOfMemory(smaller=Plan() as smaller):
-            fallback, ran_out = attempt.fallback or attempt.plan, attempt.ran_out_of_memory or not problem.is_planned
+            fallback, ran_out = attempt.fallback or attempt.plan, attempt.ran_out_of_memory or not problem.is_routine
             return replace(attempt, plan=smaller, fallback=fallback, ran_out_of_memory=ran_out)
         case OutOfMemory(or_else=Failed() as failure) if attempt.plan.precision != "fp32":
             plan = _wider_plans(attempt.fallback or attempt.plan, failure)[0]  # without the savings, which did not help
@@ -125,27 +141,23 @@ _ABOUT_TYPES = re.compile(r"Half|BFloat16|float16|same (scalar |d)?type", re.I)
 _ABOUT_LAYOUT = re.compile(r"size and stride|contiguous")
 
 
-def _what(failure: Failed) -> str:
-    return f"the {failure.where} fails ({first_line(failure.error)})"
-
-
 def _is_refusal(failure: Failed) -> bool:
     "Whether the loss has checked its input, as a distribution checks that probabilities add up to 1"
-    return failure.where == "loss" and isinstance(failure.error, (ValueError, AssertionError))
+    return failure.where is Where.LOSS and isinstance(failure.error, (ValueError, AssertionError))
 
 
 def _wider_plans(plan: Plan, failure: Failed) -> list[Plan]:
     "`plan` with the layers of `failure` in fp32, if that is news, and with all"
-    why = f"in {plan.precision}, {_what(failure)}"
+    why = f"in {plan.precision}, {failure.what}"
     new = [name for name in failure.layers if not within(name, plan.fp32_layers)]
     whole = plan.giving_up(why, "precision")
     return [plan.keeping(dict.fromkeys(new, why)), whole] if new else [whole]
 
 
 def _remedies(plan: Plan, failure: Failed) -> list[Plan]:
-    text, why = str(failure.error), f"with it, {_what(failure)}"
+    text, why = str(failure.error), f"with it {failure.what}"
     wider = _wider_plans(plan, failure) if plan.precision != "fp32" else []
-    if failure.where != "model":
+    if failure.where is not Where.MODEL:
         if wider and (_ABOUT_TYPES.search(text) or _is_refusal(failure)):
             return wider
         if plan.channels_last and _ABOUT_LAYOUT.search(text):
@@ -154,16 +166,16 @@ def _remedies(plan: Plan, failure: Failed) -> list[Plan]:
         return [plan.giving_up(why, "compile")] if plan.compile and is_compilers else []
     lighter = [plan.giving_up(why, name) for name in reversed(plan.numeric_changes) if name != "precision"]
     cheap = wider[:-1] + lighter if _ABOUT_TYPES.search(text) else lighter + wider[:-1]
-    plainest = [plan.giving_up(_what(failure), *plan.numeric_changes)] if len(plan.numeric_changes) > 1 else []
+    plainest = [plan.giving_up(failure.what, *plan.numeric_changes)] if len(plan.numeric_changes) > 1 else []
     return cheap + wider[-1:] + plainest
 
 
 def _after_error(attempt: Attempt, failure: Failed) -> Attempt | None:
     last = attempt.failure
-    is_same = last is not None and (_what(last), last.layers) == (_what(failure), failure.layers)
+    is_same = last is not None and (last.what, last.layers) == (failure.what, failure.layers)
     remedies = attempt.remedies if is_same else tuple(_remedies(attempt.plan, failure))
     if not remedies:
         return None
-    if last is None and (failure.where == "model" or _is_refusal(failure)):
+    if last is None and (failure.where is Where.MODEL or _is_refusal(failure)):
         return replace(attempt, failure=failure, remedies=remedies, is_unchanged=True)
     return replace(attempt, plan=remedies[0], failure=failure, remedies=remedies[1:], is_unchanged=False)

@@ -6,63 +6,40 @@
 __all__ = []
 
 # %% ../../nbs/step/batch.ipynb #254ea1a1
-from dataclasses import replace
-
 from fastai.callback.core import CancelBackwardException, CancelStepException
 
 from fastai_mpt.core.callbacks import CANCELS
-from fastai_mpt.core.scopes import attributes_kept
-from fastai_mpt.step.ending import accept, after_problem, end_early
+from fastai_mpt.step.ending import accept, end_early
 from fastai_mpt.step.epoch import Epoch
+from fastai_mpt.step.retry import until_it_works
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/batch.ipynb #848049ed
+# %% ../../nbs/step/batch.ipynb #c97b3cff
 def do_one_batch(epoch: Epoch) -> None:
-    "What `Learner._do_one_batch` does, as often as it takes"
-    learn, attempt = epoch.learn, epoch.begin_batch()
-    while True:
-        run = BatchRun(epoch, attempt)
-        try:
-            with run.computing():
-                learn.pred = run.predict(learn.model, *learn.xb)
-                learn("after_pred")
-                run.compute_loss()
-                learn("after_loss")
-                if not learn.training or not len(learn.yb):
-                    break
-                learn._with_events(run.backward, "backward", CancelBackwardException)  # waits, unless it is quiet
-            learn._with_events(run.update, "step", CancelStepException)
-            if run.is_quiet:
-                epoch.fetch_next()  # while the GPU works
-                run.check()  # the one wait
-        except CANCELS:
-            end_early(run)
-            raise
-        except Exception as error:
-            attempt = after_problem(run, error)  # raises if the batch is dropped, or nothing helps
-        else:
-            accept(run)
-            return epoch.zero_grad()
-    end_early(run)
-
-# %% ../../nbs/step/batch.ipynb #88cec382
-def watch_again(epoch: Epoch) -> bool:
-    "At the end of a validation: whether the shadow disagrees with a batch that it should have watched"
-    learn, plan = epoch.learn, epoch.plan
-    missed = epoch.input_ranges.furthest_missed(plan)
-    if missed is None:
-        return False
-    with attributes_kept(learn, "xb", "yb", "pred"):
-        learn.xb = missed.xb
-        attempt = replace(epoch.begin_batch(), compare=True)
-        while True:
-            run = BatchRun(epoch, attempt)
-            try:
-                run.predict(learn.model, *learn.xb)
-                break
-            except Exception as error:
-                attempt = after_problem(run, error)
-        epoch.before.undo()
-        epoch.before.random.restore()
+    "Do what `Learner._do_one_batch` does, as often as it takes"
+    learn = epoch.learn
+    run = until_it_works(BatchRun(epoch, epoch.begin_batch()), _attempt)
+    if learn.training and len(learn.yb):
         accept(run)
-    return epoch.plan.rounding != plan.rounding
+        epoch.zero_grad()
+    else:
+        end_early(run)
+
+
+def _attempt(run: BatchRun) -> None:
+    learn = run.learn
+    try:
+        with run.computing():
+            learn.pred = run.forward.predict(learn.model, *learn.xb)
+            run.backward.look_out_for_other_passes(learn.pred)
+            learn("after_pred")
+            run.forward.compute_loss()
+            learn("after_loss")
+            if not learn.training or not len(learn.yb):
+                return
+            learn._with_events(run.run_backward, "backward", CancelBackwardException)
+        learn._with_events(run.step, "step", CancelStepException)
+        run.finish_step()
+    except CANCELS:
+        end_early(run)
+        raise

@@ -6,98 +6,127 @@
 __all__ = []
 
 # %% ../../nbs/step/epoch.ipynb #886216b9
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from fastai.callback.core import Callback
 from fastai.optimizer import Optimizer
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from fastai_mpt.computation import Computation
-from fastai_mpt.core.callbacks import is_stock, learner_device, split_batch
+from fastai_mpt.core.callbacks import BATCH_EVENTS, is_stock, learner_device
 from fastai_mpt.core.device import has_queue
 from fastai_mpt.core.half_weights import upcast_weights
-from fastai_mpt.core.hardware import hardware_of
 from fastai_mpt.core.layers import unwrap
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.scopes import attributes_kept, uninterrupted
-from fastai_mpt.core.snapshot import RandomState
+from fastai_mpt.core.scopes import uninterrupted
 from fastai_mpt.plan import Plan
-from fastai_mpt.shadow.schedule import InputRange, InputRanges
-from fastai_mpt.shadow.verdict import Job
+from fastai_mpt.shadow.schedule import InputRanges
 from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
 from fastai_mpt.step.attempt import Attempt
+from fastai_mpt.step.batch_state import BatchState
 from fastai_mpt.step.faults import Faults
-from fastai_mpt.step.flags import Flags
-from fastai_mpt.step.listeners import Listeners, listeners_of
+from fastai_mpt.step.listeners import handles, is_known, listeners_of
 from fastai_mpt.step.rollback import Changeable, Rollback
+from fastai_mpt.step.route import Route, route_for
+from fastai_mpt.step.state import PrecisionState
 
-if TYPE_CHECKING:
-    from fastai_mpt.step.mixed_precision import AutoMixedPrecision
-    from fastai_mpt.step.own_batch import OwnBatch
-
-# %% ../../nbs/step/epoch.ipynb #1fe668f8
+# %% ../../nbs/step/epoch.ipynb #527df4a0
 class Epoch:
-    "The batches that the Learner of the callback `mpt` is running"
+    "The batches of one training epoch or validation of the Learner that has `mpt`"
 
     # Known from the first batch on:
     device: torch.device
     ranks: Ranks
-    listeners: Listeners
-    # Of the present batch:
-    before: Rollback
-    may_be_quiet: bool
+    batch: BatchState
 
-    def __init__(self, mpt: "AutoMixedPrecision") -> None:
+    def __init__(self, mpt: PrecisionState, is_nested: bool = False) -> None:
         self.mpt, self.learn = mpt, mpt.learn
-        self.plans, self.schedule = mpt.plans, mpt.plans.schedule
+        self.is_nested = is_nested  # whether it is a validation in the middle of another epoch
+        self.schedule = mpt.plans.schedule
         self.faults = mpt.faults = mpt.faults or Faults(mpt.learn, mpt.options.on_nonfinite)
-        self.plan = Plan()
+        self.plan, self.route = Plan(), Route()
         self.is_reviewed = False  # whether that plan is this epoch's own yet
+        self.listeners: dict[str, str] = {}
+        self.hooks_made = 0  # by the whole process, when the listeners were last looked for
+        self.callbacks: list[Callback] = []  # as they were then
+        self.handlers: dict[str, list[tuple[Callback, bool]]] = {}  # by event: whom to call, and whether it is known
         self.count = 0  # of the batches that have begun
         self.changeable: Changeable | None = None
         self.computation: Computation | None = None
         self.prefetcher: Prefetcher | None = None
         self.timers: list[FetchTimer] = []
         self.input_ranges = InputRanges(self.schedule, self.learn)
-        self.sums: dict[int, list] = {}  # of each batch of a validation
-        self.loss_is_nan_in_fp32 = False  # as a batch has shown, so later ones need not
-        self.looks_at_losses = False  # whether a validation waits for each, since one was not finite
+        self.loss_is_nan_in_fp32 = False  # as one batch has shown, so that later ones need not
+        self.loss_on_cpu: float | None = None  # of the last training batch, for the Recorder
+        # Of a validation:
+        self.sums: dict[int, list] = {}  # of each batch's tensors
+        self.checks_each_loss = False  # with a sync, since one was not finite
         self.metrics_on_device: set[Any] = set()
-        # Of the present batch:
-        self.can_take_back = False
-        self.quiet_flags: Flags | None = None  # that the update's kernel has obeyed, and the host has not read
-        self.after_fetch: RandomState | None = None  # to go on from, if it runs again after the next was fetched
-        self.own_batch: OwnBatch | None = None  # while the Learner runs it by its own code
-        self.has_hidden_recorder = False  # since it was dropped
 
     @property
     def may_fix(self) -> bool:
-        "Whether a batch that only 16 bits spoil may run with more in fp32. A prediction cannot be skipped"
+        "Whether a batch that is only bad in 16 bits may run with more in fp32. A prediction cannot be skipped"
         return not self.learn.training or self.mpt.options.on_nonfinite == "fix"
 
-    @property
-    def may_run_again(self) -> bool:
-        "Whether it is a validation that could be repeated as a whole, without anyone's noticing"
-        return not (self.learn.training or self.listeners.is_anyone) and Ranks(self.learn.model).count == 1
+    def doubts_loss(self, plan: Plan) -> bool:
+        "Whether `plan` may be why a loss is not finite. In training, bf16's doing would show in the gradients"
+        if self.loss_is_nan_in_fp32 or self.route.model_runs_once:
+            return False
+        if self.learn.training:
+            return plan.precision == "fp16"
+        return plan.precision != "fp32" and not self.route.loss_runs_once
 
-    def job(self) -> Job:
-        "What a verdict on the present batch may know"
+    def begin_batch(self) -> Attempt:
+        "Note what the batch that the Learner holds can change, and give the first attempt at it"
         learn = self.learn
-        return Job(unwrap(learn.model), hardware_of(learn), self.mpt.options, learn.xb, learn.yb, learn.training)
+        if self.count:
+            self.batch.unmute_recorder()
+        learn.pred = None  # the last batch's may be the largest tensor there is
+        self.loss_on_cpu = None
+        changeable = self._bring_up_to_date()
+        route = self.route
+        if self.prefetcher and not route.fetches_on_one_stream:
+            self.prefetcher.allow_second_stream()
+        looks_closely = learn.training and (self.count + 1).bit_count() == 1  # in batches 1, 2, 4, 8 and so on
+        self.batch = BatchState(Rollback(learn, changeable, self.device, looks_closely))
+        self.count += 1
+        runs_once = route.loss_runs_once or self.ranks.count > 1 if learn.training else route.validation_runs_once
+        is_due = self.input_ranges.begin_batch(self.plan, must_know_now=bool(runs_once))
+        return Attempt(self.plan, compare=self.ranks.any(is_due))
 
     def follow(self, plan: Plan) -> Computation:
-        "A computation for `plan`"
+        "A computation for `plan`, and the route that goes with it. Both are kept for as long as they serve"
         if self.computation is None or not self.computation.serves(plan):
             with uninterrupted():
                 self._stop_computing()
-                self.computation = Computation(self.learn, plan, self.mpt.speedups)
+                self.computation = Computation(self.learn, plan, self.mpt.speedups, may_record=not self.is_nested)
+                self._set_route(plan)
         return self.computation
 
-    def _stop_computing(self) -> None:
-        computation, self.computation = self.computation, None
-        if computation:
-            computation.close()
+    def zero_grad(self) -> None:
+        "Do what `learn.opt.zero_grad()` does: for all gradients together, or by freeing them if nobody holds one"
+        opt, gradients = self.learn.opt, self.batch.rollback.gradients
+        if type(opt) is not Optimizer or not is_stock(opt, "step", "zero_grad", "all_params"):
+            return opt.zero_grad()
+        weights = [p for group in opt.param_lists.items for p in group.items]
+        if self.route.keeps_gradients:
+            gradients.zero(weights)
+        else:
+            gradients.release(weights)
+
+    def close(self) -> None:
+        "Leave an ordinary fp32 Learner, however the batches have ended"
+        if self.count:
+            self.batch.abandon()
+        self._stop_computing()
+        if self.changeable:
+            self.changeable.gradients.refill()
+        for metric in self.metrics_on_device:
+            if isinstance(metric.total, torch.Tensor):
+                metric.total = metric.total.cpu()
+        self.prefetcher = None
 
     def _bring_up_to_date(self) -> Changeable:
         learn, old = self.learn, self.changeable
@@ -109,125 +138,50 @@ class Epoch:
             if Ranks(learn.model).count == 1:  # other ranks would not join in a second review
                 self.is_reviewed = False
         # One plain batch gives lazy layers their weights.
-        if not self.is_reviewed and (old or self.plans.plan or not any(map(is_lazy, learn.model.parameters()))):
+        if not self.is_reviewed and (old or self.mpt.plan or not any(map(is_lazy, learn.model.parameters()))):
             self._review()
         may_have_new_state = learn.training and self.count == 1  # from the first batch
-        if old and is_current and old.written == self.plan.written and not may_have_new_state:
-            return old
-        self.changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
-        if old:
-            self.changeable.gradients.take_over(old.gradients)
-        self.listeners = listeners_of(learn, self.changeable.modules)
-        return self.changeable
+        changeable = old
+        if not (changeable and is_current and changeable.written == self.plan.written) or may_have_new_state:
+            changeable = self.changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
+            if old:
+                changeable.gradients.take_over(old.gradients)
+        if changeable is not old or self.hooks_made != RemovableHandle.next_id:
+            self._find_listeners(changeable)
+        return changeable
 
     def _review(self) -> None:
         learn, mpt = self.learn, self.mpt
         mpt.refuse_rivals()
         upcast_weights(learn.model, learn.opt)
         is_final = not mpt.fitting or learn.epoch == learn.n_epoch - 1
-        self.plan = self.plans.review(learn, len(mpt.history), is_final)
+        self.plan = mpt.plans.review(learn, len(mpt.history), is_final)
         self.is_reviewed = True
 
-    def begin_batch(self) -> Attempt:
-        "Note what the batch that the Learner holds can change, and give the first attempt at it"
+    def _find_listeners(self, changeable: Changeable) -> None:
         learn = self.learn
-        self.show_recorder()
-        learn.pred = None  # the last batch's may be the largest tensor there is
-        changeable = self._bring_up_to_date()
-        if self.prefetcher and self.listeners.events <= {"before_batch"} and not self.listeners.has_hooks:
-            self.prefetcher.allow_second_stream(self.device)
-        self.count += 1
-        looks_closely = learn.training and self.count.bit_count() == 1  # in batches 1, 2, 4, 8 and so on
-        self.before = Rollback(learn, changeable, self.device, looks_closely)
-        self.can_take_back = True
-        self.after_fetch = None
-        is_quiet = self._allows_quiet()
-        compare = any(self.ranks.gather(self._is_due(is_quiet)))
-        self.may_be_quiet = is_quiet and not self.input_ranges.unread
-        return Attempt(self.plan, compare)
+        self.hooks_made = RemovableHandle.next_id
+        self.listeners = listeners_of(learn, changeable.modules, not self.prefetcher or self.prefetcher.is_stock)
+        if self.callbacks != learn.cbs.items:
+            self.callbacks = list(learn.cbs.items)
+            known = [(callback, is_known(callback)) for callback in learn.cbs.sorted("order")]
+            # fastai's callbacks fall back on the model's methods, and a Learner may call them in a way of its own.
+            events = [event for event in BATCH_EVENTS if not hasattr(type(learn.model), event)]
+            self.handlers = {
+                event: [(callback, is_it) for callback, is_it in known if not is_it or handles(callback, event)]
+                for event in (events if is_stock(learn, "_call_one") else ())
+            }
+        self._set_route(self.plan)
+        if cause := self.route.model_runs_once:  # so nothing is tried that may need a second attempt
+            self.plan = self.plan.as_asked(f"{cause} watches the predictions")
 
-    def _allows_quiet(self) -> bool:
-        return (
-            self.learn.training
-            and self.plan.fused
-            and self.listeners.allow_quiet
-            and self.ranks.count == 1
-            and (self.device.type == "cpu" or has_queue(self.device))
-            and self.before.gradients.began_blank
-        )
+    def _set_route(self, plan: Plan) -> None:
+        learn = self.learn
+        self.route = route_for(self.listeners, plan, learn.training, Ranks(learn.model).count, has_queue(self.device))
+        if learn.training:
+            self.mpt.route = self.route
 
-    def _is_due(self, is_quiet: bool) -> bool:
-        may_be_edited = "before_batch" in self.listeners.events
-        if may_be_edited:
-            self.input_ranges.upcoming = None
-        # Only a quiet step fetches early, so one wait here gets the steps after it going.
-        starts_quiet = is_quiet and self.prefetcher is not None and not may_be_edited
-        cannot_run_again = self.ranks.count > 1 if self.learn.training else not self.may_run_again
-        return self.input_ranges.begin_batch(self.plan, may_wait=starts_quiet or cannot_run_again)
-
-    def fetch_next(self) -> None:
-        "Fetch the next batch, and start measuring its reach"
-        learn, prefetcher = self.learn, self.prefetcher
-        if prefetcher is None or prefetcher.has_fetched:
-            return
-        with attributes_kept(learn, "train_iter", "pct_train"):
-            if "train_eval" in vars(learn):  # a loader that follows a schedule reads these, and fastai counts first
-                learn.train_eval("after_batch")
-            prefetcher.fetch_next()
-        if prefetcher.ahead and self.plan.precision != "fp32":
-            inputs, _ = split_batch(learn, prefetcher.ahead[0])
-            self.input_ranges.upcoming = InputRange(inputs)
-
-    def zero_grad(self) -> None:
-        "What `learn.opt.zero_grad()` does"
-        opt = self.learn.opt
-        if type(opt) is not Optimizer or not is_stock(opt, "step", "zero_grad", "all_params"):
-            return opt.zero_grad()
-        weights = [p for group in opt.param_lists for p in group]
-        if self.listeners.is_anyone:
-            self.before.gradients.zero(weights)
-        else:
-            self.before.gradients.release(weights)
-
-    def take_back_count(self) -> None:
-        "A quiet step's kernel has done nothing, so Adam must not count it"
-        if self.quiet_flags and self.computation and self.computation.fused_step:
-            self.computation.fused_step.uncount()
-        self.quiet_flags = None
-
-    def hide_recorder(self) -> None:
-        "Keep the recorder from hearing the rest of a batch that is dropped"
-        recorder = vars(self.learn).get("recorder")
-        if recorder and recorder.run:
-            self.has_hidden_recorder = True
-            recorder.run = False
-
-    def show_recorder(self) -> None:
-        "Let it hear batches again"
-        if self.has_hidden_recorder:
-            self.learn.recorder.run = True
-            self.has_hidden_recorder = False
-
-    def _abandon(self) -> None:
-        "Take back a batch that an error or an interrupt has cut short"
-        if self.quiet_flags:
-            with suppress(RuntimeError):  # after a device-side assert, the first error is the one to see
-                if self.quiet_flags.found_inf:
-                    self.take_back_count()
-                else:
-                    self.can_take_back = False
-        if self.can_take_back:
-            self.can_take_back = False
-            self.before.undo(spare_callbacks=True)
-
-    def close(self) -> None:
-        "Leave an ordinary fp32 Learner"
-        self._abandon()
-        self._stop_computing()
-        self.show_recorder()
-        if self.changeable:
-            self.changeable.gradients.refill()
-        for metric in self.metrics_on_device:
-            if isinstance(metric.total, torch.Tensor):
-                metric.total = metric.total.cpu()
-        self.prefetcher = self.quiet_flags = None
+    def _stop_computing(self) -> None:
+        computation, self.computation = self.computation, None
+        if computation:
+            computation.close()

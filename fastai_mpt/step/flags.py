@@ -7,95 +7,113 @@ __all__ = []
 
 # %% ../../nbs/step/flags.ipynb #02f77a98
 import math
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 
 import torch
-from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastai_mpt.core.device import Download
-from fastai_mpt.core.gradients import sum_of_squares
-from fastai_mpt.core.layers import unwrap, weights_of
+from fastai_mpt.core.gradients import norms_of
+from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.ranks import Ranks
-from fastai_mpt.core.snapshot import Untouched
-from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain
+from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, stacked
 from fastai_mpt.step.rollback import Rollback
 
-# %% ../../nbs/step/flags.ipynb #4238eaa2
-class Flags:
-    "Whether the batch that `before` can take back is finite, on every rank. Making them does not wait"
+# %% ../../nbs/step/flags.ipynb #25897216
+_LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)  # Adam needs the squares of gradients to be finite
 
-    def __init__(self, before: Rollback, has_overflowed: bool = False, doubts_loss: bool = False) -> None:
-        learn, device = before.learn, before.device
-        self.has_loss = learn.loss is not before.loss
-        with torch._C.DisableTorchFunctionSubclass():  # fastai's subclasses make each operation ten times as slow
-            sizes = [sum_of_squares(part, device) for part in (before.state(), before.gradients.values())]
-            if has_overflowed:  # a hook's gradient
-                sizes[1] = sizes[1] + math.inf
-            loss = is_nan = torch.zeros((), device=device)
-            if self.has_loss:
-                loss = learn.loss.detach().mean().to(device)
-                loss_grad = vars(learn).get("loss_grad")  # code of the user's own may set only `loss`
-                is_nan = 0 * (loss if loss_grad is None else loss + loss_grad.detach().sum().to(device))
-            figures = Ranks(learn.model).highest(torch.stack([*sizes, is_nan.float()]))
-            counted = figures if doubts_loss else figures[:2]
-            self.found_inf = 1 - (counted < math.inf).all().float()
-            self.download = Download(torch.cat([figures, loss[None]]))
+
+class Flags:
+    "Whether the batch that `rollback` can take back is finite, on every rank. Making them does not sync"
+
+    def __init__(
+        self,
+        rollback: Rollback,
+        has_overflowed: bool = False,  # Whether a gradient that a hook was to get has overflowed
+        doubts_loss: bool = False,  # Whether a loss that is not finite stops the step too
+        alarms: Sequence[Tensor] = (),  # Numbers that stop the step if they are infinite
+    ) -> None:
+        learn, device = rollback.learn, rollback.device
+        self.has_loss = learn.loss is not rollback.loss
+        self.is_read = False
+        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():  # fastai's subclasses are ten times as slow
+            state, gradients = rollback.state(), rollback.gradients.values()
+            if has_overflowed:
+                gradients.append(torch.full((), math.inf, device=device))
+            losses = floats_in((learn.loss, vars(learn).get("loss_grad"))) if self.has_loss else []
+            losses = [loss.mean() if loss.ndim else loss for loss in losses] or [torch.zeros((), device=device)]
+            self.sizes = [len(state), len(gradients), len(losses)]
+            norms = stacked([*alarms, *norms_of([*state, *gradients]), *losses, losses[0]], device)
+            self.counted = norms[: -1 if doubts_loss else -1 - len(losses)]
+            figures = norms[len(alarms) :]
+            if (ranks := Ranks(learn.model)).count > 1:  # each may have another number of tensors
+                highest = ranks.highest(torch.stack([part.norm() for part in figures[:-1].split(self.sizes)]))
+                figures, self.sizes = torch.cat([highest, figures[-1:]]), [1, 1, 1]
+        self.figures = figures
+        self.download: Download | None = None
+
+    def found_inf(self) -> Tensor:
+        "1 if the step must not be taken, and otherwise 0, on the device. The CPU's copy is queued before the step"
+        flag = (torch.dot(self.counted, self.counted) * 0).nan_to_num(1.0)
+        self.download = Download(torch.cat([self.figures, flag[None]]))
+        return flag
 
     def read(self) -> "Flags":
-        "Wait for the device"
-        state, gradients, is_nan, _ = self.download.get()
-        self.state_ok, self.gradients_ok, self.loss_ok = map(math.isfinite, (state, gradients, is_nan))
-        self.gradient_size = math.sqrt(gradients)
-        self.loss = self.download.values[3].clone()
+        "Sync, once, and set the figures that say what is finite"
+        if not self.is_read:
+            values = iter(self.download.get() if self.download else self.figures.tolist())
+            state, gradients, losses = (math.hypot(*islice(values, size)) for size in self.sizes)
+            self.loss = next(values)
+            self.stopped_step = bool(next(values, False))
+            self.state_ok, self.gradients_ok = state < _LARGEST_NORM, gradients < _LARGEST_NORM
+            self.loss_ok, self.gradient_size = math.isfinite(losses), gradients
+            self.is_read = True
         return self
 
 # %% ../../nbs/step/flags.ipynb #320ffcd9
-def _runs_finite(learn: Learner, loss_owners: list, training: bool) -> bool:
+def _runs_finite(rollback: Rollback, training: bool) -> bool:
     "Whether the model gives finite outputs on the batch, and the loss a finite gradient for them"
-    model = unwrap(learn.model)
-    with Untouched(model, loss_owners) as untouched, untouched.backup.writes:
+    with rollback.extra_pass() as (model, xb, yb):
         if not training:
             model.eval()
-        with torch.no_grad():
-            output = model(*map_tensors(torch.clone, plain(learn.xb)))
-        output = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), output)
+        output = map_tensors(lambda t: t.detach().requires_grad_(t.is_floating_point()), model(*xb))
         with suppress(Exception), torch.enable_grad():  # the loss may need callbacks
-            loss = learn.loss_func(output, *plain(learn.yb))
+            loss = rollback.learn.loss_func(output, *yb)
             return all_finite(torch.autograd.grad(loss, floats_in(output), allow_unused=True))
         return all_finite(output)
 
 
-def _is_read(before: Rollback) -> bool:
-    "Whether the state that is not finite reaches the model's results, in training or out of it"
-    before.restore_inputs()
+def _is_read(rollback: Rollback) -> bool:
+    "Whether the state that is not finite gets into the model's results, in training or out of it"
     results = [False, True]  # some models only run in training
     for index, training in enumerate((True, False)):
         with suppress(Exception):
-            results[index] = _runs_finite(before.learn, before.changeable.loss_owners, training)
+            results[index] = _runs_finite(rollback, training)
     return not all(results)
 
 # %% ../../nbs/step/flags.ipynb #914c5243
-def state_is_harmless(before: Rollback) -> bool:
+def state_is_harmless(rollback: Rollback) -> bool:
     "Whether the batch can be trained on although the flag of its state is set"
-    changeable = before.changeable
-    constants = set(map(id, before.snapshot.unchanged()))
+    changeable = rollback.changeable
+    constants = set(map(id, rollback.snapshot.unchanged()))
     norms = [m for m in changeable.modules if isinstance(m, nn.modules.batchnorm._NormBase)]
     # An extra pass runs no callback's network, and an infinite variance gives finite outputs.
     networks = [module for module in changeable.of_callbacks if weights_of(module)]
     always_read = {id(table) for m in (*networks, *norms) for table in (m._buffers, m._parameters)}
     harmless, suspects = [], []
     for slot in changeable.slots:
-        tensors: list[Tensor] = [t for t in before.state([slot]) if not sum_of_squares([t], t.device) < math.inf]
+        tensors = [tensor for tensor in rollback.state([slot]) if not norms_of([tensor])[0] < _LARGEST_NORM]
         changed = [tensor for tensor in tensors if id(tensor) not in constants]
         if not all(bool(tensor.max() < torch.inf) for tensor in changed):
             suspects.append(slot)
         elif tensors and not (changed and all_finite(changed)):
             harmless.append(slot)
-    written = [p for p in before.snapshot.written.values() if isinstance(p, nn.Parameter)]
+    written = [p for p in rollback.snapshot.written.values() if isinstance(p, nn.Parameter)]
     if not all_finite(written) or any(id(table) in always_read for table, _ in suspects):
         return False
-    if suspects and _is_read(before):
+    if suspects and _is_read(rollback):
         return False
     ignored = {(id(table), name) for table, name in harmless + suspects}
     changeable.slots = [(table, name) for table, name in changeable.slots if (id(table), name) not in ignored]

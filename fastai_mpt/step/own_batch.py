@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/step/own_batch.ipynb #271cc53a
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,39 +16,67 @@ from torch import Tensor, nn
 from fastai_mpt.core.callbacks import CANCELS
 from fastai_mpt.core.layers import Wrappers, unwrap
 from fastai_mpt.core.scopes import Action, Mode, assigned
+from fastai_mpt.core.upcasting import with_originals
 from fastai_mpt.step.attempt import Disagrees, NotFinite
-from fastai_mpt.step.ending import after_problem, change_plan, drop, end_early
+from fastai_mpt.step.ending import change_plan, drop, end_early
 from fastai_mpt.step.epoch import Epoch
+from fastai_mpt.step.retry import until_it_works
 from fastai_mpt.step.run import BatchRun
 
-# %% ../../nbs/step/own_batch.ipynb #a8796dcd
+# %% ../../nbs/step/own_batch.ipynb #8fe104a6
+def _call_forward_of(model: nn.Module, args: tuple, kwargs: dict) -> Any:
+    return model.forward(*args, **kwargs)  # looked up only now, when the wrappers are on
+
+
 class OwnBatch(Mode):
     "One batch of `epoch`, which the Learner's own code runs"
 
     def __init__(self, epoch: Epoch) -> None:
         super().__init__()
         self.epoch, self.learn = epoch, epoch.learn
-        self.in_callback = False
         self.run = BatchRun(epoch, epoch.begin_batch())
-        self.has_predicted, self.computing = False, ExitStack()
+        self.wrapper = Wrappers([(unwrap(self.learn.model), self._forward)])
+        self.computing = ExitStack()
+        self.in_callback = self.has_predicted = False
 
     def __call__(self, own: Action) -> None:
-        epoch = self.epoch
-        self.wrapper = Wrappers([(unwrap(self.learn.model), self._forward)])
+        "Run `own`, which is the Learner's `_do_one_batch`"
+        in_callback = partial(self.unwrapped, in_callback=True)
         try:
-            with assigned(vars(epoch), "own_batch", self), self.wrapper, self, self.computing:
+            with assigned(vars(self.epoch.batch), "around_callbacks", in_callback), self.wrapper, self, self.computing:
                 self.computing.enter_context(self.run.computing())
                 own()
         except NotFinite as problem:
-            self._drop(problem)
+            if problem.fault.cause != "input" and self.epoch.may_fix and not self.epoch.faults.is_diverging_on_purpose:
+                precision = self.epoch.plan.precision
+                self._go_on_in_fp32(
+                    f"a batch was not finite in {precision}, and the Learner's own code cannot run it again"
+                )
+            drop(self.run, problem)
         except Disagrees as problem:  # from the backward pass, which cannot run again
             raise ValueError(f"to_mpt: {problem.plan.reasons['precision']}. Use to_mpt('bf16').") from None
         except CANCELS:
             end_early(self.run)
             raise
-        if self.run.is_checked:  # it has taken its step
-            epoch.can_take_back = False
         end_early(self.run)
+        if not self.has_predicted:
+            self._go_on_in_fp32("the Learner's own batch calls parts of the model, and never the model itself")
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
+            args, kwargs = with_originals(func, (args, kwargs))
+            return func(*args, **kwargs)
+        learn, run = self.learn, self.run
+        loss, direction = args[0], kwargs.pop("gradient", None)
+        if direction is not None:
+            loss = (loss * direction).sum()
+        has_set_loss = vars(learn).get("loss") is not run.batch.rollback.loss  # its code may set that only later
+        logged = learn.loss if has_set_loss else loss
+        with self.unwrapped(), assigned(learn.__dict__, "loss_grad", loss), assigned(learn.__dict__, "loss", logged):
+            run.batch.set_checked(False)
+            run.backward.scaled(lambda: func(learn.loss_grad, **kwargs))
+            run.check(may_retry=False)
 
     @contextmanager
     def unwrapped(self, in_callback: bool = False) -> Iterator[None]:
@@ -62,51 +91,27 @@ class OwnBatch(Mode):
         finally:
             self.wrapper.__enter__()
 
-    def _predict(self, model: nn.Module, inputs: tuple[tuple, dict]) -> Any:
-        given = inputs
-        while True:
-            try:
-                return self.run.predict(_call_forward_of, model, *given)
-            except (NotFinite, *CANCELS):
-                raise
-            except Exception as error:
-                self.computing.close()
-                self.run = BatchRun(self.epoch, after_problem(self.run, error))
-            self.computing.enter_context(self.run.computing())
-            given = self.epoch.before.as_it_came(inputs)
-
     def _forward(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        rollback, outputs = self.epoch.batch.rollback, []
+
+        def predict(run: BatchRun) -> None:
+            inputs = args, kwargs
+            if run is not self.run:
+                self.run, inputs = run, rollback.as_it_came(inputs)
+                self.computing.close()
+                self.computing.enter_context(run.computing())
+            outputs.append(run.forward.predict(_call_forward_of, model, *inputs))
+            run.backward.look_out_for_other_passes(outputs[0])
+
         with self.unwrapped():
             if self.has_predicted:
-                with self.run.wrappers:
+                with self.run.forward.wrappers:
                     return model.forward(*args, **kwargs)
-            with self.epoch.before.from_here((args, kwargs)):
-                output = self._predict(model, (args, kwargs))
+            with rollback.from_here((args, kwargs)):
+                until_it_works(self.run, predict)
             self.has_predicted = True
-            return output
+            return outputs.pop()
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
-            return func(*args, **kwargs)
-        learn, run = self.learn, self.run
-        loss, direction = args[0], kwargs.pop("gradient", None)
-        if direction is not None:
-            loss = (loss * direction).sum()
-        logged = loss if vars(learn).get("loss") is run.before.loss else learn.loss  # its code may set that only later
-        with self.unwrapped(), assigned(learn.__dict__, "loss_grad", loss), assigned(learn.__dict__, "loss", logged):
-            run.is_checked = False
-            run.scaled_backward(lambda: func(learn.loss_grad, **kwargs), search=loss.numel() == 1, may_repeat=False)
-            run.check(may_repeat=False, keep_loss=True)
-
-    def _drop(self, problem: NotFinite) -> None:
-        epoch, plan = self.epoch, self.epoch.plan
-        is_in_doubt = plan.precision != "fp32" and problem.fault.cause != "input"
-        if is_in_doubt and epoch.may_fix and not epoch.faults.is_diverging_on_purpose:
-            why = f"a batch was not finite in {plan.precision}, and the Learner's own code cannot run it again"
-            change_plan(self.run, plan.giving_up(why, "precision"), is_late=True)
-        drop(self.run, problem)
-
-# %% ../../nbs/step/own_batch.ipynb #a8eebe51
-def _call_forward_of(model: nn.Module, args: tuple, kwargs: dict) -> Any:
-    return model.forward(*args, **kwargs)  # looked up only now, when the wrappers are on
+    def _go_on_in_fp32(self, why: str) -> None:
+        if (plan := self.epoch.plan).numeric_changes:
+            change_plan(self.run, plan.giving_up(why, *plan.numeric_changes), is_late=self.has_predicted)

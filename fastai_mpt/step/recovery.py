@@ -19,18 +19,19 @@ from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_mpt.core.backup import Backup
 from fastai_mpt.core.callbacks import CANCELS, learner_device
 from fastai_mpt.core.device import empty_cache
 from fastai_mpt.core.layers import modules_of, remove_wrappers, unwrap
 from fastai_mpt.core.scopes import attributes_kept, closing_all, uninterrupted
-from fastai_mpt.core.snapshot import RandomState, Snapshot, map_state
+from fastai_mpt.core.snapshot import map_state
 
 # %% ../../nbs/step/recovery.ipynb #9408e0d5
 _ONLY_TIDY_UP = (HookCallback, CSVLogger, ProgressCallback, ModelResetter, LRFinder)
 
 
 def _without_graph(tensor: Tensor) -> Tensor:
-    "A kept activation would hold its whole graph. A view of a weight is part of the model, and has to go on training"
+    "`tensor` without the graph that it would hold, unless it is a view of a weight, which has to go on training"
     is_view_of_weight = tensor._base is not None and tensor._base.is_leaf
     return tensor.detach() if tensor.grad_fn and not is_view_of_weight else tensor
 
@@ -80,10 +81,8 @@ _LOOP_VARIABLES = "cbs recorder training dl n_iter iter xb yb pred loss loss_gra
 @contextmanager
 def interlude(learn: Learner, validation_context: Callable[[], Any]) -> Iterator[None]:
     "Run a validation inside a fit, without disturbing the fit"
-    learn.mpt.rest()
     stock_callbacks = [cb for cb in learn.cbs if type(cb).__module__.startswith("fastai.")]
-    state = Snapshot([*learn.model.modules(), learn.loss_func, *stock_callbacks]).capture()
-    random = RandomState(learner_device(learn))
+    backup = Backup(list(learn.model.modules()), learner_device(learn), [learn.loss_func, *stock_callbacks])
     trainable = [(p, p.requires_grad) for p in learn.model.parameters()]  # a GAN switches them to validate
     staying = [
         cb for cb in learn.cbs if not (getattr(cb, "remove_on_fetch", False) or isinstance(cb, ProgressCallback))
@@ -98,8 +97,7 @@ def interlude(learn: Learner, validation_context: Callable[[], Any]) -> Iterator
                 yield
                 _fire(added, "after_epoch", "after_fit")
     finally:
-        state.restore()
-        random.restore()
+        backup.restore()
         for p, requires_grad in trainable:
             p.requires_grad_(requires_grad)
 

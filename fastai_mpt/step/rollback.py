@@ -15,15 +15,18 @@ from typing import Any
 
 import torch
 from fastai.learner import Learner
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastai_mpt.core.backup import Untouched
 from fastai_mpt.core.gradients import Gradients
 from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
+from fastai_mpt.core.random_state import RandomState
 from fastai_mpt.core.scopes import attributes_kept
-from fastai_mpt.core.snapshot import CopyOnWrite, RandomState, Snapshot
+from fastai_mpt.core.snapshot import Snapshot
 from fastai_mpt.core.tensors import map_tensors, plain, retyped_like, tensors_in, versions_of
+from fastai_mpt.core.writes import CopyOnWrite
 
 # %% ../../nbs/step/rollback.ipynb #4794d405
 class Changeable:
@@ -66,9 +69,9 @@ class Changeable:
 
 # %% ../../nbs/step/rollback.ipynb #b410deda
 def _marks(tensors: list[Tensor], closely: bool) -> list:
-    "What tells that each of `tensors` was written"
-    versions = versions_of(tensors)
-    if not closely:
+    "For each of `tensors`, a value that changes when it is written: its version and, `closely`, a few of its numbers"
+    versions = versions_of(tensors) if tensors else []
+    if not (closely and tensors):
         return versions
     samples = [t.as_strided([16], [t.untyped_storage().nbytes() // t.itemsize // 16], 0) for t in plain(tensors)]
     return [(version, repr(sample.tolist())) for version, sample in zip(versions, samples, strict=True)]
@@ -96,6 +99,10 @@ class Rollback:
             inputs = {id(tensor): tensor for tensor in tensors_in((self.batch, other_inputs))}
             self.inputs = {key: tensor.clone() for key, tensor in inputs.items() if not tensor.requires_grad}
             self.has_graph = any(tensor.grad_fn for tensor in inputs.values())
+
+    def note_end_of_forward(self) -> None:
+        "Remember the model's attributes as the forward pass has left them, before callbacks have their turn"
+        self.after_forward = list(map(dict.copy, self.snapshot.namespaces))
 
     def undo(self, spare_callbacks: bool = False, leave_zeros: bool = False) -> None:
         "Take the batch back; with `spare_callbacks`, attributes that they set after the forward pass stay"
@@ -131,6 +138,15 @@ class Rollback:
             self.snapshot.identities = ()  # so that it makes room for copies of its own
             self._remember(inputs)
             yield
+
+    @contextmanager
+    def extra_pass(self) -> Iterator[tuple[nn.Module, tuple, tuple]]:
+        "The model, and the inputs and targets as they came, for a pass in plain fp32 that leaves no trace"
+        model = unwrap(self.learn.model)
+        with Untouched(model, self.changeable.loss_owners) as untouched, untouched.backup.writes, torch.no_grad():
+            self.random.restore()
+            xb, yb = plain(self.as_it_came(self.batch))
+            yield model, xb, yb
 
     def notice_writes(self) -> None:
         "Have later batches keep a copy of the large tensors that this one wrote"

@@ -57,8 +57,9 @@ def test_emulated_types_are_skipped_with_the_reason():
 
 def test_a_layer_that_overflows_is_kept_in_fp32_as_in_a_fit(device):
     comparison = toy(device, overflowing).mpt_compare(1, emulated=True)
-    assert [setup.output_error < 0.1 for setup in comparison.setups] == [True] * 4
-    assert ["'1'" in setup.call for setup in comparison.setups] == [False, True, False, False]
+    setups = [setup for setup in comparison.setups if setup.name != "to_fp16()"]
+    assert [setup.output_error < 0.1 for setup in setups] == [True] * 4
+    assert ["'1'" in setup.call for setup in setups] == [False, True, False, False]
 
 
 def test_a_loss_that_fails_is_not_replaced_by_another():

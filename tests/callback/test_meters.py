@@ -58,10 +58,13 @@ def take_200_mb(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot reset the peak")
-def test_the_peak_is_that_of_the_epoch(device):
+def test_the_peak_is_that_of_the_fit_so_far(device):
     learn = toy(device, cbs=[MemoryMeter(), CSVLogger()])
     held = []
     hold = At("after_loss", lambda learn: held.append(take_200_mb(device)), 0)
     learn.fit(2, cbs=[hold, At("after_batch", lambda learn: held.clear(), None)])
     first, second = learn.csv_logger.read_log()["peak_MB"]
-    assert first - second == pytest.approx(200, abs=40)
+    learn.fit(1)
+    assert first == pytest.approx(second, abs=40) and first - learn.memory_meter.peak / 1e6 == pytest.approx(
+        200, abs=40
+    )

@@ -18,7 +18,7 @@ from fastai_mpt.callback.operations import _arithmetic
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import Download, free_bytes, has_room_to_double, upload, within_gpu_memory
 from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
-from fastai_mpt.core.snapshot import RandomState
+from fastai_mpt.core.random_state import RandomState
 from support import mlp, only, replays, rows, toy, watch_dtypes
 
 GPU = torch.device("cuda", 0)
@@ -59,7 +59,8 @@ def test_the_room_on_a_gpu_ends_at_the_memory_fraction(gpu):
     with only(100e6):
         held = torch.empty(80_000_000, dtype=torch.uint8, device=gpu)
         assert free_bytes(held.device) < 20e6 + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        assert not has_room_to_double(held.device)
+        del held
+        assert not has_room_to_double(GPU)
 
 
 def test_bs_find_keeps_within_the_memory_fraction(gpu):

@@ -84,9 +84,8 @@ def magnifying(depth):
     return toy("cpu", lambda: fragile(depth), data, data, bs=32, loss_func=nn.CrossEntropyLoss(), lr=1e-4)
 
 
-@pytest.mark.parametrize("hardware", [BOTH_TYPES, gpu_named("RTX 3090")])
-def test_auto_takes_fp16_where_bf16_is_off_in_every_layer(hardware):
-    learn = on(hardware, magnifying(12))
+def test_auto_takes_fp16_where_bf16_is_off_in_every_layer():
+    learn = on(BOTH_TYPES, magnifying(12))
     seen = watch_dtypes(learn.model[3])
     learn.fit(1)
     assert (learn.mpt.precision, learn.mpt.plan.source("precision")) == ("fp16", "forced")

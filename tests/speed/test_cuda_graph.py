@@ -11,9 +11,9 @@ SETTINGS = {"gain": 2}
 
 @pytest.fixture
 def gpu_idles(monkeypatch):
-    "Whether the GPU has finished the backward pass when the step looks"
+    "Whether the GPU keeps up with Python in the steps that are timed"
     answer = [True]
-    monkeypatch.setattr("fastai_mpt.step.run.Stamp", type("Scripted", (Stamp,), {"has_passed": lambda self: answer[0]}))
+    monkeypatch.setattr(Stamp, "since", lambda self, start: self.time - start.time + (0 if answer[0] else 1))
     return answer
 
 
@@ -31,7 +31,7 @@ def test_a_gpu_that_is_busy_gets_none_and_each_fit_looks_again(gpu, gpu_idles):
     for gpu_idles[0] in (False, True, False):
         learn.fit(1)
         outcomes.append(learn.mpt.plan.kernels)
-    assert outcomes == [(), ("cuda_graph",), ()] and "in 0 of 5 steps" in learn.mpt.plan.reasons["cuda_graph"]
+    assert outcomes == [(), ("cuda_graph",), ()] and "the GPU was done at 10" in learn.mpt.plan.reasons["cuda_graph"]
 
 
 @pytest.mark.parametrize("batches, epochs", [(30, 1), (15, 4)])

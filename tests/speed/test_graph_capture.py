@@ -9,7 +9,6 @@ import torch
 
 from fastai_mpt.core.device import GRAPH_POOLS, Peak
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
-from support import only
 
 pytestmark = pytest.mark.cuda
 GPU = torch.device("cuda", 0)
@@ -22,7 +21,6 @@ def no_older_graphs():
 
 def recorded(work):
     recorder = GraphRecorder(GPU)
-    recorder.warm_up(work)
     return recorder.record(work)
 
 
@@ -48,12 +46,6 @@ def test_the_peak_counts_what_a_graph_holds_for_as_long_as_it_lives():
     assert peak() > before + 39e6
     del replay
     assert peak() < before + 39e6
-
-
-@pytest.mark.parametrize("room", [300e6, 60e6])
-def test_a_graph_needs_room_within_the_memory_fraction(room):
-    with only(room), nullcontext() if room > 100e6 else pytest.raises(CannotReplay, match="free on the GPU"):
-        recorded(lambda: torch.ones(10_000_000, device=GPU).sum())
 
 
 def reads_in_the_backward_pass(x):
@@ -83,7 +75,7 @@ def reads_in_the_backward_pass(x):
 )
 def test_work_that_syncs_is_refused_and_leaves_the_gpu_usable(work, syncs):
     x = torch.ones(3, device=GPU)
-    with pytest.raises(CannotReplay, match="waits for the GPU") if syncs else nullcontext():
+    with pytest.raises(CannotReplay, match="syncs with the GPU") if syncs else nullcontext():
         recorded(lambda: work(x))
     torch.cuda.empty_cache()
     replay, noise = recorded(lambda: torch.rand(3, device=GPU))

@@ -17,7 +17,7 @@ from PIL import Image, UnidentifiedImageError
 from torch import nn
 
 from fastai_mpt.speed import loader as loader_module
-from fastai_mpt.speed.cache import CACHE
+from fastai_mpt.speed.cache import shared_cache
 from support import At, raising, silent
 
 COUNT = 24
@@ -27,7 +27,7 @@ COUNT = 24
 def files(tmp_path, monkeypatch):
     "Pictures and their masks. Any wait counts, so that the outcome does not hang on the machine's speed"
     monkeypatch.setattr(loader_module, "WORTH", 0)
-    CACHE.shrink(0, None)
+    shared_cache().shrink(0, None)
     rng = np.random.default_rng(0)
     for index in range(COUNT):
         pixels = rng.integers(0, 256, (30 + index, 45, 3), dtype=np.uint8)
@@ -146,7 +146,7 @@ def test_the_ceiling_holds_and_the_part_that_fits_is_used(files, opened):
     learn.fit(1)
     opened()
     learn.fit(1)
-    assert 35e3 < CACHE.nbytes <= 45e3 and 8 < opened() < COUNT - 5
+    assert 35e3 < shared_cache().nbytes <= 45e3 and 8 < opened() < COUNT - 5
     assert "did not fit" in learn.mpt_report().notes["loader"]
     assert "loader=45000" in learn.mpt.plan.pin(learn.mpt.options)
 
@@ -158,7 +158,7 @@ def test_nothing_is_held_when_it_is_off_or_steps_do_not_wait(files, opened, monk
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
     opened()
     learn.fit(1, cbs=At("after_batch", lambda learn: time.sleep(0.05), None))
-    assert CACHE.nbytes == 0 and opened() == COUNT and not learn.mpt.plan.loader
+    assert shared_cache().nbytes == 0 and opened() == COUNT and not learn.mpt.plan.loader
 
 
 def random_transforms(pick):
@@ -202,7 +202,7 @@ def test_what_this_fit_has_not_read_gives_way(files, opened, tmp_path, workers):
     (learn := make(others, workers=workers).to_mpt(loader="200kB")).fit(3)
     opened()
     learn.fit(1)
-    assert opened() == 0 and CACHE.nbytes <= 200e3
+    assert opened() == 0 and shared_cache().nbytes <= 200e3
 
 
 def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
@@ -214,9 +214,9 @@ def test_the_fit_goes_on_when_the_cache_fails(files, monkeypatch):
 
 def test_what_was_kept_and_what_was_turned_away_add_up_to_the_data(files):
     (learn := make(files).to_mpt(loader="20kB")).fit(2)
-    needed = CACHE.nbytes + sum(learn.mpt.speedups.loader.turned_away.values())
+    needed = shared_cache().nbytes + sum(learn.mpt.speedups.loader.turned_away.values())
     make(files).to_mpt().fit(1)
-    assert needed == CACHE.nbytes
+    assert needed == shared_cache().nbytes
 
 
 def read_scan(path):
@@ -256,7 +256,7 @@ def test_workers_that_are_not_forked_are_named_once(files, monkeypatch, method, 
     learn = make(files, workers=1).to_mpt(loader="200MB")
     with pytest.warns(UserWarning, match=f"200.0 MB stays empty.*started by {method}.*num_workers=0") as caught:
         call(learn), call(learn)
-    assert sum("to_mpt" in str(warning.message) for warning in caught) == 1 and CACHE.nbytes == 0
+    assert sum("to_mpt" in str(warning.message) for warning in caught) == 1 and shared_cache().nbytes == 0
 
 
 class Pairs:

@@ -76,7 +76,6 @@ def assert_same_batches(ours, stock):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.xfail(reason="in 16 bits, the range of the next inputs is a second sync")
 def test_with_aug_transforms_the_steps_stream_is_waited_for_once_a_step(fitted, precision):
     stock, ours = fitted(augmented), fitted(augmented, precision)
     assert_same_batches(ours, stock)
@@ -91,7 +90,7 @@ def test_augmented_predictions_never_wait_for_the_steps_stream(fitted):
 
     stock, ours = fitted(augmented, train=validate), fitted(augmented, "fp32", validate)
     assert_same_batches(ours, stock)
-    assert all("side" in step and "sync" not in step for step in ours.steps[1:-1])
+    assert all("side" in step and "sync" not in step for step in ours.steps[2:-1])
 
 
 def remembering():
@@ -196,7 +195,7 @@ def test_every_tensor_of_a_nested_batch_is_handed_over(fitted, monkeypatch):
     assert_same_batches(
         fitted(make, "fp32", lambda learn: learn.fit(1, cbs=fv.Callback(before_batch=note))), fitted(make)
     )
-    assert handed_over == 2 * [[False] * 3, *[[True] * 3] * (BATCHES - 1)]
+    assert handed_over == 2 * [*[[False] * 3] * 2, *[[True] * 3] * (BATCHES - 2)]
 
 
 def test_an_error_on_the_second_stream_comes_at_its_batch_and_training_can_go_on(fitted):

@@ -10,7 +10,7 @@ from fastai.optimizer import SGD
 from torch import nn
 
 from fastai_mpt import NonFiniteError
-from support import At, assert_same, fit_in_16_bits, mlp, rows, toy, watch_dtypes
+from support import At, assert_same, fit_in_16_bits, mlp, rows, toy, unnoticed
 
 pytestmark = pytest.mark.filterwarnings("ignore:to_mpt")
 
@@ -50,11 +50,26 @@ def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32_in_each_epoch_and_valid
 
     learn, stock = make().to_mpt("fp16", on_nonfinite=on_nonfinite), make()
     types = []
-    learn.model[0].register_forward_hook(lambda layer, inputs, output: types.append(output.dtype))
+    learn.model[0].register_forward_hook(unnoticed(lambda layer, inputs, output: types.append(output.dtype)))
     learn.fit(2)
     stock.fit(2)
     assert_same(learn, stock, 2e-3)
     assert types.count(torch.float32) == 4 and learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
+
+
+class Squashing(nn.Linear):
+    "It ends in `squash` itself, so that gets 16 bits although the layer's output is upcast"
+
+    types = set()
+
+    def __init__(self, outputs, squash):
+        super().__init__(8, outputs)
+        self.squash, Squashing.types = squash, set()
+
+    def forward(self, x):
+        output = self.squash(super().forward(x))
+        Squashing.types.add(output.dtype)
+        return output
 
 
 def saturating(device, **arguments):
@@ -64,7 +79,7 @@ def saturating(device, **arguments):
         return -(target * probability.log() + (1 - target) * (1 - probability).log()).mean()
 
     def model():
-        model = nn.Sequential(nn.Linear(8, 1), nn.Dropout(0.1), nn.Sigmoid())
+        model = nn.Sequential(Squashing(1, nn.Sequential(nn.Dropout(0.1), nn.Sigmoid())))
         nn.init.constant_(model[0].weight, 1)
         return model
 
@@ -77,7 +92,9 @@ def saturating(device, **arguments):
 def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, is_heard):
     batches = []
     callbacks = [Callback(after_batch=lambda callback: batches.append(callback.iter))] if is_heard else []
-    learn = fit_in_16_bits(saturating(device, cbs=callbacks).to_mpt("bf16"), 2)
+    learn = saturating(device, cbs=callbacks).to_mpt("bf16")
+    learn.fit(2)
+    assert torch.bfloat16 in Squashing.types
     drawn, stock = torch.rand(()), saturating(device)
     stock.fit(2)
     assert math.isfinite(stock.final_record[1]) and drawn == torch.rand(())
@@ -106,11 +123,11 @@ def simplex_loss(output, target):
 
 def test_a_loss_that_refuses_rounded_values_gets_fp32s():
     def make():
-        return toy(model=lambda: nn.Sequential(nn.Linear(8, 7), nn.Softmax(1)), loss_func=simplex_loss)
+        return toy(model=lambda: nn.Sequential(Squashing(7, nn.Softmax(1))), loss_func=simplex_loss)
 
     learn, stock = make().to_mpt("bf16"), make()
-    seen = watch_dtypes(learn.model[0])
     learn.fit(1)
+    seen = set(Squashing.types)
     stock.fit(1)
     assert_same(learn, stock, 2e-3)
     assert seen == {torch.bfloat16, torch.float32}

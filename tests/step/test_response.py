@@ -93,7 +93,9 @@ def test_a_loss_that_is_always_nan(device, mode):
 
     learn = toy(device, loss_func=broken).to_mpt(**mode)
     before, scale = flat_weights(learn), learn.mpt.loss_scale
-    with pytest.raises(NonFiniteError, match=r"10 batches in a row.*the loss \(broken\)"):
+    with pytest.raises(
+        NonFiniteError, match=r"10 batches in a row.*sqrt\(\) gave NaN.* in the loss function at .*response.py"
+    ):
         learn.fit(75)
     assert learn.mpt.n_skipped == 10 and learn.mpt.loss_scale == scale
     assert torch.equal(flat_weights(learn), before)
@@ -106,7 +108,7 @@ class Log(nn.Module):
 
 def test_a_nan_that_fp32_has_too_is_named_and_not_cured(device, mode):
     learn = toy(device, lambda: mlp(Log())).to_mpt(**mode)
-    with pytest.raises(NonFiniteError, match=r"layer '1' \(Log\) gave NaN or infinity, in fp32 too"):
+    with pytest.raises(NonFiniteError, match=r"log\(\) gave NaN or infinity in layer '1' \(Log\) at .*, in fp32 too"):
         learn.fit(5)
     assert "1" not in learn.mpt.plan.keep_fp32
 

@@ -51,7 +51,6 @@ def fitted(counts):
 
 @pytest.mark.parametrize("precision", SETUPS)
 @pytest.mark.parametrize("arguments", [{}, {"cbs": fv.GradientClip, "opt_func": partial(fv.SGD, mom=0.9)}])
-@pytest.mark.xfail(reason="in 16 bits, the range of the next inputs is a second sync")
 def test_a_steady_step_syncs_once_after_the_next_batch_is_ready(fitted, precision, arguments):
     steps = fitted(converted(precision), **arguments).steps
     assert steps[2 : BATCHES - 1] == [["upload", "upload", "sync"]] * (BATCHES - 3)
