@@ -130,13 +130,21 @@ def build(application, device):
     return silent(application(device))
 
 
+def saved_types(output):
+    "The type of `output`, and the one that it has just been upcast from"
+    return {
+        output.dtype,
+        *(node._input_metadata[0].dtype for node, _ in getattr(output.grad_fn, "next_functions", ()) if node),
+    }
+
+
 @pytest.mark.parametrize("application", APPLICATIONS)
 def test_training_agrees_with_fp32(device, mode, application):
     exact = build(application, device)
     exact.fit(2, 1e-3)
     learn, seen = build(application, device).to_mpt(**mode), set()
     for layer in filter(has_matrix, learn.model.modules()):
-        layer.register_forward_hook(lambda m, i, output: seen.add(floats_in(output)[0].dtype))
+        layer.register_forward_hook(lambda m, i, output: seen.update(saved_types(floats_in(output)[0])))
     learn.fit(2, 1e-3)
     assert DTYPES[mode["precision"]] in seen and learn.mpt.n_skipped == 0
     assert learn.mpt.plan.error is not None

@@ -149,7 +149,8 @@ class Sandbox(Reversible):
     def change(self, undo: ExitStack) -> None:
         learn = self.learn
         undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.autocast(self.device.type, enabled=False))
+        if torch.is_autocast_enabled(self.device.type):  # inside any block, `to_fp16()` would keep its old casts
+            undo.enter_context(torch.autocast(self.device.type, enabled=False))
         undo.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # what a fit would warn of is in the result
         self.model.to(self.device)  # as any fit would

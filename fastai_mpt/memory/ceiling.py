@@ -100,8 +100,6 @@ class MemorySaver:
         self.ceiling = plan.memory.ceiling if plan.memory else 0
         self.in_16_bits = plan.precision != "fp32"
         self.fixed = fixed_bytes(unwrap(learn.model), learn.opt, self.in_16_bits)
-        if known.fetching is None:  # before a fit's first pass, only the loader has used the GPU
-            known.fetching = working_bytes(learner_device(learn)) if self.ceiling else 0
         self.tape = Tape()
         self.logits = LeanLogits(self.tape)
         self.until_backward = ExitStack()
@@ -109,6 +107,9 @@ class MemorySaver:
     @contextmanager
     def in_batch(self) -> Iterator[None]:
         "The context for the forward pass, the loss and the backward pass"
+        gc.collect(1)  # fastai's batch transforms leave their inputs in a reference cycle
+        if self.known.fetching is None:  # before a fit's first pass, only the loader has used the GPU
+            self.known.fetching = working_bytes(learner_device(self.learn)) if self.ceiling else 0
         with ExitStack() as stack:
             stack.callback(self.logits.forget)
             stack.callback(self.tape.values.clear)
@@ -197,8 +198,6 @@ def _young_garbage_only() -> Iterator[None]:
     finally:
         if middle != 2**20:  # or another thread's batch will put it back
             gc.set_threshold(young, middle, old)
-            if gc.isenabled() and gc.get_count()[1] > middle:
-                gc.collect(1)
 
 
 def _stop_if_over(taped: TapedPass, room: int, working: int, coming: int) -> None:

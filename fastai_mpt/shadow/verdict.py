@@ -239,7 +239,7 @@ def judge(job: Job, plan: Plan, watch: Watch, found: Findings) -> Verdict:
     if plan.error is None:  # until now, the head and the last layers were guesses from the order of the layers
         noted, earlier = with_head(noted, job.yb, found), ()
         noted = replace(noted, from_scratch=plan.from_scratch or _is_untrained(job.model))
-    noted = replace(noted, last_layers=tuple(dict.fromkeys(earlier + found.last_layers)))
+    noted = replace(noted, last_layers=tuple(dict.fromkeys(earlier + found.last_layers)) or plan.last_layers)
     if found.error is None or not math.isfinite(found.error):
         return Verdict(replace(noted, error=None))
     noted = _with_error(noted, found.error)

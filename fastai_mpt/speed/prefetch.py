@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/speed/prefetch.ipynb #d8056bac
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -184,6 +185,7 @@ class Prefetcher:
             self.fetching.close()
         self.has_room = False
         self.free_graphs()
+        gc.collect()  # fastai's transforms leave earlier batches in reference cycles
         empty_cache(self.device)
 
     def allow_second_stream(self) -> None:

@@ -92,7 +92,9 @@ class Epoch:
         looks_closely = learn.training and (self.count + 1).bit_count() == 1  # in batches 1, 2, 4, 8 and so on
         self.batch = BatchState(Rollback(learn, changeable, self.device, looks_closely))
         self.count += 1
-        runs_once = route.loss_runs_once or self.ranks.count > 1 if learn.training else route.validation_runs_once
+        runs_once: object = route.validation_runs_once
+        if learn.training:  # a sync after the forward pass is still in time
+            runs_once = self.ranks.count > 1 or (route.loss_runs_once and not route.syncs_after_forward)
         is_due = self.input_ranges.begin_batch(self.plan, must_know_now=bool(runs_once))
         return Attempt(self.plan, compare=self.ranks.any(is_due))
 

@@ -85,9 +85,7 @@ def test_the_report_opens_with_its_gain_and_a_picture_beside_fp32_and_the_plan_i
     learn = fit_in_16_bits(toy(model=lambda: mlp(nn.Linear(16, 16)), data=rows(512), bs=256).to_mpt("bf16"), 1)
     report = learn.mpt_report()
     opening = report._repr_html_().partition("<img")[0]
-    assert (
-        f"{report.speedup:.2f}x as fast as in plain fp32" in str(report).splitlines()[0] and report.verdict in opening
-    )
+    assert "x as fast as in plain fp32" in opening and report.verdict in opening
     assert "do not shrink" in opening and "16-bit copies" in opening
     assert (
         report.memory["activations"] < report.fp32_memory["activations"] * 1.5 and report.fp32_seconds["backward"] > 0

@@ -30,7 +30,8 @@ def test_the_largest_batch_is_the_last_aligned_one_within_the_budget():
     learn = wide()
     found = learn.bs_find(budget="4MB", margin=0.25)
     with Sandbox(learn) as sandbox:
-        peaks = [step_peak(sandbox, PLAIN, resized(sandbox.first_batch(), found.largest + more))[0] for more in (0, 8)]
+        batches = [resized(sandbox.first_batch(), found.largest + more) for more in (0, 8)]
+        peaks = [step_peak(sandbox, PLAIN, sandbox.ready(batch, 2))[0] for batch in batches]
     assert peaks[0] <= 3e6 < peaks[1]
     assert found.largest % 8 == 0 and found.fastest <= found.largest and found.limited_by == "memory"
     assert len(found.plot()) == 2

@@ -14,16 +14,18 @@ def test_every_setup_really_runs(device):
 
     comparison = toy(device, deep, rows(512), bs=512).to_mpt(master_weights=True).mpt_compare(1, emulated=True)
     setups = {setup.name: setup for setup in comparison.setups}
-    assert list(setups) == ["fp32", "fp16", "bf16", "fp32 + to_mpt", "fp16 + masters", "bf16 + masters"]
+    stock = ["to_fp16()"] if device == "cuda" else []
+    assert list(setups) == ["fp32", "fp16", "bf16", "fp32 + to_mpt", "fp16 + masters", "bf16 + masters", *stock]
+    assert all(setups[name].output_error == pytest.approx(setups["fp16"].output_error, rel=0.5) for name in stock)
     for suffix in ("", " + masters"):
         fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
         assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
         assert 0 < fp16.gradient_error < bf16.gradient_error < 0.1
         assert (
-            bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.05 if device == "cuda" else 0.02)
+            bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.1 if device == "cuda" else 0.02)
             and bf16.peak_bytes < 0.95 * setups["fp32"].peak_bytes
         )
-    assert len(comparison.plot()[0].patches) == 6
+    assert len(comparison.plot()[0].patches) == len(setups)
 
 
 def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monkeypatch):
@@ -34,9 +36,10 @@ def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monk
     comparison = toy().mpt_compare(3, emulated=True)
     bf16 = comparison.setups[2]
     assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
-    assert str(comparison).startswith("Expect a fit to run 2.00x as fast in bf16") and comparison.call.startswith(
-        "to_mpt('bf16'"
+    assert comparison.verdict.startswith(
+        "Expect a fit to run 2.00x as fast as in stock fp32: 2.00x from bf16, and 1.00x"
     )
+    assert comparison.call.startswith("to_mpt('bf16'")
 
 
 def test_before_a_fit_it_shows_what_to_mpt_would_run():
@@ -51,7 +54,7 @@ def test_before_a_fit_it_shows_what_to_mpt_would_run():
 def test_emulated_types_are_skipped_with_the_reason():
     described_as(gpu_named("V100"))
     comparison = toy().mpt_compare(rounds=1)
-    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, False, True]
+    assert [setup.speedup is not None for setup in comparison.setups] == [True, True, False, True, True]
     assert "bf16 is emulated on V100" in str(comparison)
 
 

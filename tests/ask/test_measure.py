@@ -17,9 +17,9 @@ def test_bytes_are_counted_exactly():
         assert held_bytes(sandbox, PLAIN, batch)["activations"] == pytest.approx(2 * activation, rel=0.02)
         low = held_bytes(sandbox, {"precision": "bf16", "keep_fp32": ["2"]}, batch)
         assert low["activations"] == pytest.approx(1.5 * activation, rel=0.03) and low["16-bit weights"] <= 2 * 9 * 512
-        assert step_peak(sandbox, PLAIN, batch)[0] == pytest.approx(3 * activation, rel=0.1)
+        assert step_peak(sandbox, PLAIN, sandbox.ready(batch, 2))[0] == pytest.approx(3 * activation, rel=0.1)
         with pytest.raises(MemoryError):
-            step_peak(sandbox, PLAIN, batch, limit=activation)
+            step_peak(sandbox, PLAIN, sandbox.ready(batch, 2), limit=activation)
 
 
 def test_a_containers_limit_counts(monkeypatch):

@@ -22,7 +22,7 @@ def test_any_precision_gets_a_graph_once_the_gpu_waits_and_the_numbers_stay(gpu,
     learn, plain = (toy(gpu, data=rows(8 * 20)).to_mpt(precision, kernels=kernels) for kernels in ("auto", []))
     learn.fit(2), plain.fit(2)
     assert (learn.mpt.plan.kernels, learn.mpt.plan.source("cuda_graph")) == (("cuda_graph",), "measured")
-    assert replays(learn).replayed == 19 and not replays(plain).calls
+    assert replays(learn).replayed == 20 and not replays(plain).calls
     assert_same(learn, plain)
 
 

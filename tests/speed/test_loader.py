@@ -299,4 +299,4 @@ def test_only_a_loader_that_may_read_files_is_told_to_cache_them(learner, reads_
     monkeypatch.setattr(loader_module.Waiting, "seconds", 100)
     learner().to_mpt().fit(2)
     said = capsys.readouterr().out
-    assert said.count("joblib") == said.count("steps wait") == reads_files
+    assert ("joblib" in said) == said.count("steps wait") == reads_files

@@ -67,13 +67,9 @@ def test_with_accumulation_or_another_optimizer_it_still_syncs_once(fitted, prec
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("event", ["before_batch", "after_pred", "before_step", "after_batch"])
-def test_a_step_syncs_once_whoever_listens_and_twice_for_the_predictions(fitted, precision, event):
-    def listen(callback):
-        if callback.training and event in ("before_step", "after_batch"):
-            assert callback.loss.item() > 0
-
-    steps = fitted(converted(precision), cbs=fv.Callback(**{event: listen})).steps
-    assert {step.count("sync") for step in steps[3 : BATCHES - 1]} == {2 if event == "after_pred" else 1}
+def test_a_listener_gets_the_recorders_sync_too_and_one_more_for_the_predictions(fitted, precision, event):
+    steps = fitted(converted(precision), cbs=fv.Callback(**{event: lambda callback: None})).steps
+    assert {step.count("sync") for step in steps[3 : BATCHES - 1]} == {3 if event == "after_pred" else 2}
 
 
 @pytest.mark.parametrize("constant", [torch.tensor(0.0), 0.0])
