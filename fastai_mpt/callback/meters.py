@@ -17,7 +17,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Recorder
 
 from fastai_mpt.core.callbacks import CANCELS, Scoped, learner_device
-from fastai_mpt.core.device import Peak, Timeline, allocator
+from fastai_mpt.core.device import Peak, Timeline, allocator, has_queue
 from fastai_mpt.core.hardware import Reading, Sensors
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import Action, assigned, attributes_kept
@@ -116,6 +116,9 @@ class SkippedBatches(Column):
         finally:
             self.value = self.learn.mpt.n_skipped - before if hasattr(self.learn, "mpt") else None
 
+# %% ../../nbs/callback/meters.ipynb #ed10b2dc
+STRIDE = 7  # a prime, since workers deliver their batches in bursts of 2, 4 or 8
+
 # %% ../../nbs/callback/meters.ipynb #82550e54
 class ThroughputMeter(Column):
     """Log training samples per second, over all ranks, and note where the time goes.
@@ -144,6 +147,7 @@ class ThroughputMeter(Column):
         device = learner_device(self.learn)
         self.sensors = Sensors(device)
         self.samples, self.batches, self.seconds = 0, 0, {}
+        self.stands_for = 1  # the number of batches that the present one's stamps count for
         self.readings = [self.sensors.read()]
         self.read_at = time.perf_counter()
         self.timeline = timeline = Timeline(device)
@@ -162,6 +166,7 @@ class ThroughputMeter(Column):
             self.timeline = self.sensors = None
 
     def _close(self, timeline: Timeline) -> None:
+        timeline.mark("other", min(1, self.stands_for))
         self.seconds = timeline.finish()
         self._read_sensors()
 
@@ -171,8 +176,8 @@ class ThroughputMeter(Column):
         self.read_at = time.perf_counter()
 
     def _mark(self, part: str) -> None:
-        if self.timeline and self.learn.training:
-            self.timeline.mark(part)
+        if self.timeline and self.stands_for and self.learn.training:
+            self.timeline.mark(part, self.stands_for)
 
     before_backward = partialmethod(_mark, "forward")
     after_backward = partialmethod(_mark, "backward")
@@ -182,7 +187,12 @@ class ThroughputMeter(Column):
 
     def before_batch(self) -> None:
         if self.timeline and self.learn.training:
-            self.timeline.mark("data")
+            self._mark("data")
+            was_stamped = self.stands_for
+            if self.batches >= 2 * STRIDE and has_queue(self.timeline.device):
+                self.stands_for = 0 if self.batches % STRIDE else STRIDE
+            if self.stands_for and not was_stamped:
+                self.timeline.mark("other", 0)
             self.samples += sample_count((*self.learn.xb, *self.learn.yb))
             self.batches += 1
 

@@ -69,29 +69,30 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.seconds = defaultdict[str, float](float)
-        self.pending: deque[tuple[str, Stamp, Stamp]] = deque()
-        self.last = Stamp(device)
+        self.pending: deque[tuple[str, int, Stamp, Stamp]] = deque()
+        self.first = self.last = Stamp(device)
 
-    def mark(self, part: str) -> None:
-        "Count the time since the last mark as `part`"
+    def mark(self, part: str, times: int = 1) -> None:
+        "Count the time since the last mark as `part`, so many `times`"
         start, self.last = self.last, Stamp(self.device)
-        self.pending.append((part, start, self.last))
+        self.pending.append((part, times, start, self.last))
         if len(self.pending) > 64:
             self.collect()
 
     def collect(self) -> None:
         "Add up the parts that have happened; does not wait"
-        while self.pending and self.pending[0][2].has_passed():
-            part, start, end = self.pending.popleft()
-            self.seconds[part] += end.since(start)
+        while self.pending and self.pending[0][-1].has_passed():
+            part, times, start, end = self.pending.popleft()
+            self.seconds[part] += times * end.since(start)
 
     def finish(self) -> dict[str, float]:
-        "Wait for the device, and return the seconds of each part"
+        "Wait for the device, and share the whole time out among the parts"
         now(self.device)
         self.mark("other")
-        self.last.wait()
+        whole = self.last.since(self.first)
         self.collect()
-        return dict(self.seconds)
+        counted = sum(self.seconds.values()) or 1
+        return {part: whole * seconds / counted for part, seconds in self.seconds.items()}
 
 # %% ../../nbs/core/device.ipynb #3abda150
 def generator_state(device: torch.device) -> Tensor:
@@ -279,9 +280,9 @@ def working_bytes(device: torch.device) -> int:
     return backend.max_memory_allocated(device) - backend.memory_allocated(device) if backend else 0
 
 
-def has_room_to_double(device: torch.device) -> bool:
-    "Whether a GPU could hold that memory twice. A CUDA graph and a second stream each keep as much for themselves"
-    return free_bytes(device) > 2 * working_bytes(device)
+def room_in_batches(device: torch.device) -> float:
+    "How many times a GPU could hold what a batch works in. A CUDA graph and a second stream each keep as much"
+    return free_bytes(device) / max(1, working_bytes(device))
 
 # %% ../../nbs/core/device.ipynb #a1dfa9a8
 @contextmanager

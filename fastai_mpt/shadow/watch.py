@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.computation import Computation
@@ -219,7 +220,7 @@ class Watch:
         return output
 
     def _note_values(self, name: str, is_entering: bool, value: Any) -> None:
-        with torch._C.DisableTorchFunction(), aside(), self.shadow.below.paused(), torch._C._DisableAutocast():
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableAutocast():
             self.hand_written.claim(self.running[-1], tensors_in(value))
             places = self._places(floats_in(value)[: 4 if name else None], 128 if name else 2**12)
             self.events.append((name, is_entering, places))

@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from fastai_mpt.core.callbacks import learner_device
-from fastai_mpt.core.device import Stamp, free_bytes, has_room_to_double, working_bytes
+from fastai_mpt.core.device import Stamp, free_bytes, room_in_batches, working_bytes
 from fastai_mpt.core.layers import own_forward, unwrap
 from fastai_mpt.core.messages import clear_frames, first_line, format_bytes
 from fastai_mpt.core.scopes import uninterrupted
@@ -75,7 +75,7 @@ class Replay:
             self.is_running = True
             self.tally.calls += 1
             # A replay would overwrite the activations that a backward pass has yet to use.
-            is_free = not (self.tally.obstacle or (self.graph.recorder and self.graph.recorder.awaiting()))
+            is_free = not (self.tally.obstacle or self.graph.awaits_backward())
             if is_free and (recording := self._recording_or_obstacle(model, forward, (args, kwargs))):
                 self.tally.replayed += 1
                 return recording((args, kwargs), self.graph.hands_over)
@@ -196,11 +196,15 @@ class CudaGraph:
     def recorder_on(self, device: torch.device) -> GraphRecorder:
         "The recorder that all these graphs share. Raises `CannotReplay` if a first graph would have no room"
         if self.recorder is None:
-            if not has_room_to_double(device):
+            if room_in_batches(device) <= 2:
                 needed, free = format_bytes(2 * working_bytes(device)), format_bytes(free_bytes(device))
                 raise CannotReplay(f"it needs {needed} free on the GPU, which has {free}")
             self.recorder = GraphRecorder(device)
         return self.recorder
+
+    def awaits_backward(self) -> bool:
+        "Whether the graphs hold the activations of a forward pass whose backward pass may yet come"
+        return bool(self.recorder and self.recorder.awaiting())
 
     def end_epoch(self, keeps: bool) -> None:
         "After an epoch or a validation: free the graphs, unless the fit `keeps` them and there is room"
@@ -208,7 +212,7 @@ class CudaGraph:
             if len(training.seen) > MOST_SHAPES and 2 * self.tally.replayed < self.tally.calls:
                 shapes = len(training.seen)
                 self.tally.obstacle = f"the batches have {shapes} shapes; pad them to a multiple of 16 or 64"
-        if not (keeps and self.recorder and has_room_to_double(self.recorder.device)):
+        if not (keeps and self.recorder and room_in_batches(self.recorder.device) > 2):
             self.release()
             self.replays = {}
 

@@ -19,7 +19,7 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 
 from fastai_mpt.core.callbacks import is_stock
-from fastai_mpt.core.device import empty_cache, has_queue, has_room_to_double, now
+from fastai_mpt.core.device import empty_cache, has_queue, now, room_in_batches
 from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import tensors_in
 
@@ -131,7 +131,8 @@ class Prefetcher:
         self.loader, self.device, self.free_graphs = loader, device, free_graphs
         self.is_stock = not has_queue(device) or _is_stock(loader)
         self.count = 0  # of the batches that were fetched
-        self.has_room = False  # for the second stream's own memory
+        self.room = 0.0  # on the GPU, in batches; 0 until a step has shown what one takes
+        self.uploads = False  # whether the loader has had tensors to upload
         self.batches = iter(loader)
         self.timers = list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
@@ -153,8 +154,10 @@ class Prefetcher:
             return
         for timer in self.timers:
             timer.before_fetch()
+        if self.count > 1 and self.count.bit_count() == 1 and has_queue(self.device):  # after batches 2, 4, 8 and so on
+            self.room = room_in_batches(self.device)
         try:
-            is_guarded = self.count and has_queue(self.device)  # the first fetch forks the workers
+            is_guarded = self.count and self.room < 8 and has_queue(self.device)  # the first fetch forks the workers
             with _RetryWithRoom(self._make_room) if is_guarded else nullcontext(), ExitStack() as self.fetching:
                 self.ahead.append(next(self.batches))
             self.count += 1
@@ -183,7 +186,7 @@ class Prefetcher:
         now(self.device)  # after this sync, neither stream can be using the other's memory
         if self.fetching:
             self.fetching.close()
-        self.has_room = False
+        self.room = 0
         self.free_graphs()
         gc.collect()  # fastai's transforms leave earlier batches in reference cycles
         empty_cache(self.device)
@@ -191,23 +194,21 @@ class Prefetcher:
     def allow_second_stream(self) -> None:
         "Let the next fetch run beside whatever is queued from now on, if that is safe and there is room"
         device = self.device
-        if self.count > 1 and self.count.bit_count() == 1:  # after batches 2, 4, 8 and so on; one step shows the peak
-            self.has_room = is_stock(self.loader, "__iter__") and has_room_to_double(device)
-        if not self.has_room:
+        if self.room <= 2 or not self.uploads:
             return
         if (transforms := _batch_transforms(self.loader)) != self.transforms:
             self.transforms = transforms
-            self.are_fastais = _runs_only_fastai(transforms, set())
+            self.are_fastais = is_stock(self.loader, "__iter__") and _runs_only_fastai(transforms, set())
         if self.are_fastais:
             stream = torch.get_device_module(device).current_stream(device)
             self.step_began = stream, stream.record_event()
 
     def before_upload(self, batch: Any, device: torch.device) -> None:
         "Change to the second stream for the rest of this fetch, if that is safe"
-        if self.fetching is None or self.step_began is None:
-            return
-        (stream, event), self.step_began = self.step_began, None
         tensors = tensors_in(batch)
-        is_on_host = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
-        if tensors and is_on_host and stream == torch.get_device_module(device).current_stream(device):
-            self.fetching.enter_context(_beside_the_step(stream.device, event, self.ahead))
+        self.uploads = bool(tensors) and all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
+        began, self.step_began = self.step_began, None
+        if self.fetching and began and self.uploads:
+            stream, event = began
+            if stream == torch.get_device_module(device).current_stream(device):
+                self.fetching.enter_context(_beside_the_step(stream.device, event, self.ahead))

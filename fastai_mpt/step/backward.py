@@ -99,7 +99,13 @@ class BackwardPass:
         if (scaling or gradients.earlier) and self.route.syncs_before_step:
             places = hook_places(gradients.leaves, "_post_accumulate_grad_hooks")
             deferring = replaced_hooks(places, lambda table, key: partial(_defer, self.hooks_due, table[key]))
-        with self.wrappers, self.computation.backward(), deferring:  # gradient checkpointing runs layers again
+        # After a replay the pass is a few calls, which take less time than handing them to autograd's thread.
+        threads = (
+            torch.autograd.set_multithreading_enabled(False)
+            if self.epoch.mpt.speedups.graph.awaits_backward()
+            else nullcontext()
+        )
+        with threads, self.wrappers, self.computation.backward(), deferring:  # checkpointing runs layers again
             flags = self._one_pass(backward)
             while repeats and flags.read().state_ok and (lower := self.lower_scale(flags)):
                 gradients.discard()
