@@ -181,8 +181,6 @@ def _accumulate_smoothly(epoch: Epoch, stock: Callable, metric: Any, learn: Lear
 def _to_device(epoch: Epoch, stock: Callable, batch: Any, device: Any = None, *others: Any) -> Any:
     if device is None or defaults.use_cuda is False or not has_queue(device := torch.device(device)):
         return stock(batch, device, *others)
-    if epoch.prefetcher:
-        epoch.prefetcher.before_upload(batch, device)
     return apply(lambda part: upload(part, device) if isinstance(part, torch.Tensor) else part, batch)
 
 # %% ../nbs/seam.ipynb #c1b76883

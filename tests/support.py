@@ -109,15 +109,14 @@ def pinned(text, learn):
 
 
 class SyncLog:
-    "Notes, with a 'sync' between them for each on the virtual GPU's default stream, and a 'side' for each on another"
+    "Notes, with a 'sync' between them for each sync on the virtual GPU"
 
     def __init__(self, counts):
-        self.counts, self.entries, self.seen = counts, [], (counts.side_syncs, counts.syncs)
+        self.counts, self.entries, self.seen = counts, [], counts.syncs
 
     def note(self, text, x=None):
-        now = self.counts.side_syncs, self.counts.syncs
-        self.entries += [*["side"] * int(now[0] - self.seen[0]), *["sync"] * int(now[1] - self.seen[1]), text]
-        self.seen = now
+        self.entries += [*["sync"] * int(self.counts.syncs - self.seen), text]
+        self.seen = self.counts.syncs
         return x
 
     def between(self, text):

@@ -281,7 +281,7 @@ def working_bytes(device: torch.device) -> int:
 
 
 def room_in_batches(device: torch.device) -> float:
-    "How many times a GPU could hold what a batch works in. A CUDA graph and a second stream each keep as much"
+    "How many times a GPU could hold what a batch works in. A CUDA graph keeps that much for itself"
     return free_bytes(device) / max(1, working_bytes(device))
 
 # %% ../../nbs/core/device.ipynb #a1dfa9a8

@@ -87,8 +87,6 @@ class Epoch:
         self.loss_on_cpu = None
         changeable = self._bring_up_to_date()
         route = self.route
-        if self.prefetcher and not route.fetches_on_one_stream:
-            self.prefetcher.allow_second_stream()
         looks_closely = learn.training and (self.count + 1).bit_count() == 1  # in batches 1, 2, 4, 8 and so on
         self.batch = BatchState(Rollback(learn, changeable, self.device, looks_closely))
         self.count += 1

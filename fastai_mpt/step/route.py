@@ -20,7 +20,6 @@ class Route:
     syncs_before_step: str = ""  # to check the gradients before anyone sees them
     syncs_in_recorder: str = ""  # as fastai does, since the code that follows may count on it
     fetches_late: str = ""  # only once this batch has ended
-    fetches_on_one_stream: str = ""  # and not beside the step
     loss_runs_once: str = ""  # someone would notice a second attempt after the forward pass
     model_runs_once: str = ""  # someone would notice any second attempt at a prediction
     validation_runs_once: str = ""  # someone would notice if the whole validation ran again
@@ -64,7 +63,6 @@ def route_for(
         syncs_before_step=before_step,
         syncs_in_recorder=anyone or ddp or when(not training, at("loader")),
         fetches_late=before_step or after_start or at("loader"),
-        fetches_on_one_stream=device or after_start or saves_memory,
         loss_runs_once=sees_loss,
         model_runs_once=when(not training, at("hook")),
         validation_runs_once=anyone or ddp,
