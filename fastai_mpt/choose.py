@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from fastai_mpt.core.hardware import Hardware
+from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import CONVOLUTIONS, has_matrix, has_weights, weights_of
 from fastai_mpt.core.tensors import elements, tensors_in
 from fastai_mpt.options import Options
@@ -119,6 +120,8 @@ def _guessed(model: nn.Module) -> Findings:
 def _channels_last(hardware: Hardware, model: nn.Module, xb: tuple, precision: str) -> tuple[bool, str]:
     if hardware.kind == "mps":
         return False, "BatchNorm's gradients can be wrong with it on Apple GPUs"
+    if ModelHooks(model.modules()).watchers:
+        return False, "a hook watches the model, and may call .view on what it gets"
     if hardware.kind != "cpu":
         pays = precision != "fp32" and hardware.tensor_cores
     else:

@@ -78,6 +78,9 @@ class Speedups:
     recomputing: Recomputing = field(default_factory=Recomputing)
     parts: Parts = field(default_factory=Parts)
 
+    def __reduce__(self) -> tuple:
+        return Speedups, ()  # graphs, compiled code and the cache cannot be copied, so a copy starts without them
+
     def begin_fit(self) -> None:
         "Forget whether a graph pays, and whether a batch may be split: the data or the GPU may be others now"
         self.graph.begin_fit()
@@ -151,8 +154,8 @@ class Computation:
             wrappers.add(self.model, self.layout.inspected if writes else self.layout.run)
         if self.plan.numeric_changes and self.keepers:
             wrappers.add(self.model, self._leaving_fp32_state)
-        if self.replay:
-            wrappers.add(self.model, self.replay.skip if eager else self.replay.run)
+        if self.replay and not eager:
+            wrappers.add(self.model, self.replay.run)
         if self.plan.part_size:
             wrappers.add(self.model, partial(self.speedups.parts.run, self.plan))
         return wrappers
@@ -213,7 +216,7 @@ class Computation:
     def backward(self) -> Iterator[None]:
         "The context for a backward pass, beside the wrappers"
         with ExitStack() as stack:
-            for part in (self.half_weights, self.layout, self.memory_saver):
+            for part in (self.half_weights, self.memory_saver):
                 if part:
                     stack.enter_context(part.in_backward())
             yield

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.data import load
-from fastai.learner import AvgLoss, AvgMetric, AvgSmoothLoss, Learner
+from fastai.learner import AvgSmoothLoss, Learner
 from fastai.losses import BaseLoss
-from fastai.torch_core import apply, defaults, to_cpu
+from fastai.torch_core import apply, defaults
 from fastcore.foundation import L
 from fastcore.imports import noop
 from fastcore.xtras import ContextManagers
@@ -147,30 +147,7 @@ def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
         return x.transpose(loss.axis, -1).contiguous()
     return stock(loss, x)
 
-# %% ../nbs/seam.ipynb #0adf1abd
-class _OnDevice:
-    "A Learner whose `to_detach` leaves tensors where they are"
-
-    def __init__(self, learn: Learner) -> None:
-        self.yb, self.pred = learn.yb, learn.pred
-        self.loss = vars(learn).get("loss")
-        self.to_detach = partial(learn.to_detach, cpu=False)
-
-
-def _accumulate(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
-    is_ours = learn is epoch.learn and type(metric) in (AvgLoss, AvgMetric) and not learn.training
-    if not (is_ours and epoch.count) or epoch.route.syncs_in_recorder:
-        return stock(metric, learn)
-    epoch.metrics_on_device.add(metric)
-    earlier, metric.total = metric.total, 0.0
-    stock(metric, _OnDevice(learn))
-    # Not in place, and on the host unless both are single numbers: a metric may give a constant for some batches.
-    parts = [earlier, metric.total]
-    if any(getattr(part, "ndim", 0) for part in parts):
-        parts = to_cpu(parts)
-    metric.total = parts[0] + parts[1]
-
-
+# %% ../nbs/seam.ipynb #0619d2b5
 def _accumulate_smoothly(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
     if learn is not epoch.learn or epoch.loss_on_cpu is None or epoch.route.syncs_in_recorder:
         return stock(metric, learn)
@@ -240,8 +217,6 @@ def install() -> None:
     _wrap(Learner, "export", _export)
     _wrap_checkpoints(Learner)
     _shorten(BaseLoss, "_contiguous", _contiguous)
-    _shorten(AvgLoss, "accumulate", _accumulate)
-    _shorten(AvgMetric, "accumulate", _accumulate)
     _shorten(AvgSmoothLoss, "accumulate", _accumulate_smoothly)
     _shorten(load, "to_device", _to_device)
     Learner.mpt = property(_mpt_or_error, doc="The precision callback that `to_mpt()` added")

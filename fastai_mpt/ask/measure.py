@@ -11,6 +11,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
+from fastcore.imports import noop
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,7 +30,7 @@ from fastai_mpt.callback.operations import Op, operations_of
 from fastai_mpt.core.callbacks import Scoped
 from fastai_mpt.core.device import allocator, free_bytes, has_queue, now, reset_peak
 from fastai_mpt.core.layers import weights_of
-from fastai_mpt.core.scopes import Action
+from fastai_mpt.core.scopes import Action, assigned
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
 from fastai_mpt.speed.graph import MIN_BATCHES
 
@@ -51,35 +53,28 @@ class Loading:
     workers: int
     has_fixed_shapes: bool
 
-    def wait(self, computing: float) -> float:
-        "How long a step that computes for so long waits for its items"
-        return max(0.0, self.items / self.workers - computing) if self.workers else self.items
-
     def step(self, computing: float) -> float:
         "How long a step that computes for so long takes in all, with its loading"
-        return computing + self.wait(computing) + self.transforms
+        return self.transforms + (max(computing, self.items / self.workers) if self.workers else computing + self.items)
 
 
 def time_loading(sandbox: Sandbox) -> Loading:
     "Time a few batches of the loader"
     loader, transforming = sandbox.loader, 0.0
-    transform = vars(loader).get("after_batch")
+    transform = getattr(loader, "after_batch", noop)
 
     def timed(batch: Any) -> Any:
         nonlocal transforming
         start = now(sandbox.device)
-        batch = transform(batch)  # type: ignore[misc]
+        batch = transform(batch)
         transforming += now(sandbox.device) - start
         return batch
 
-    if transform is not None:
-        loader.after_batch = timed
     marks, shapes = [(time.perf_counter(), 0.0)], set()
-    for batch in sandbox.read(4):
-        marks.append((time.perf_counter(), transforming))
-        shapes.add(tuple(tensor.shape[1:] for tensor in tensors_in(batch)))
-    if transform is not None:
-        loader.after_batch = transform
+    with assigned(vars(loader), "after_batch", timed):
+        for batch in sandbox.read(4):
+            marks.append((time.perf_counter(), transforming))
+            shapes.add(tuple(tensor.shape[1:] for tensor in tensors_in(batch)))
     if len(marks) > 2:
         del marks[0]  # the first batch also waits for the loader to start
     total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
@@ -179,15 +174,16 @@ def held_bytes(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple) -> 
     return {part: scales.sizes.get(part, 0) for part in HELD}
 
 # %% ../../nbs/ask/measure.ipynb #37722f20
-class _Record(Scoped):
+class EachBatch(Scoped):
+    "Run each batch inside `context()`, and keep what that gave for the last one"
+
     order = 100
 
-    def __init__(self, timed_on: torch.device | None) -> None:
-        self.timed_on = timed_on
-        self.ops: list[Op] = []
+    def __init__(self, context: Callable[[], AbstractContextManager]) -> None:
+        self.context = context
 
     def during_batch(self, run: Action) -> None:
-        with operations_of(self.learn.model, self.timed_on) as self.ops:
+        with self.context() as self.last:
             run()
 
 
@@ -195,9 +191,9 @@ def operations(
     sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, timed: bool = False
 ) -> tuple[list[Op], Outcome]:
     "The operations of a steady step"
-    record = _Record(sandbox.device if timed else None)
+    record = EachBatch(partial(operations_of, sandbox.model, sandbox.device if timed else None))
     outcome = sandbox.run(setup, sandbox.ready(batch, 2), [record])
-    return record.ops, outcome
+    return record.last, outcome
 
 
 class NoDropout(Callback):

@@ -18,17 +18,16 @@ import torch.nn.functional as F
 from fastai.learner import Learner
 from torch.profiler import ProfilerActivity, profile
 
-from fastai_mpt.ask.measure import best_seconds, operations
+from fastai_mpt.ask.measure import EachBatch, best_seconds, operations
 from fastai_mpt.ask.sandbox import Sandbox, analysis, with_progress
 from fastai_mpt.callback.operations import Op
 from fastai_mpt.callback.tensor_core_check import SlowSize, asked_precision, rules_for, slow_sizes, slowed_share
 from fastai_mpt.choose import choose
-from fastai_mpt.core.callbacks import Scoped, split_batch
+from fastai_mpt.core.callbacks import split_batch
 from fastai_mpt.core.device import tf32_settings
 from fastai_mpt.core.display import Result, Table, Text, cell
 from fastai_mpt.core.hardware import Hardware
 from fastai_mpt.core.layers import within
-from fastai_mpt.core.scopes import Action
 from fastai_mpt.core.tensors import HALF_TYPES, batch_size, noise
 from fastai_mpt.options import DTYPES, check_choice
 
@@ -126,17 +125,6 @@ def tensor_core_share(kernels: Iterable[tuple[str, float]], has_tf32: bool = Tru
             on_tensor_cores += duration
     return on_tensor_cores / total if total else None
 
-
-class _Profile(Scoped):
-    "Keep the kernels of the last batch; cuDNN may try many in the first"
-
-    def during_batch(self, run: Action) -> None:
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            run()
-            torch.cuda.synchronize()
-        events = [event for event in profiler.key_averages() if event.device_type == torch.autograd.DeviceType.CUDA]
-        self.kernels = [(event.key, event.self_device_time_total) for event in events]
-
 # %% ../../nbs/ask/shapes.ipynb #b33edc06
 def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype: torch.dtype) -> float:
     "The time of the forward and backward pass of an operation with these `sizes`"
@@ -219,8 +207,11 @@ def check_shapes(
                 kept = outcome.plan.keep_fp32
             half, tf32 = _shares(ops, target, lambda op: used != "fp32" and not within(str(op.layer), kept))
         if is_real and target.tensor_cores and sandbox.device.type == "cuda":
-            sandbox.run(setup, sandbox.ready(batch, 2), [profiled := _Profile()])
-            report.tensor_core_share = tensor_core_share(profiled.kernels, target.has_tf32)
+            profiled = EachBatch(partial(profile, activities=[ProfilerActivity.CUDA]))
+            sandbox.run(setup, sandbox.ready(batch, 2), [profiled])  # cuDNN may try many kernels in the first batch
+            events = [e for e in profiled.last.key_averages() if e.device_type == torch.autograd.DeviceType.CUDA]
+            kernels = [(event.key, event.self_device_time_total) for event in events]
+            report.tensor_core_share = tensor_core_share(kernels, target.has_tf32)
     report.has_tensor_cores = target.tensor_cores
     if target.tensor_cores and (used == "fp16" or target.has_tf32):
         report.arithmetic_share = half + tf32

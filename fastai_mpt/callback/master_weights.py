@@ -57,13 +57,12 @@ class HalfWeights:
 
     def in_backward(self) -> AbstractContextManager:
         "A context in which the layers hold the same copies, since gradient checkpointing runs them again"
-        used = self.in_graph
-        self.in_graph = {}
+        used, self.in_graph = self.in_graph, {}
         return self._swapped_in(used, None)
 
     @contextmanager
     def _swapped_in(self, copies: dict[_Slot, Tensor], writes: CopyOnWrite | None) -> Iterator[None]:
-        slots = [slot for slot in copies if slot not in self.masters]
+        slots = copies.keys() - self.masters.keys()
         try:
             for layer, name in slots:
                 master = getattr(layer, name)
@@ -75,13 +74,11 @@ class HalfWeights:
         finally:
             self.put_back(slots)
 
-    def put_back(self, slots: list[_Slot] | None = None) -> None:
+    def put_back(self, slots: set[_Slot] | None = None) -> None:
         "Give the layers the masters in `slots`, or all that an interrupt has left swapped out"
-        if slots is None:
-            slots = list(self.masters)
-        for layer, name in slots:
-            if (layer, name) in self.masters:
-                vars(layer)["_parameters"][name] = self.masters[layer, name]
+        for (layer, name), master in list(self.masters.items()):
+            if slots is None or (layer, name) in slots:
+                vars(layer)["_parameters"][name] = master
                 del self.masters[layer, name]
 
 # %% ../../nbs/callback/master_weights.ipynb #b2721a24

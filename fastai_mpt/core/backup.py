@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/core/backup.ipynb #0c076cb6
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from fastai_mpt.core.tensors import refill
 from fastai_mpt.core.writes import CopyOnWrite
 
 # %% ../../nbs/core/backup.ipynb #0bd8da94
-class Backup:
+class Backup(AbstractContextManager):
     "All that extra passes through `modules` can change in them, in the `others` and in the random streams"
 
     def __init__(
@@ -51,9 +51,6 @@ class Backup:
         self.writes.put_back()
         self.state.restore()
         self.random.restore()
-
-    def __enter__(self) -> "Backup":
-        return self
 
     def __exit__(self, *error: Any) -> None:
         self.restore()

@@ -99,7 +99,4 @@ def is_fastais(function: Any) -> bool:
 
 def is_stock(owner: Any, *names: str) -> bool:
     "Whether the methods `names` of `owner` are fastai's own, on its class and on the instance"
-    for name in names:
-        if name in owner.__dict__ or not is_fastais(getattr(type(owner), name, None)):
-            return False
-    return True
+    return all(name not in vars(owner) and is_fastais(getattr(type(owner), name, None)) for name in names)

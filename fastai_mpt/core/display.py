@@ -20,6 +20,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fastai_mpt.core.messages import format_bytes
+
 # %% ../../nbs/core/display.ipynb #b3da63f4
 WIDTH = 80
 
@@ -158,7 +160,4 @@ def format_error(error: float) -> str:
 
 def format_rate(flops: float) -> str:
     "FLOP/s in a fitting unit"
-    for unit, size in (("T", 1e12), ("G", 1e9)):
-        if flops >= size:
-            return f"{flops / size:.1f} {unit}FLOP/s"
-    return f"{flops / 1e6:.1f} MFLOP/s"
+    return format_bytes(flops, "FLOP/s")

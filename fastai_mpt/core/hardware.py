@@ -79,20 +79,22 @@ class Hardware:
         built_for = ", ".join(self.built_for)
         return f"torch {torch.__version__} has no kernels for {self.name} (sm_{major}{minor}), only for {built_for}."
 
-# %% ../../nbs/core/hardware.ipynb #cbf67d24
+# %% ../../nbs/core/hardware.ipynb #d084d15f
 _TURING_WITHOUT_TENSOR_CORES = re.compile(r"\b(16[356]0|T(400|5[05]0|600|1[02]00|2000)|MX[45]50|CMP 30HX)\b")
 
-KNOWN_GPUS = {
-    "P100": (6, 0), "GTX 10": (6, 1), "Titan X": (6, 1), "P40": (6, 1), "P4": (6, 1), "Pascal": (6, 1),
-    "V100": (7, 0), "Titan V": (7, 0), "Volta": (7, 0),
-    "T4": (7, 5), "GTX 16": (7, 5), "RTX 20": (7, 5), "Titan RTX": (7, 5), "RTX Titan": (7, 5),
-    "Turing": (7, 5),
-    "A100": (8, 0), "A30": (8, 0), "A10": (8, 6), "A40": (8, 6), "RTX A": (8, 6), "RTX 30": (8, 6), "Ampere": (8, 6),
-    "RTX 2050": (8, 6),
-    "L4": (8, 9), "RTX 40": (8, 9), "Ada": (8, 9),
-    "H100": (9, 0), "H200": (9, 0), "Hopper": (9, 0),
-    "B200": (10, 0), "RTX 50": (12, 0), "Blackwell": (12, 0),
-}  # fmt: skip
+_NAMES_BY_CAPABILITY = {
+    (6, 0): "P100",
+    (6, 1): "GTX 10, Titan X, P40, P4, Pascal",
+    (7, 0): "V100, Titan V, Volta",
+    (7, 5): "T4, GTX 16, RTX 20, Titan RTX, RTX Titan, Turing",
+    (8, 0): "A100, A30",
+    (8, 6): "A10, A40, RTX A, RTX 30, RTX 2050, Ampere",
+    (8, 9): "L4, RTX 40, Ada",
+    (9, 0): "H100, H200, Hopper",
+    (10, 0): "B200",
+    (12, 0): "RTX 50, Blackwell",
+}
+KNOWN_GPUS = {name: capability for capability, names in _NAMES_BY_CAPABILITY.items() for name in names.split(", ")}
 
 
 def describe_gpu(name: str, capability: tuple[int, int], built_for: Collection[str] = ()) -> Hardware:
@@ -162,10 +164,7 @@ def describe(device: torch.device) -> Hardware:
     if device.type == "mps":
         return Hardware("mps", "this Apple GPU", ("fp16",))
     if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        return Hardware(
-            device.type, backend.get_device_name(device) if hasattr(backend, "get_device_name") else device.type
-        )
+        return Hardware(device.type, f"this {device.type} device")
     name, flags = _cpu_name_and_flags()
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         flags = set()  # the instructions are of no use without oneDNN's kernels

@@ -79,15 +79,11 @@ def _matches(modules: dict[str, nn.Module], selector: Any) -> list[str]:
 # %% ../../nbs/core/layers.ipynb #2d8d19b9
 def kept_layers(model: nn.Module, names: Collection[str]) -> list[nn.Module]:
     "The modules that `model` has of `names`"
-    if not names:
-        return []
     return [module for name, module in model.named_modules(remove_duplicate=False) if name in names]
 
 
 def tensors_named(model: nn.Module, names: Collection[str]) -> list[Tensor]:
     "The parameters and buffers that `model` has of `names`"
-    if not names:
-        return []
     return [tensor for name, tensor in chain(model.named_parameters(), model.named_buffers()) if name in names]
 
 
@@ -118,10 +114,10 @@ def has_weights(module: nn.Module) -> bool:
     return isinstance(module, (nn.Linear, nn.modules.conv._ConvNd, *NORMS)) or has_matrix(module)
 
 
-def running_layer(names: dict[nn.Module, str]) -> nn.Module | None:
-    "The innermost of the modules in `names` that is being called. It is read from Python's stack, so it needs no hook"
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is nn.Module.__call__.__code__ and frame.f_locals["self"] in names:
+def running_layer(names: dict[nn.Module, str], frames: Iterable | None = None) -> nn.Module | None:
+    "The innermost of the modules in `names` that is being called, in `frames` or on Python's stack. It needs no hook"
+    for frame, _ in frames or traceback.walk_stack(None):
+        if frame.f_code is nn.Module.__call__.__code__ and frame.f_locals.get("self") in names:
             return frame.f_locals["self"]
     return None
 

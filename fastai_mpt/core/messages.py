@@ -80,9 +80,9 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
     return f"The choices include {', '.join(map(repr, choices[:8]))}." if choices else ""
 
 
-def format_bytes(count: float) -> str:
-    "A size in decimal units"
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+def format_bytes(count: float, unit: str = "B") -> str:
+    "A size, or a count of another `unit`, with a decimal prefix"
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+            return f"{count / size:.1f} {prefix}{unit}"
+    return f"{count:.0f} {unit}"

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/scopes.ipynb #5bd9100d
+import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -45,6 +46,18 @@ def assigned(table: dict, key: str, value: Any) -> Iterator[None]:
             table.update(before)
         else:
             table.pop(key, None)
+
+# %% ../../nbs/core/scopes.ipynb #4d0ec92d
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    "Hold back Python's garbage collector"
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 # %% ../../nbs/core/scopes.ipynb #b4062a8b
 @contextmanager

@@ -10,7 +10,7 @@ import copy
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import cache, partial
 from operator import attrgetter
@@ -30,6 +30,7 @@ from fastai_mpt.core.tensors import SCALARS, is_lookup_table, map_in_place, refi
 
 # %% ../../nbs/core/snapshot.ipynb #6c719888
 SMALL = 2**15  # elements; a tensor up to this size is always copied
+SEEN_WRITTEN: WeakIdKeyDictionary = WeakIdKeyDictionary()  # and so are these larger ones, which a batch has changed
 # torch's books, the methods that we wrap for a while, and fastai's notes on how an object was made
 _SKIPPED = {*TORCH_OWN, "forward", "__stored_args__", "__annotations__"}
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)  # subclasses may refuse changes
@@ -61,11 +62,6 @@ def _is_state(tensor: Tensor) -> bool:
     return not (is_pending or tensor.requires_grad) and tensor.layout is torch.strided
 
 # %% ../../nbs/core/snapshot.ipynb #7793f27c
-def _update_all(tables: list[dict], contents: list[dict]) -> None:
-    for table, content in zip(tables, contents, strict=True):
-        table.update(content)
-
-
 def _overwrite(originals: list[Tensor], copies: list[Tensor]) -> None:
     # Through `.data`, so that a graph which has saved one of them stays usable.
     pairs = list(zip(originals, copies, strict=True))
@@ -94,7 +90,6 @@ class Snapshot:
             self.slots += [(space, name) for name in space.keys() - _SKIPPED if _may_hold_state(space[name])]
             table = space.get("_parameters", {})
             self.slots += [(table, name) for name, p in table.items() if p is not None and _is_state(p)]
-        self.also_copied: Container[Tensor] = WeakIdKeyDictionary()  # large ones, for as long as they are held
         self.identities: tuple = ()
         self.groups: list[tuple[list[Tensor], list[Tensor]]] = []  # originals and copies, by type and device
         self.uncopied: list[Tensor] = []
@@ -141,32 +136,23 @@ class Snapshot:
         found: list[Tensor] = []
         seen = set(self.owners)
         for table, name in slots:
-            value = table[name] if name in table else None
-            if type(value) is Tensor:
+            if type(value := table.get(name)) is Tensor:  # most are, and they come by here in every batch
                 found += [value]
-            elif value is not None:
+            else:
                 self._walk(value, found, undo, seen)
-        state = []
-        for tensor in found:
-            if type(tensor) is not Tensor:
-                is_state = _is_state(tensor)
-            else:  # the same without a call, since every buffer comes by here in every batch
-                is_state = not tensor.requires_grad and tensor.layout is torch.strided
-            if is_state:
-                state += [tensor]
-        return state
+        return [tensor for tensor in found if _is_state(tensor)]
 
     def capture(self) -> "Snapshot":
         "Remember the present state"
         self.attributes = list(map(dict.copy, self.namespaces))
-        self.undo = [partial(_update_all, self.buffers, list(map(dict, self.buffers)))]
+        self.undo = [partial(table.update, dict(table)) for table in self.buffers]
         held = self.tensors(self.slots, self.undo)
         every = [*self.written.values(), *held]
         identities = list(map(id, every)), list(map(Tensor.size, every))
         if identities != self.identities:
             self.identities = identities
             groups = defaultdict(list)
-            copied = {id(t): t for t in held if t.numel() <= SMALL or t in self.also_copied} | self.written
+            copied = {id(t): t for t in held if t.numel() <= SMALL or t in SEEN_WRITTEN} | self.written
             self.uncopied = [tensor for tensor in held if id(tensor) not in copied]
             for tensor in copied.values():
                 groups[tensor.dtype, tensor.device].append(tensor)

@@ -23,7 +23,7 @@ from fastai_mpt.core.device import working_bytes
 from fastai_mpt.core.gradients import optimizer_states
 from fastai_mpt.core.layers import unwrap, weights_of
 from fastai_mpt.core.messages import Again, Unsuitable, format_bytes, warn
-from fastai_mpt.core.scopes import assigned
+from fastai_mpt.core.scopes import assigned, collection_paused
 from fastai_mpt.core.tensors import batch_size, elements, is_transformed, storage_bytes
 from fastai_mpt.memory.logits import LeanLogits
 from fastai_mpt.memory.parts import BATCH_STATISTICS, Parts, has_batch_statistics
@@ -115,7 +115,7 @@ class MemorySaver:
             stack.callback(self.tape.values.clear)
             if torch.is_grad_enabled():
                 stack.enter_context(self.tape)
-            stack.enter_context(_young_garbage_only())
+            stack.enter_context(collection_paused())  # the tape's many objects would set off full collections
             stack.enter_context(self.until_backward).enter_context(self.logits)
             yield
         if self.logits.was_used:
@@ -188,18 +188,6 @@ class MemorySaver:
         )
 
 # %% ../../nbs/memory/ceiling.ipynb #d221611c
-@contextmanager
-def _young_garbage_only() -> Iterator[None]:
-    "Keep objects from ageing. A taped pass makes thousands for one batch, which would set off full collections"
-    young, middle, old = gc.get_threshold()
-    try:
-        gc.set_threshold(young, 2**20, old)
-        yield
-    finally:
-        if middle != 2**20:  # or another thread's batch will put it back
-            gc.set_threshold(young, middle, old)
-
-
 def _stop_if_over(taped: TapedPass, room: int, working: int, coming: int) -> None:
     unrecorded = taped.tape.unrecorded_bytes
     room -= unrecorded  # parts would keep all of those too

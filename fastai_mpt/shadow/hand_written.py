@@ -21,7 +21,7 @@ from fastai_mpt.computation import Computation
 from fastai_mpt.core.backup import Backup
 from fastai_mpt.core.layers import stock_forward, weights_of
 from fastai_mpt.core.random_state import RandomState
-from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, plain, stored_values, upcast
+from fastai_mpt.core.tensors import all_finite, floats_in, map_tensors, noise, plain, stored_values, upcast
 
 # %% ../../nbs/shadow/hand_written.ipynb #6bfa99a0
 GRADIENT_LIMIT = 0.25  # a layer that holds its own activation function can be a few percent off
@@ -94,10 +94,9 @@ class HandWritten:
         return next((place for place, flag in self.gave_nan if flag), None)
 
 # %% ../../nbs/shadow/hand_written.ipynb #c31b5458
-def _made_up_gradient(output: Tensor, period: int = 8191) -> Tensor:
-    "A gradient for `output` that is the same in every type and layout. A prime period lines up with no usual size"
-    wave = torch.arange(period, device=output.device).sin().repeat(output.numel() // period + 1)
-    return torch.empty_like(output).copy_(wave[: output.numel()].view(output.shape))
+def _made_up_gradient(output: Tensor) -> Tensor:
+    "A gradient for `output` that is the same in every type and layout"
+    return torch.empty_like(output).copy_(noise(output.numel(), device=output.device).view(output.shape))
 
 
 def _distance(got: list[Tensor], wanted: list[Tensor]) -> float:

@@ -23,7 +23,7 @@ class InputRange:
     "The size of the inputs `xb`, and the largest magnitude in each. Making one does not sync"
 
     def __init__(self, xb: tuple) -> None:
-        self.xb, self.size = xb, elements(xb)
+        self.size = elements(xb)
         with torch._C.DisableTorchFunctionSubclass():
             numbers = [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel() and t.dtype.is_signed]
             peaks = [(t if t.is_floating_point() else t.abs().float()).norm(math.inf) for t in numbers]
@@ -95,39 +95,29 @@ class InputRanges:
     def __init__(self, schedule: Schedule, learn: Learner) -> None:
         self.schedule, self.learn = schedule, learn
         self.present: InputRange | None = None
-        self.unread: list[InputRange] = []  # that were still on the device when their batches began
+        self.unread: InputRange | None = None  # the same, while it is still on the device
 
-    def begin_batch(self, plan: Plan, must_know_now: bool) -> bool:
-        "Whether the batch that the Learner holds is already known to be due"
+    def begin_batch(self, plan: Plan, can_wait: bool) -> bool:
+        "Whether the batch that the Learner holds is due. If the answer `can_wait` for a sync, it may be no for now"
         self.present = present = None if plan.precision == "fp32" else InputRange(self.learn.xb)
-        if self.learn.training:
-            self.unread = []
-        if present is None or must_know_now or present.has_arrived:
+        self.unread = None
+        if present is None or not can_wait or present.has_arrived:
             return self._is_due(plan, present)
         seen = self._seen(plan)
         if len(seen) != 1 + len(present.peaks) or present.size > 2 * seen[0]:
             return True
-        self.unread = [old for old in self.unread if not old.has_arrived or self._is_due(plan, old)]
-        self.unread.append(present)
+        self.unread = present
         return False
 
     def alarms(self, plan: Plan) -> list[Tensor]:
-        "For a training batch whose range is unread: numbers on the device, of which one is infinite if it is due"
-        peaks = self.unread[-1].peaks if self.unread else ()
-        return [
-            torch.where(peak > 2 * old, math.inf, 0) for peak, old in zip(peaks, self._seen(plan)[1:], strict=False)
-        ]
+        "For a batch whose range is unread: numbers on the device, of which one is infinite if it is due"
+        pairs = zip(self.unread.peaks if self.unread else (), self._seen(plan)[1:], strict=False)
+        return [torch.where(peak > 2 * old, math.inf, 0) for peak, old in pairs]
 
     def was_due(self, plan: Plan) -> bool:
         "After a sync: whether the present batch should have been compared"
-        if not self.unread or self.unread[-1] is not self.present:
-            return False
-        return self._is_due(plan, self.unread.pop())
-
-    def largest_missed(self, plan: Plan) -> InputRange | None:
-        "At the end of a validation: the largest range among the batches that should have been compared"
-        due = [input_range for input_range in self.unread if self._is_due(plan, input_range)]
-        return max(due, key=lambda input_range: max(input_range.get()[1:], default=0), default=None)
+        unread, self.unread = self.unread, None
+        return unread is not None and self._is_due(plan, unread)
 
     def _seen(self, plan: Plan) -> list[float]:
         return self.schedule.seen.get((self.learn.training, plan.rounding), [])

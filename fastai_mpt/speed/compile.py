@@ -42,9 +42,7 @@ class Compiler:
         self.is_new = False  # whether the next batch that is served has to compile
         self.seconds = 0.0  # spent on compiling the forward pass
         self.verbose = False
-        self.forwards: list[
-            WrappedForward
-        ] = []  # the layers' wrappers, kept so that older torch does not compile again
+        self.forwards: list[WrappedForward] = []  # of the layers; kept so that older torch does not compile again
 
     def prepare(self, learn: Learner, plan: Plan) -> bool:
         "Whether batches of `learn` may run compiled code under `plan`"
@@ -66,9 +64,6 @@ class Compiler:
         if self.failure:
             return f"failed ({self.failure})"
         return f"took {self.seconds:.0f} s" if self.made_for else None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"function": None, "forwards": []}
 
     def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, from compiled code if this batch is one that it serves"

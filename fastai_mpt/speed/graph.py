@@ -22,10 +22,10 @@ from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import Stamp, free_bytes, room_in_batches, working_bytes
 from fastai_mpt.core.layers import own_forward, unwrap
 from fastai_mpt.core.messages import clear_frames, first_line, format_bytes
-from fastai_mpt.core.scopes import uninterrupted
+from fastai_mpt.core.scopes import assigned, collection_paused, uninterrupted
 from fastai_mpt.core.tensors import elements, tensors_in
 from fastai_mpt.plan import Plan
-from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder, collection_paused
+from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
 from fastai_mpt.speed.graph_passes import Passes
 from fastai_mpt.speed.graph_recording import Recording
 from fastai_mpt.speed.graph_settings import outline, torch_switches
@@ -62,17 +62,11 @@ class Replay:
         self.seen = Counter[tuple]()
         self.patience = 2  # the calls of one shape that it takes for a recording
 
-    def skip(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        "Count a call that has to run in Python"
-        self.tally.calls += 1
-        return forward(*args, **kwargs)
-
     def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward(*args, **kwargs)` returns"
         if self.is_running:  # a model that calls itself
             return forward(*args, **kwargs)
-        try:
-            self.is_running = True
+        with assigned(vars(self), "is_running", True):
             self.tally.calls += 1
             # A replay would overwrite the activations that a backward pass has yet to use.
             is_free = not (self.tally.obstacle or self.graph.awaits_backward())
@@ -80,8 +74,6 @@ class Replay:
                 self.tally.replayed += 1
                 return recording((args, kwargs), self.graph.hands_over)
             return forward(*args, **kwargs)
-        finally:
-            self.is_running = False
 
     def _recording_or_obstacle(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording | None:
         try:
@@ -109,9 +101,7 @@ class Replay:
             if recording.shortfall:
                 raise CannotReplay(recording.shortfall)
             return recording
-        # Calls that were skipped were most likely of the first shape.
-        is_second_call = self.tally.calls >= self.patience == 2 and self.seen.total() == 1 and not self.recordings
-        if not (is_second_call or self.seen[key] >= self.patience + len(self.seen) // 4):
+        if self.seen[key] < self.patience + len(self.seen) // 4:
             return None
         if self.recordings and elements(inputs) > self.largest:
             self.graph.release()
@@ -259,6 +249,3 @@ class CudaGraph:
             before, after = (1000 * median(running for _, running in self.seconds[key]) for key in (False, True))
             line += f". A step's passes take {after:.1f} ms with it, and {before:.1f} ms without"
         return {"graph": f"{line}."}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"recorder": None, "replays": {}}

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/speed/graph_capture.ipynb #d67862f9
-import gc
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from fastai_mpt.core.device import GRAPH_POOLS
-from fastai_mpt.core.scopes import T
+from fastai_mpt.core.scopes import T, collection_paused
 
 # %% ../../nbs/speed/graph_capture.ipynb #cd24466b
 class CannotReplay(Exception):
@@ -28,18 +27,6 @@ class CannotReplay(Exception):
 _SYNCS = "the model syncs with the GPU, as `.item()`, `if tensor:` and `torch.tensor(..., device=)` do"
 
 # %% ../../nbs/speed/graph_capture.ipynb #62560c96
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    "Hold back Python's garbage collector"
-    collecting = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
-
 class _Siblings(list):
     "The graphs of one stream, which are freed together"
 

@@ -6,23 +6,21 @@
 __all__ = []
 
 # %% ../../nbs/speed/layout.ipynb #394da26f
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastai_mpt.core.hooks import ModelHooks, own_hooks, replaced_hooks
-from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS, HOOK_TABLES, Wrappers, weights_of
+from fastai_mpt.core.hooks import ModelHooks, own_hooks
+from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS
 from fastai_mpt.core.messages import Unsuitable
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.tensors import CHANNELS_LAST, is_channels_last, map_tensors, retyped_like, storages_in
+from fastai_mpt.core.tensors import CHANNELS_LAST, is_channels_last, map_tensors, storages_in
 from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/speed/layout.ipynb #82885421
@@ -104,65 +102,6 @@ class _Inspection(Mode):
             self.objection = "the model would keep an activation in that order"
             tensor.data = tensor.data.contiguous()
 
-# %% ../../nbs/speed/layout.ipynb #e96e020c
-def _plain_copy(tensor: Tensor) -> Tensor:
-    if tensor.ndim not in CHANNELS_LAST:
-        return tensor
-    copy = _to_plain(tensor)
-    return retyped_like(tensor, copy)  # fastai's `SequentialEx` passes its input on as `.orig`
-
-
-def _last_again(conv: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    def convert(tensor: Tensor) -> Tensor:
-        copy = _to_last(CHANNELS_LAST, tensor)
-        if copy is not tensor and copy.requires_grad:
-            copy.register_hook(_to_plain)  # for the gradient hooks that a hook may have added
-        return copy
-
-    return forward(*map_tensors(convert, args), **kwargs)
-
-# %% ../../nbs/speed/layout.ipynb #a200c4a9
-class _Watchers:
-    "The hooks that only watch a model's layers or convolution weights; quick to find while none comes or goes"
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules = modules
-        self.keys: list[int] = []  # of all hooks, when they were last sorted out
-        self.convolutions = [module for module in modules if isinstance(module, CONVOLUTIONS)]
-        self.tables = [*GLOBAL_HOOKS, *(getattr(module, name) for module in modules for name in HOOK_TABLES)]
-        self.weights = [p for conv in self.convolutions for p in weights_of(conv)]
-        self.hooked: list[nn.Module] = []  # in their forward pass
-        self.of_gradients: list[tuple[dict, int]] = []
-
-    def allow_layout(self) -> bool:
-        "Whether the layout can be used. A copy would hide what an in-place layer does"
-        tables = filter(None, chain(self.tables, map(attrgetter("_backward_hooks"), self.weights)))
-        keys = list(chain.from_iterable(tables))
-        if keys != self.keys:
-            self.keys = keys
-            found = ModelHooks(self.modules).watchers
-            forward = {id(getattr(module, name)): module for module in self.modules for name in HOOK_TABLES[:2]}
-            self.hooked = list({forward[id(table)]: None for table, _ in found if id(table) in forward})
-            self.hooked = [module for module in self.hooked if module is not self.modules[0]]
-            self.of_gradients = [(table, key) for table, key in found if id(table) not in forward]
-        return not (any(GLOBAL_HOOKS) or any(getattr(module, "inplace", False) for module in self.hooked))
-
-    @contextmanager
-    def shown_plainly(self) -> Iterator[None]:
-        "Hooked layers take and give contiguous tensors, which go on through the model as far as the next convolution"
-
-        def on_copies(hook: Callable, *args: Any) -> Any:
-            return hook(*map_tensors(_plain_copy, args))
-
-        with ExitStack() as stack:
-            stack.enter_context(replaced_hooks(self.of_gradients, lambda table, key: partial(on_copies, table[key])))
-            if self.hooked and self.allow_layout():
-                stack.enter_context(Wrappers((conv, _last_again) for conv in self.convolutions))
-                for module in self.hooked:
-                    for register in (module.register_forward_pre_hook, module.register_forward_hook):
-                        stack.enter_context(register(lambda *call: map_tensors(_plain_copy, call[-1]), prepend=True))
-            yield
-
 # %% ../../nbs/speed/layout.ipynb #d10c9fe1
 class Layout:
     "Channels-last activations in `modules`, the first of which is the model. If it `is_asked` for, nothing is checked"
@@ -171,28 +110,30 @@ class Layout:
         self.modules = modules
         self.is_asked = is_asked
         self.convert = partial(_to_last, _image_ndims(modules))
-        self.watchers = _Watchers(modules)
+        self.hooks_made = 0  # by the whole process, when the watchers were last looked for
+        self.watchers: list[tuple[dict, int]] = []
         self.objection: str | None = None  # what the last inspected batch showed against the layout
 
     def layer_wrappers(self) -> list[tuple[nn.Module, Callable]]:
         "The wrappers that keep dropout's masks as they are in fastai"
         return [(module, _with_stock_mask) for module in self.modules if type(module) is nn.Dropout]
 
-    def in_backward(self) -> AbstractContextManager:
-        "The context in which hooks see contiguous tensors"
-        return nullcontext() if self.is_asked else self.watchers.shown_plainly()
+    def is_watched(self) -> bool:
+        "Whether a hook would notice the layout, and it was not asked for"
+        if self.hooks_made != RemovableHandle.next_id:
+            self.hooks_made, self.watchers = RemovableHandle.next_id, ModelHooks(self.modules).watchers
+        return not self.is_asked and (any(GLOBAL_HOOKS) or any(key in table for table, key in self.watchers))
 
     def run(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives, computed in channels-last"
-        if not (self.is_asked or self.watchers.allow_layout()):
+        if self.is_watched():
             return forward(*args, **kwargs)
-        with self.in_backward():
-            args, kwargs = map_tensors(self.convert, (args, kwargs))
-            return map_tensors(_to_plain, forward(*args, **kwargs))
+        args, kwargs = map_tensors(self.convert, (args, kwargs))
+        return map_tensors(_to_plain, forward(*args, **kwargs))
 
     def inspected(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "What `forward` gives in channels-last, while looking for code that would notice the layout"
-        if self.is_asked or not self.watchers.allow_layout():
+        if self.is_asked or self.is_watched():
             return self.run(model, forward, *args, **kwargs)
         with _Inspection() as inspection:
             output = self.run(model, forward, *args, **kwargs)

@@ -156,9 +156,6 @@ class Loader:
         self.is_serving = self.has_explained = self.had_hits = False
         self.cache: Cache | None = None  # once its loader has opened a file. The files go with the last holder
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"cache": None}
-
     @property
     def nbytes(self) -> int:
         "The bytes of the decoded files"
@@ -234,27 +231,21 @@ class Loader:
 
     def described_in(self, plan: Plan) -> Plan:
         "`plan`, saying whether the cache serves the fit"
-        if not (self.is_serving and self.nbytes):
-            return plan.without("loader")
-        why = f"{format_bytes(self.nbytes)} of decoded files are kept in host memory"
-        return plan.having(
-            "loader", True, "measured", f"steps waited for batches {self.first_share:.0%} of the time, so {why}"
-        )
+        if self.note:
+            return plan.having("loader", True, "measured", f"the cache of decoded files {self.note}")
+        return plan.without("loader")
 
     def news(self) -> dict[str, str]:
         "By subject, a line about what the cache gained, once an epoch has read from it"
-        if not (self.is_serving and self.had_hits):
-            return {}
-        line = f"{format_bytes(self.nbytes)} of decoded files are cached. Steps wait for batches {self.last_share:.0%}"
-        was = f", down from {self.first_share:.0%}" if self.first_share > self.last_share else ""
-        return {"cache": f"{line} of the time{was}."}
+        return {"cache": f"the cache of decoded files {self.note}."} if self.note and self.had_hits else {}
 
     @property
     def note(self) -> str | None:
-        "What the cache did, for the report"
+        "What the cache holds and has gained, if it serves the fit"
         if not (self.is_serving and self.nbytes):
             return None
-        text = f"holds {format_bytes(self.nbytes)}; steps now wait {self.last_share:.0%} of the time"
+        waits = f"steps waited {self.first_share:.0%} of the time, and now wait {self.last_share:.0%}"
+        text = f"holds {format_bytes(self.nbytes)}; {waits}"
         if self.last_share < WORTH:
             return text
         if self.turned_away[True]:

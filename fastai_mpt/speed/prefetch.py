@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from types import FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from fastcore.foundation import L
@@ -85,23 +85,15 @@ class _RetryWithRoom(Mode):
         self.make_room()
         return func(*args, **(kwargs or {}))
 
-# %% ../../nbs/speed/prefetch.ipynb #89d17827
-class FetchTimer(Protocol):
-    "An object that is told when a fetch begins and ends"
-
-    def before_fetch(self) -> None: ...
-
-    def after_fetch(self) -> None: ...
-
 # %% ../../nbs/speed/prefetch.ipynb #e3edff80
-class Prefetcher:
+class Prefetcher(Iterator):
     "The batches of `loader`, of which the next can be fetched early"
 
     def __init__(
         self,
         loader: Iterable[Any],
         device: torch.device,
-        timers: Iterable[FetchTimer] = (),
+        timers: Iterable[Any] = (),  # Each has a `before_fetch` and an `after_fetch` to call
         free_graphs: Callable[[], object] = noop,  # Called when a fetch runs out of memory
     ) -> None:
         self.loader, self.device, self.free_graphs = loader, device, free_graphs
@@ -111,13 +103,12 @@ class Prefetcher:
         self.batches = iter(loader)
         self.timers = list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
-        self.error: Exception | None = None  # what the loader raised instead
-        self.has_ended = False
+        self.error: Any = None  # what the loader raised instead, which may be StopIteration
 
     @property
     def has_fetched(self) -> bool:
         "Whether the loader has been asked for the batch after the present one"
-        return bool(self.ahead) or self.has_ended or self.error is not None
+        return bool(self.ahead or self.error)
 
     def fetch_next(self) -> None:
         "Ask the loader for the next batch, once. Its error waits for that batch's turn"
@@ -132,24 +123,20 @@ class Prefetcher:
             with _RetryWithRoom(self._make_room) if is_guarded else nullcontext():
                 self.ahead.append(next(self.batches))
             self.count += 1
-        except StopIteration:
-            self.has_ended = True
-            return
         except Exception as error:
             self.error = error
             return
         for timer in self.timers:
             timer.after_fetch()
 
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
     def __next__(self) -> Any:
         self.fetch_next()
         if self.ahead:
             return self.ahead.pop()
-        error, self.error = self.error, None
-        raise error or StopIteration
+        try:
+            raise self.error
+        finally:
+            self.error = None  # its traceback leads back here
 
     def _make_room(self) -> None:
         self.free_graphs()

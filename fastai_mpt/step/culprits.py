@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.layers import layer_label, running_layer
-from fastai_mpt.core.messages import is_library_frame
+from fastai_mpt.core.messages import is_library_frame, warn
 from fastai_mpt.core.random_state import RandomState
 from fastai_mpt.core.scopes import Mode
 from fastai_mpt.core.tensors import all_finite, floats_in, is_dense, sample_count, storages_in
@@ -31,20 +31,18 @@ from fastai_mpt.step.faults import Fault
 from fastai_mpt.step.rollback import Rollback
 
 # %% ../../nbs/step/culprits.ipynb #5f5c9afb
-def _items_at(learn: Learner, batch: int, rows: Any) -> list[str]:
-    "Words for the first few items that are not finite, among those in `rows` of the loader's batch number `batch`"
+def _items_at(learn: Learner, rows: list[int]) -> list[str]:
+    "Words for the items that are not finite, among those in `rows` of the batch that `learn` holds"
     loader, found, random = learn.dl, list[str](), RandomState(learner_device(learn))
     with suppress(Exception):  # it is not fastai's loader, or cannot load one item alone
-        order = vars(loader)["_DataLoader__idxs"][batch * loader.bs : (batch + 1) * loader.bs]
         items = getattr(loader.dataset, "items", loader.dataset)
-        for index in order if rows is None else [order[row] for row in rows]:
+        for row in rows:
+            index = vars(loader)["_DataLoader__idxs"][learn.iter * loader.bs + row]
             loaded = loader.after_batch(to_device(loader.do_batch([loader.do_item(index)]), learner_device(learn)))
             if not all_finite(loaded):
                 file = file_in(items.iloc[[index]] if hasattr(items, "iloc") else items[index])
                 label = f"row {items.index[index]} of the table" if hasattr(items, "iloc") else None
                 found.append(f"item {index} ({file or label})" if file or label else f"item {index}")
-            if len(found) == 3:
-                break
     random.restore()
     return found
 
@@ -55,8 +53,12 @@ def _with_items(fault: Fault, learn: Learner, batch: tuple) -> Fault | None:
     rows = sorted({row for t in tensors for row in (~t.isfinite()).nonzero()[:, 0].unique().tolist()})
     if not rows:
         return None
-    items = _items_at(learn, learn.iter, rows)
-    where = f"the training set's {', '.join(items)}" if items else f"its row {', '.join(map(str, rows[:3]))}"
+    items = _items_at(learn, rows[:3])
+    where = (
+        f"the {'training' if learn.training else 'validation'} set's {', '.join(items)}"
+        if items
+        else f"its row {', '.join(map(str, rows[:3]))}"
+    )
     more = f" and {len(rows) - 3} more" if len(rows) > 3 else ""
     return replace(fault, what=f"{fault.what}, in {where}{more}")
 
@@ -106,21 +108,16 @@ def _with_function(fault: Fault, rollback: Rollback) -> Fault | None:
 
 
 def with_culprit(fault: Fault, rollback: Rollback) -> Fault | None:
-    "`fault` with the items or the function behind it, if this rank finds them in the batch that `rollback` has undone"
+    "`fault` with the items or the function behind it, if this rank finds them in the batch of `rollback`"
     if fault.cause == "input":
         xb, yb = rollback.as_it_came(rollback.batch)
         return _with_items(fault, rollback.learn, (*xb, *yb))
     return _with_function(fault, rollback) if fault.cause != "backward" and fault.layer is None else None
 
-# %% ../../nbs/step/culprits.ipynb #47c32461
-def validation_fault(learn: Learner, sums: dict[int, list[list[Tensor]]]) -> str | None:
-    "Why the validation loss is not finite, from the `sums` of each batch's data, predictions and loss"
-    for index, (data, predictions, loss) in sums.items():
-        if all_finite(loss):
-            continue
-        if not all_finite(data):
-            items = _items_at(learn, index, None)
-            return f"its {', '.join(items) or f'batch {index}'} holds NaN or infinity"
-        fault = faults.loss_fault(learn) if all_finite(predictions) else faults.forward_fault(learn)
-        return f"in its batch {index} {fault.what}"
-    return None
+# %% ../../nbs/step/culprits.ipynb #c39ac8f5
+def warn_of_validation_loss(rollback: Rollback) -> None:
+    "Say why the loss is not finite in the validation batch of `rollback`"
+    learn = rollback.learn
+    fault = faults.bad_input(learn) or (faults.loss_fault if all_finite(learn.pred) else faults.forward_fault)(learn)
+    fault = with_culprit(fault, rollback) or fault
+    warn(f"to_mpt: the validation loss is not finite, because in batch {learn.iter}, {fault.what}.")

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/step/ending.ipynb #49903992
 from typing import NoReturn
 
-import torch
 from fastai.callback.core import CancelBatchException
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import find_bs
@@ -18,12 +17,12 @@ from fastai_mpt.choose import with_attention, with_graph
 from fastai_mpt.core.callbacks import find_callback
 from fastai_mpt.core.gradients import free_graph
 from fastai_mpt.core.hardware import hardware_of
-from fastai_mpt.core.tensors import all_finite, floats_in, is_dense
+from fastai_mpt.core.tensors import all_finite
 from fastai_mpt.plan import Plan
 from fastai_mpt.shadow.verdict import without_scale
 from fastai_mpt.step.attempt import NotFinite, Where
 from fastai_mpt.step.batch_state import Stage
-from fastai_mpt.step.culprits import with_culprit
+from fastai_mpt.step.culprits import warn_of_validation_loss, with_culprit
 from fastai_mpt.step.forward import job_of
 from fastai_mpt.step.run import BatchRun
 
@@ -109,17 +108,16 @@ def accept(run: BatchRun) -> None:
 
 
 def _note_figures(run: BatchRun) -> None:
-    learn, epoch, backward, flags = run.learn, run.epoch, run.backward, run.backward.flags
+    epoch, backward, flags = run.epoch, run.backward, run.backward.flags
     if flags and flags.has_loss:
         epoch.mpt.history.append(BatchRecord(backward.scale, None))
         epoch.faults.note_success(flags.loss)
         epoch.loss_on_cpu = flags.loss
         if backward.scaling:
             backward.scaling.succeeded(backward.scale, flags.gradient_size)
-    elif not learn.training and len(learn.yb) and learn.loss is not run.batch.rollback.loss:
-        with torch._C.DisableTorchFunctionSubclass():  # they are only read if the validation's loss is not finite
-            parts = floats_in((learn.xb, learn.yb)), floats_in(learn.pred)[:1], floats_in(learn.loss)
-            epoch.sums[learn.iter] = [[t.detach().sum() for t in part if is_dense(t)] for part in parts]
+    elif run.forward.has_bad_loss and not epoch.has_warned_of_loss:
+        epoch.has_warned_of_loss = True
+        warn_of_validation_loss(run.batch.rollback)
 
 # %% ../../nbs/step/ending.ipynb #2a6c1102
 def _take_out(run: BatchRun, problem: NotFinite) -> None:

@@ -23,7 +23,7 @@ from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import uninterrupted
 from fastai_mpt.plan import Plan
 from fastai_mpt.shadow.schedule import InputRanges
-from fastai_mpt.speed.prefetch import FetchTimer, Prefetcher
+from fastai_mpt.speed.prefetch import Prefetcher
 from fastai_mpt.step.attempt import Attempt
 from fastai_mpt.step.batch_state import BatchState
 from fastai_mpt.step.faults import Faults
@@ -56,14 +56,11 @@ class Epoch:
         self.changeable: Changeable | None = None
         self.computation: Computation | None = None
         self.prefetcher: Prefetcher | None = None
-        self.timers: list[FetchTimer] = []
+        self.timers: list[Any] = []  # that are told of each fetch
         self.input_ranges = InputRanges(self.schedule, self.learn)
         self.loss_is_nan_in_fp32 = False  # as one batch has shown, so that later ones need not
         self.loss_on_cpu: float | None = None  # of the last training batch, for the Recorder
-        # Of a validation:
-        self.sums: dict[int, list] = {}  # of each batch's tensors
-        self.checks_each_loss = False  # with a sync, since one was not finite
-        self.metrics_on_device: set[Any] = set()
+        self.has_warned_of_loss = False  # in a validation
 
     @property
     def may_fix(self) -> bool:
@@ -90,10 +87,10 @@ class Epoch:
         looks_closely = learn.training and (self.count + 1).bit_count() == 1  # in batches 1, 2, 4, 8 and so on
         self.batch = BatchState(Rollback(learn, changeable, self.device, looks_closely))
         self.count += 1
-        runs_once: object = route.validation_runs_once
-        if learn.training:  # a sync after the forward pass is still in time
-            runs_once = self.ranks.count > 1 or (route.loss_runs_once and not route.syncs_after_forward)
-        is_due = self.input_ranges.begin_batch(self.plan, must_know_now=bool(runs_once))
+        # Whether the batch is due for a comparison can wait for a sync, if that comes before anyone sees the batch.
+        syncs_in_time = route.syncs_after_forward or (learn.training and not route.loss_runs_once)
+        can_wait = bool(syncs_in_time) and self.ranks.count == 1 and not route.model_runs_once
+        is_due = self.input_ranges.begin_batch(self.plan, can_wait)
         return Attempt(self.plan, compare=self.ranks.any(is_due))
 
     def follow(self, plan: Plan) -> Computation:
@@ -123,9 +120,6 @@ class Epoch:
         self._stop_computing()
         if self.changeable:
             self.changeable.gradients.refill()
-        for metric in self.metrics_on_device:
-            if isinstance(metric.total, torch.Tensor):
-                metric.total = metric.total.cpu()
         self.prefetcher = None
 
     def _bring_up_to_date(self) -> Changeable:
@@ -143,7 +137,7 @@ class Epoch:
         may_have_new_state = learn.training and self.count == 1  # from the first batch
         changeable = old
         if not (changeable and is_current and changeable.written == self.plan.written) or may_have_new_state:
-            changeable = self.changeable = Changeable(learn, self.plan.written, self.mpt.seen_written)
+            changeable = self.changeable = Changeable(learn, self.plan.written)
             if old:
                 changeable.gradients.take_over(old.gradients)
         if changeable is not old or self.hooks_made != RemovableHandle.next_id:

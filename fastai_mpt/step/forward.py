@@ -45,6 +45,7 @@ class ForwardPass:
         self.found: Findings | None = None  # by the shadow
         self.verdict: Verdict | None = None
         self.hand_written = HandWritten()
+        self.has_bad_loss = False  # out of training; in training, the flags tell
 
     def predict(self, model: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "The output of `model`, computed as the attempt says"
@@ -74,14 +75,9 @@ class ForwardPass:
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
         learn.loss = learn.loss_grad.clone()
         self._leave()
-        # In training the flags tell. A validation that may run again as a whole looks at its end.
-        if (
-            not learn.training
-            and epoch.doubts_loss(plan)
-            and (epoch.checks_each_loss or epoch.route.validation_runs_once)
-        ):
-            if not all_finite(learn.loss) and all_finite((learn.xb, learn.yb)):
-                raise doubtful_loss(epoch, self.attempt)
+        self.has_bad_loss = not (learn.training or all_finite(learn.loss))
+        if self.has_bad_loss and epoch.doubts_loss(plan) and all_finite((learn.xb, learn.yb)):
+            raise doubtful_loss(epoch, self.attempt)
 
     def _leave(self) -> None:
         "End a part of the batch. If its last error has not come again under the same plan, the plan was not the cause"

@@ -12,10 +12,9 @@ from contextvars import ContextVar
 from functools import partial
 
 from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.schedule import LRFinder
 
 from fastai_mpt.callback.meters import ThroughputMeter
-from fastai_mpt.core.callbacks import find_callback, learner_device
+from fastai_mpt.core.callbacks import learner_device
 from fastai_mpt.core.device import reset_peak
 from fastai_mpt.core.scopes import Action, attributes_kept, uninterrupted
 from fastai_mpt.core.tensors import HALF_TYPES
@@ -29,7 +28,6 @@ from fastai_mpt.step.own_batch import OwnBatch
 from fastai_mpt.step.recovery import recovering
 from fastai_mpt.step.rollback import Changeable
 from fastai_mpt.step.state import PrecisionState
-from fastai_mpt.step.validation import validate
 
 # %% ../../nbs/step/mixed_precision.ipynb #b9578215
 RUNNING: ContextVar[Epoch | None] = ContextVar("running", default=None)  # whose batches this thread runs
@@ -46,22 +44,21 @@ class AutoMixedPrecision(PrecisionState, MixedPrecision):
         learn = self.learn
         self.refuse_rivals()
         start = self.fit_start = len(self.history)
-        is_search = find_callback(learn, LRFinder)
         reset_peak(learner_device(learn))  # what there is room for follows from this fit's peak
         self.plans.begin_fit()
         self.speedups.begin_fit()
-        self.faults = Faults(learn, self.options.on_nonfinite)
+        self.faults = faults = Faults(learn, self.options.on_nonfinite)
         with recovering(learn, is_fit=True), attributes_kept(self, "fitting"):
             self.fitting = True
             try:
                 run()
             except BaseException:
                 with uninterrupted():
-                    Changeable(learn, (), self.seen_written).gradients.clear()
+                    Changeable(learn).gradients.clear()
                 raise
             finally:
                 self.speedups.graph.end_epoch(keeps=False)
-                if is_search:  # lr_find puts the weights and the scale back, so its batches never happened
+                if faults.is_search:  # lr_find puts the weights and the scale back, so its batches never happened
                     del self.history[start:]
             if self.plan:
                 self.announcer.tell_plan(learn, self.plan)
@@ -78,8 +75,8 @@ class AutoMixedPrecision(PrecisionState, MixedPrecision):
             run()
 
     def during_validate(self, run: Action) -> None:
-        with self._epoch() as epoch:
-            validate(epoch, run)
+        with self._epoch():
+            run()
 
     def all_batches(self) -> None:
         "Do what `Learner.all_batches` does, with batches that a step can fetch early"

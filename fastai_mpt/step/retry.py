@@ -16,7 +16,7 @@ from torch import nn
 
 from fastai_mpt.core.callbacks import CANCELS
 from fastai_mpt.core.device import empty_cache, free_bytes, is_out_of_memory
-from fastai_mpt.core.layers import LOSS_NETWORKS, loss_networks, unwrap
+from fastai_mpt.core.layers import LOSS_NETWORKS, loss_networks, running_layer, unwrap
 from fastai_mpt.core.messages import Again, add_advice, clear_frames
 from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.memory.ceiling import OverCeiling, fixed_bytes, weights_advice, with_less_memory
@@ -73,11 +73,9 @@ def _rewind(epoch: Epoch) -> None:
 # %% ../../nbs/step/retry.ipynb #80e2e7b4
 def _running_layers(model: nn.Module, error: Exception) -> tuple[str, ...]:
     names = {module: name for name, module in model.named_modules() if name}
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_call_impl"]
-    owners = [frame.f_locals.get("self") for frame in frames]
+    running = running_layer(names, reversed([*traceback.walk_tb(error.__traceback__)]))
     clear_frames(error)
-    running = [owner for owner in owners if isinstance(owner, nn.Module) and owner in names]
-    return tuple(name for module, name in names.items() if type(module) is type(running[-1])) if running else ()
+    return tuple(name for module, name in names.items() if type(module) is type(running))
 
 
 def _failure(run: BatchRun, error: Exception) -> Failed:

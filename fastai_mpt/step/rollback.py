@@ -17,14 +17,13 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.core.backup import Untouched
 from fastai_mpt.core.gradients import Gradients
 from fastai_mpt.core.layers import modules_of, tensors_named, unwrap
 from fastai_mpt.core.random_state import RandomState
 from fastai_mpt.core.scopes import attributes_kept
-from fastai_mpt.core.snapshot import Snapshot
+from fastai_mpt.core.snapshot import SEEN_WRITTEN, Snapshot
 from fastai_mpt.core.tensors import map_tensors, plain, retyped_like, tensors_in, versions_of
 from fastai_mpt.core.writes import CopyOnWrite
 
@@ -32,14 +31,9 @@ from fastai_mpt.core.writes import CopyOnWrite
 class Changeable:
     "The state and the gradients that the batches of `learn` can change, for as long as its parts stay the same"
 
-    def __init__(
-        self,
-        learn: Learner,
-        written: tuple[str, ...],  # The names of the large tensors that the model's forward pass changes
-        seen_written: WeakIdKeyDictionary,  # And those that batches were seen to change
-    ) -> None:
+    def __init__(self, learn: Learner, written: tuple[str, ...] = ()) -> None:
         model = unwrap(learn.model)
-        self.written, self.seen_written = written, seen_written
+        self.written = written  # the names of the large tensors that the model's forward pass changes
         self.of_callbacks = [m for cb in learn.cbs for root in modules_of(cb, depth=1) for m in root.modules()]
         of_loss = [m for root in modules_of(learn.loss_func) for m in root.modules()]
         self.modules = list(dict.fromkeys([*model.modules(), *of_loss, *self.of_callbacks]))
@@ -47,7 +41,6 @@ class Changeable:
         if (owner := getattr(learn.loss_func, "__self__", None)) and owner not in learn.cbs:
             self.loss_owners.append(owner)
         self.snapshot = Snapshot([*self.modules, *self.loss_owners], tensors_named(model, written))
-        self.snapshot.also_copied = seen_written
         self.slots = self.snapshot.slots  # those whose values must be finite
         owned = [p for module in self.modules for p in module._parameters.values() if p is not None and not is_lazy(p)]
         self.gradients = Gradients(owned + [p for group in getattr(learn.opt, "param_lists", ()) for p in group])
@@ -153,7 +146,7 @@ class Rollback:
         large = self.snapshot.uncopied
         for tensor, old, new in zip(large, self.marks, _marks(large, self.looks_closely), strict=True):
             if old != new:
-                self.changeable.seen_written[tensor] = None
+                SEEN_WRITTEN[tensor] = None
                 self.snapshot.identities = ()
 
     def state(self, slots: list | None = None) -> list[Tensor]:

@@ -22,7 +22,6 @@ class Route:
     fetches_late: str = ""  # only once this batch has ended
     loss_runs_once: str = ""  # someone would notice a second attempt after the forward pass
     model_runs_once: str = ""  # someone would notice any second attempt at a prediction
-    validation_runs_once: str = ""  # someone would notice if the whole validation ran again
     backward_runs_once: str = ""  # it cannot be repeated at a lower scale without the rest of the batch
     searches_scale_first: str = ""  # in every batch, so that gradient hooks run once
     hides_scale: str = ""  # from hooks that may be put on activations
@@ -61,11 +60,10 @@ def route_for(
     return Route(
         syncs_after_forward=after_forward,
         syncs_before_step=before_step,
-        syncs_in_recorder=anyone or ddp or when(not training, at("loader")),
+        syncs_in_recorder=anyone or ddp,
         fetches_late=before_step or after_start or at("loader"),
         loss_runs_once=sees_loss,
         model_runs_once=when(not training, at("hook")),
-        validation_runs_once=anyone or ddp,
         backward_runs_once=ddp or at("own backward") or saves_memory or when(plan.compile, "compile="),
         searches_scale_first=at("own batch", "gradient hook"),
         hides_scale=gradients_are_seen,

@@ -11,7 +11,6 @@ from typing import Any
 from fastai.callback.fp16 import AMPMode
 from fastcore.foundation import L
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_mpt.callback.loss_scaling import BatchRecord, LossScaling, plot_history
 from fastai_mpt.computation import Speedups
@@ -35,16 +34,9 @@ class PrecisionState(Scoped):
         self.plans, self.announcer, self.speedups = Plans(options), Announcer(options), Speedups()
         self.history = list[BatchRecord]()
         self.fit_start = 0  # where the running fit, or the last, begins in the history
-        self.seen_written: WeakIdKeyDictionary = WeakIdKeyDictionary()  # large tensors that batches have changed
         self.faults: Faults | None = None  # of the running fit, or the last
         self.route = Route()  # of the last training batch
         self.fitting = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"seen_written": None}  # its weak references cannot be pickled
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, seen_written=WeakIdKeyDictionary())
 
     @property
     def plan(self) -> Plan | None:

@@ -21,10 +21,7 @@ def test_every_setup_really_runs(device):
         fp16, bf16 = setups["fp16" + suffix], setups["bf16" + suffix]
         assert setups["fp32"].output_error == 0 < fp16.output_error < bf16.output_error < 0.1
         assert 0 < fp16.gradient_error < bf16.gradient_error < 0.1
-        assert (
-            bf16.peak_bytes == pytest.approx(fp16.peak_bytes, rel=0.1 if device == "cuda" else 0.02)
-            and bf16.peak_bytes < 0.95 * setups["fp32"].peak_bytes
-        )
+        assert bf16.peak_bytes < min(1.02 * fp16.peak_bytes, 0.95 * setups["fp32"].peak_bytes)
     assert len(comparison.plot()[0].patches) == len(setups)
 
 

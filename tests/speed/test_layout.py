@@ -12,9 +12,7 @@ from support import At, Spy, assert_at_rest, assert_same, convnet, fit_in_16_bit
 def guessed_in_fp32_too(monkeypatch):
     "So that results under the layout can be compared closely with those of stock fastai"
     rule = choose._channels_last
-    monkeypatch.setattr(
-        choose, "_channels_last", lambda hw, *others: rule(hw, *others) if hw.kind == "mps" else (True, "")
-    )
+    monkeypatch.setattr(choose, "_channels_last", lambda *call: (True, "") if "pays" in rule(*call)[1] else rule(*call))
 
 
 @pytest.mark.parametrize("conv, shape", [(nn.Conv2d, (3, 4, 4)), (nn.Conv2d, (1, 4, 4)), (nn.Conv3d, (3, 4, 4, 4))])
@@ -114,7 +112,16 @@ def test_hooks_and_callbacks_may_call_view_and_run_once(kind):
     assert len(calls) == {"forward": 4, "backward": 2, "weight": 2}.get(kind, 4)
     assert learn.model[2].num_batches_tracked == 4 and learn.mpt.plan.channels_last
     batches = [seen[1:] for seen in Spy.seen if seen[0] == 8][:4]
-    assert batches == [(torch.bfloat16, False)] * 4
+    assert batches == [(torch.bfloat16, False)] * 2 + [(torch.bfloat16, kind in hooks)] * 2
+
+
+def test_the_plan_has_no_layout_while_a_hook_watches_and_checks_it_afterwards():
+    learn = toy("cpu", lambda: Looks("views"), images()).to_mpt("bf16")
+    with learn.model.conv.register_forward_hook(lambda *call: None):
+        learn.fit(1)
+    assert "a hook watches" in learn.mpt.plan.reasons["channels_last"] and not learn.mpt.plan.channels_last
+    learn.fit(1)
+    assert learn.mpt.plan.source("channels_last") == "forced"
 
 
 def test_a_hook_may_change_its_output_in_place_and_watch_its_gradient():

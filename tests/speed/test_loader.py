@@ -107,7 +107,7 @@ def test_the_same_batches_with_each_file_decoded_once_across_two_fits(files, ope
     (ours, reopened, draws), (stock, _, expected) = run(lambda learn: learn.to_mpt()), run(lambda learn: learn)
     assert_same_batches(ours, stock)
     assert draws == expected and reopened == 0
-    assert "kept in host memory" in ours.mpt.plan.reasons["loader"]
+    assert "cache of decoded files holds" in ours.mpt.plan.reasons["loader"]
     assert vars(ours.dls.valid).keys() == vars(stock.dls.valid).keys()
 
 

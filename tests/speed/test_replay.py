@@ -21,7 +21,7 @@ from fastai.vision.models.unet import DynamicUnet
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastai_mpt.speed.graph_capture import collection_paused
+from fastai_mpt.core.scopes import collection_paused
 from fastai_mpt.speed.graph_recording import Recording
 from support import (
     At,
@@ -40,6 +40,7 @@ from support import (
 
 BATCHES = 16
 ROWS = 8 * BATCHES
+REPLAYED = BATCHES - 2  # the first batch is compared with fp32, and a shape is recorded when it comes back
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +81,7 @@ def test_validation_is_replayed_and_its_predictions_are_kept(gpu):
     learn.model.register_forward_hook(lambda model, inputs, output: kept.append(output))
     learn.model.register_forward_hook(lambda *_: replayed.append(learn.mpt.speedups.graph.tally.replayed))
     predictions = learn.get_preds()[0]
-    assert replayed[-1] == BATCHES - 1
+    assert replayed[-1] == REPLAYED
     assert_same(torch.cat(kept).cpu(), predictions)
     assert_same(predictions, toy(gpu, valid=rows(ROWS)).to_mpt("bf16").get_preds()[0])
 
@@ -127,7 +128,7 @@ def weight_normed(gpu):
 def test_state_that_the_forward_pass_replaces_is_carried(gpu, make, precision):
     scale = {"init_scale": 16} if precision == "fp16" else {}
     learn = both(lambda: make(gpu), lambda learn: learn.fit(2), 1e-4, precision, **scale)
-    assert replays(learn).replayed >= BATCHES - 1
+    assert replays(learn).replayed >= REPLAYED
 
 
 def new_data(learn):
@@ -153,7 +154,7 @@ def test_a_change_between_batches_takes_effect(gpu, change):
         lambda: toy(gpu, noisy, rows(ROWS)), lambda learn: learn.fit(1, cbs=At("after_batch", CHANGES[change], 4))
     )
     keeps_the_graph = change in ("loading", "validation")  # they leave every tensor where it was
-    assert replays(learn).replayed >= 4 and (replays(learn).replayed == BATCHES - 1) == keeps_the_graph
+    assert replays(learn).replayed >= 3 and (replays(learn).replayed == REPLAYED) == keeps_the_graph
 
 
 def test_a_changed_argument_of_a_partial_takes_effect(gpu):
@@ -161,7 +162,7 @@ def test_a_changed_argument_of_a_partial_takes_effect(gpu):
         change = At("after_batch", lambda learn: learn.model[1].func.keywords.update(max=0.1), 4)
         return toy(gpu, lambda: mlp(PartialLambda(torch.clamp, max=1.0)), rows(ROWS), cbs=change)
 
-    assert replays(both(make)).replayed == 8
+    assert replays(both(make)).replayed == 7
 
 
 def test_a_setting_that_keeps_changing_costs_few_recordings(gpu):
@@ -175,7 +176,7 @@ def test_a_bad_batch_leaves_no_trace_and_gradients_accumulate(gpu, mode):
     x[43, 0] = torch.nan
     with pytest.warns(UserWarning, match="1 of 16 batches were skipped"):
         learn = both(lambda: toy(gpu, noisy, (x, y), cbs=GradientAccumulation(16)), **mode)
-    assert replays(learn).replayed == BATCHES - 1
+    assert replays(learn).replayed == REPLAYED
 
 
 def test_fine_tuning_and_the_learning_rate_finder(gpu):
@@ -187,7 +188,7 @@ def test_fine_tuning_and_the_learning_rate_finder(gpu):
         return toy(gpu, convnet, images(ROWS), splitter=lambda model: [params(model[:3]), params(model[3:])])
 
     learn = both(make, train, precision="bf16", keep_fp32="3")
-    assert learn.mpt_report().notes["cuda_graph"] == "15 of 16 batches"
+    assert learn.mpt_report().notes["cuda_graph"] == "14 of 15 batches"
     assert_same(pickle.loads(pickle.dumps(learn.model)).state_dict(), learn.model.state_dict())
 
 
@@ -201,7 +202,7 @@ class TwoHeads(nn.Module):
         return {"used": self.used(x), "unused": self.unused(x), "best": x.argmax(1), "name": "two"}
 
 
-@pytest.mark.parametrize("heads, replayed", [(["used", "unused"], BATCHES - 1), (["used"], 1)])
+@pytest.mark.parametrize("heads, replayed", [(["used", "unused"], REPLAYED), (["used"], 1)])
 def test_an_unused_head_gets_no_gradient_and_so_no_decay(gpu, heads, replayed):
     def loss(output, y):
         return sum((output[head] - y).square().mean() for head in heads)
@@ -230,7 +231,7 @@ def peek(learn):
         learn.model(*learn.xb)
 
 
-@pytest.mark.parametrize("extra, replayed", [(second_call, 15), (penalty, 5), (second_backward, 5), (peek, 5)])
+@pytest.mark.parametrize("extra, replayed", [(second_call, REPLAYED), (penalty, 4), (second_backward, 4), (peek, 4)])
 def test_passes_that_a_graph_cannot_give(gpu, extra, replayed):
     def model():  # whose output depends on a buffer that each call changes
         return mlp(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
@@ -248,7 +249,7 @@ def test_a_kept_loss_does_not_keep_its_batch(gpu):
 
     learn = toy(gpu, data=rows(ROWS), cbs=At("after_batch", keep, None)).to_mpt("fp32", kernels="cuda_graph")
     learn.fit(1)
-    assert replays(learn).replayed == BATCHES - 1 and not any(batch() for batch in batches)
+    assert replays(learn).replayed == REPLAYED and not any(batch() for batch in batches)
 
 
 class Averaged(nn.Module):
@@ -264,7 +265,7 @@ class Averaged(nn.Module):
 
 def test_recording_does_not_move_an_averaged_teacher(gpu):
     learn = both(lambda: toy(gpu, Averaged, rows(ROWS)), lambda learn: learn.fit(2))
-    assert replays(learn).replayed >= BATCHES - 1
+    assert replays(learn).replayed >= REPLAYED
 
 
 class Odd(nn.Module):
@@ -366,7 +367,7 @@ def recordings(monkeypatch):
 @pytest.mark.parametrize("make", [lambda gpu: toy(gpu, convnet, images(ROWS)), recurrent, weight_normed])
 def test_one_recording_serves_every_epoch(gpu, mode, recordings, make):
     learn = both(lambda: make(gpu), lambda learn: learn.fit(3), **mode)
-    assert len(recordings) == 1 and replays(learn).replayed >= BATCHES - 1
+    assert len(recordings) == 1 and replays(learn).replayed >= REPLAYED
 
 
 @pytest.mark.parametrize(
@@ -430,7 +431,7 @@ def test_a_recording_is_not_kept_without_room(gpu, recordings, monkeypatch):
 def test_a_compiled_model_is_replayed_too():
     with torch._dynamo.config.patch(error_on_recompile=True):
         learn = both(lambda: toy("cuda", convnet, images(ROWS)), lambda learn: learn.fit(2), 1e-2, "bf16", compile=True)
-    assert replays(learn).replayed == BATCHES - 1 and learn.mpt.speedups.compiler.function is not None
+    assert replays(learn).replayed == REPLAYED and learn.mpt.speedups.compiler.function is not None
 
 
 @pytest.mark.cuda
@@ -449,4 +450,4 @@ class BreaksOff(nn.Sequential):
 def test_training_goes_on_after_cuda_has_broken_a_recording_off():
     assert "syncs with the GPU" in replays(both(lambda: toy("cuda", lambda: BreaksOff(*noisy()), rows(ROWS)))).obstacle
     torch.cuda.empty_cache()
-    assert replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).replayed == BATCHES - 1
+    assert replays(both(lambda: toy("cuda", noisy, rows(ROWS)))).replayed == REPLAYED

@@ -359,9 +359,7 @@ def test_a_nan_gradient_names_its_layer(precision):
         toy(model=lambda: mlp(nn.Identity(), Slope(), nn.Identity())).to_mpt(precision, on_nonfinite="raise").fit(1)
 
 
-@pytest.mark.parametrize(
-    "part, cause", [(0, "its item 9 holds"), (1, "its item 9 holds"), (None, "in its batch 1 the loss")]
-)
+@pytest.mark.parametrize("part, cause", [(0, "input 0.*item 9"), (1, "target 0.*item 9"), (None, r"mul\(\) gave NaN")])
 def test_a_validation_loss_that_is_nan_gets_one_line(device, part, cause):
     valid = rows(16)
     if part is not None:
@@ -371,7 +369,7 @@ def test_a_validation_loss_that_is_nan_gets_one_line(device, part, cause):
         return F.mse_loss(p, y) * (torch.nan if part is None and learn.iter == 1 and not learn.training else 1)
 
     learn = toy(device, valid=valid, loss_func=loss).to_mpt("bf16")
-    with pytest.warns(UserWarning, match=f"validation loss is not finite, because {cause}"):
+    with pytest.warns(UserWarning, match=f"validation loss is not finite, because in batch 1, {cause}"):
         learn.fit(1)
 
 

@@ -28,10 +28,10 @@ class Perceptual(nn.Module):
         return F.l1_loss(self.network(output + 3), self.network(target + 3)) / 3e4
 
 
-@pytest.mark.parametrize("is_heard", [False, True])
-def test_a_loss_that_overflows_with_finite_gradients_is_not_trained_on(device, is_heard):
+@pytest.mark.parametrize("has_listener", [False, True])
+def test_a_loss_that_overflows_with_finite_gradients_is_not_trained_on(device, has_listener):
     def make():
-        callbacks = [At("after_batch", id, None)] if is_heard else []
+        callbacks = [At("after_batch", id, None)] if has_listener else []
         return toy(device, loss_func=Perceptual().to(device), opt_func=SGD, cbs=callbacks)
 
     learn, stock = fit_in_16_bits(make().to_mpt("fp16"), 2), make()
@@ -54,7 +54,8 @@ def test_a_nan_loss_of_fp32s_own_costs_one_batch_in_fp32_in_each_epoch_and_valid
     learn.fit(2)
     stock.fit(2)
     assert_same(learn, stock, 2e-3)
-    assert types.count(torch.float32) == 4 and learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
+    assert types.count(torch.float32) == 2 * 3  # each validation has one more, to name the function
+    assert learn.mpt.precision == "fp16" and learn.mpt.n_skipped == 0
 
 
 class Squashing(nn.Linear):
@@ -88,10 +89,10 @@ def saturating(device, **arguments):
     return toy(device, model, (x / 4, (y > 0).long()), valid, loss_func=loss, lr=1e-4, **arguments)
 
 
-@pytest.mark.parametrize("is_heard", [False, True])
-def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, is_heard):
+@pytest.mark.parametrize("has_listener", [False, True])
+def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, has_listener):
     batches = []
-    callbacks = [Callback(after_batch=lambda callback: batches.append(callback.iter))] if is_heard else []
+    callbacks = [Callback(after_batch=lambda callback: batches.append(callback.iter))] if has_listener else []
     learn = saturating(device, cbs=callbacks).to_mpt("bf16")
     learn.fit(2)
     assert torch.bfloat16 in Squashing.types
@@ -99,7 +100,7 @@ def test_a_validation_loss_that_only_16_bits_spoil_is_that_of_fp32(device, is_he
     stock.fit(2)
     assert math.isfinite(stock.final_record[1]) and drawn == torch.rand(())
     assert [row[1] for row in learn.recorder.values] == pytest.approx([row[1] for row in stock.recorder.values], 0.01)
-    assert len(batches) == (12 if is_heard else 0)
+    assert len(batches) == (12 if has_listener else 0)
 
 
 def test_a_callback_that_collects_predictions_gets_those_of_a_nan_loss_once():

@@ -48,7 +48,7 @@ def test_large_finite_values_train(device, factors):
 def test_a_vocabulary_is_not_copied():
     model = mlp()
     model.words = [str(index) for index in range(1000)]
-    assert [step.func.__name__ for step in Snapshot([model]).capture().undo] == ["_update_all", "__delitem__"]
+    assert [step.func.__name__ for step in Snapshot([model]).capture().undo] == ["__delitem__"]
 
 
 class Balanced(nn.Module):

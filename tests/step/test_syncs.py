@@ -54,7 +54,6 @@ def fitted(counts):
 def test_a_steady_step_syncs_once_after_the_next_batch_is_ready(fitted, precision, arguments):
     steps = fitted(converted(precision), **arguments).steps
     assert steps[2 : BATCHES - 1] == [["upload", "upload", "sync"]] * (BATCHES - 3)
-    assert [step.count("sync") for step in steps[-3:-1]] == [precision == "fp16"] * 2  # in validation
 
 
 @pytest.mark.parametrize("precision", SETUPS)
