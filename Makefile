@@ -8,12 +8,13 @@ PYTEST := -m pytest -q -n 2
 PAGES ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
 KNOWN_WARNINGS := ignore::FutureWarning,ignore:IProgress,ignore:bf16 is emulated,ignore:fp16 is emulated
 PATIENCE ?= 1
+SIMULATED := resnet18-ready python-bound collab tabular resnet50-ready
 ifeq ($(shell command -v quarto),)
 QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
 endif
 
-.PHONY: demo test test-notebooks lint export outputs docs bench bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading gpu-check test-oldest
+.PHONY: demo test test-notebooks lint export outputs docs bench bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading bench-gpu-simulated gpu-check test-oldest test-newest
 
 demo: $(VENV)/installed
 	$(BIN)/python -m fastai_mpt demo
@@ -31,6 +32,12 @@ test-oldest:
 	python3.10 -m venv .venv-oldest
 	.venv-oldest/bin/python -m pip install $(OLDEST) -e '.[test]'
 	.venv-oldest/bin/python $(PYTEST)
+
+test-newest:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install -e '.[test]'
+	.venv-newest/bin/python -m fastai_mpt demo
+	.venv-newest/bin/python $(PYTEST)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -57,6 +64,9 @@ bench: bench-fits bench-counts bench-threshold bench-memory bench-speed bench-ov
 
 bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead bench-reading: bench-%: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+bench-gpu-simulated: $(VENV)/installed-dev
+	VIRTUAL_GPU_MODE=dry,cpu_time $(VIRTUAL_GPU) "RTX 4090" -m benchmarks.fits $(or $(ARGS),$(SIMULATED)) --rivals to_fp16
 
 $(VENV)/quarto:
 	@command -v micromamba >/dev/null || { echo "make docs needs Quarto: https://quarto.org/docs/get-started"; exit 1; }

@@ -17,7 +17,7 @@ from fastai_mpt.core.device import now
 from fastai_mpt.core.tensors import upcast
 from fastai_mpt.options import DTYPES
 
-LEAD_IN = 2 if ON_GPU else 1  # batches that pay for what happens once a pass; the second records a CUDA graph
+LEAD_IN = 10 if ON_GPU else 1  # batches that pay for what happens once a fit, such as recording a CUDA graph
 GPU_PASS = 100  # batches; to_mpt() records no graph for a pass that is too short to repay it
 
 

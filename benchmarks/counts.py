@@ -28,9 +28,15 @@ BF16_CPU = hardware.describe_cpu("a CPU with bf16", {"avx512_bf16"})
 def passes(name: str, folder: Path) -> dict[str, str]:
     "The forward passes of a default fit where bf16 is native: the model's own, and those of the shadow's twins"
     vision.set_seed(0)
-    task, calls, batches = GROUPS["models"][name], [], []
+    task, calls, batches = GROUPS["models"][name], list[int](), list[int]()
     learn = task.make(folder, task.pictures)
-    learn.model.register_forward_pre_hook(lambda *call: calls.append(1))
+    forward = learn.model.forward
+
+    def counted(*args: Any) -> Any:  # a hook would change the plan
+        calls.append(1)
+        return forward(*args)
+
+    vars(learn.model)["forward"] = counted
     learn.add_cb(vision.Callback(before_batch=lambda cb: batches.append(multiplications(learn.model, learn.xb))))
     is_native = "bf16" in hardware.describe(DEVICE).native
     with (

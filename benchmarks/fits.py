@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import tempfile
 from collections import defaultdict
 from contextlib import redirect_stdout
@@ -51,7 +52,7 @@ def fit(name: str, contender: str, folder: Path) -> Outcome:
         seconds = now(DEVICE) - start
     if not hasattr(learn, "mpt"):
         return Outcome(seconds, peak.read() or 0, 0, "")
-    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # on a GPU, each fit resets torch's own peak
+    highest = max(peak.read() or 0, learn.memory_meter.peak or 0)  # the meter also counts what a CUDA graph holds
     return Outcome(seconds, highest, learn.mpt.speedups.loader.nbytes, learn.mpt.plan.pin(learn.mpt.options))
 
 
@@ -62,6 +63,9 @@ def row_of(name: str, runs: dict[str, list[Outcome]]) -> dict[str, str]:
     for contender in list(runs)[1:]:
         row[f"{contender}: speed"] = spread(ratios(seconds["fp32"], seconds[contender]))
         row[f"{contender}: memory"] = f"{peaks[contender] / peaks['fp32']:.2f}"
+    if "to_fp16" in runs:
+        stock = list(map(min, seconds["fp32"], seconds["to_fp16"]))
+        row["to_mpt over the faster of both"] = spread(ratios(stock, seconds["to_mpt"]))
     return row | {"cache MB": f"{runs['to_mpt'][-1].cache / 1e6:.0f}"}
 
 
@@ -78,7 +82,8 @@ def main() -> None:
     if "bf16" in hardware.native:
         usual.append("plain bf16")
     contenders = ["fp32", "to_mpt", *(usual if args.rivals is None else args.rivals)]
-    print(f"{hardware.name}, torch {torch.__version__}. Over stock fp32: medians of {args.rounds} rounds.\n")
+    simulated = "Simulated " if "VIRTUAL_GPU" in os.environ else ""
+    print(f"{simulated}{hardware.name}, torch {torch.__version__}. Over stock fp32: medians of {args.rounds} rounds.\n")
     plans = []
     with tempfile.TemporaryDirectory() as folder:
         write_pictures(Path(folder), max(TASKS[name].pictures for name in names))

@@ -30,8 +30,8 @@ def wide_layers() -> nn.Module:
     return nn.Sequential(nn.Linear(512, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
 
 
-def fastais_dispatch(learn: Learner, event: str, epoch: Any) -> None:
-    Learner.__call__.stock(learn, event)
+def fastais_dispatch(handlers: list, event: str, epoch: Any) -> None:
+    Learner.__call__.stock(epoch.learn, event)
 
 
 TINY = Workload("48 tiny ConvLayers", tiny_layers, (8, 4, 4, 4))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from fastai.text import all as text
 from fastai.vision import all as vision
 from PIL import Image
 
-from benchmarks.workloads import AT_FULL_SIZE, DEVICE, ON_GPU, Workload
+from benchmarks.workloads import AT_FULL_SIZE, DEVICE, ON_GPU, Workload, from_timm
 
 DISTINCT = 640  # pictures; further files are copies
 
@@ -71,6 +71,44 @@ def without_loading(workload: Workload, batches: int, *unused: Any) -> Learner:
     return workload.learner((batches, 2) if ON_GPU else (2, 1))
 
 
+def with_callback(callback: Callable, *unused: Any) -> Learner:
+    return without_loading(AT_FULL_SIZE["resnet18"], 150).add_cb(callback())
+
+
+class LogsTheRate(vision.Callback):
+    "Stands for any callback of the user's own that looks at each batch"
+
+    def after_batch(self) -> None:
+        self.rate = self.opt.hypers[-1]["lr"]
+
+
+class Classifies(torch.nn.Module):
+    "A Hugging Face model of `kind` for two classes"
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        import transformers  # only here, since it is slow to import
+
+        config = transformers.AutoConfig.for_model(kind, num_hidden_layers=6, pad_token_id=0, use_cache=False)
+        self.model = transformers.AutoModelForSequenceClassification.from_config(config)
+
+    def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, attention_mask=mask).logits
+
+
+def sentences(kind: str, lengths: list[int], *unused: Any) -> Learner:
+    "100 batches of 16 sentences, each batch padded to one of `lengths`"
+    batches = []
+    for length in np.random.default_rng(0).choice(lengths, 102).tolist():
+        mask = torch.arange(length) < torch.randint(length // 2, length, (16, 1))
+        batch = torch.randint(1, 30_000, (16, length)), mask.long(), torch.randint(2, (16,))
+        batches.append(tuple(tensor.to(DEVICE) for tensor in batch))
+    dls = vision.DataLoaders(
+        *(vision.DataLoader(part, bs=None) for part in (batches[:100], batches[100:])), device=DEVICE
+    )
+    return Learner(dls, Classifies(kind).to(DEVICE), vision.CrossEntropyLossFlat())
+
+
 def unet(folder: Path, count: int) -> Learner:
     return vision.unet_learner(
         pictures(folder, count, vision.Resize(64), 8, masks=True), vision.resnet18, pretrained=False
@@ -119,6 +157,7 @@ def predict_singly(learn: Learner) -> object:
     return [learn.predict(path) for path in learn.dls.valid.items]
 
 
+HALF_THE_BATCH = replace(AT_FULL_SIZE["resnet18"], input_shape=(32, 3, 128, 128))
 RESNET18 = partial(classifier, vision.resnet18, 64, 32, 0)
 RESNET50 = partial(classifier, vision.resnet50, *((224, 64, 8) if ON_GPU else ((88, 160), 16, 0)))
 GROUPS = {
@@ -147,6 +186,15 @@ GROUPS = {
             f"{name}-ready": Task(partial(without_loading, workload, 150 if name == "resnet18" else 30), epochs(3))
             for name, workload in AT_FULL_SIZE.items()
         },
+    },
+    "python-bound": {  # for a GPU
+        "logged": Task(partial(with_callback, LogsTheRate), epochs(3)),
+        "mixup": Task(partial(with_callback, vision.MixUp), epochs(3)),
+        "resnet18-32": Task(partial(without_loading, HALF_THE_BATCH, 150), epochs(3)),
+        "efficientnet": Task(partial(without_loading, from_timm("efficientnet_b0", (32, 3, 160, 160)), 100), epochs(3)),
+        "bert": Task(partial(sentences, "bert", [128]), epochs(3)),
+        "bert-ragged": Task(partial(sentences, "bert", [48, 64, 64, 80, 80, 96, 112, 128]), epochs(3)),
+        "gpt2-classifier": Task(partial(sentences, "gpt2", [64]), epochs(3)),
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
 }

@@ -33,6 +33,12 @@ def test_spellings(given, precision):
         ({"clip": 0.1}, r"GradientClip\(0.1\)"),
         ({"max_loss_scale": 1024}, "init_scale=1024"),
         ({"scale_wait": 500}, "growth_interval=500"),
+        ({"dtype": "bf16"}, r"precision first: to_mpt\('bf16'\)"),
+        ({"dtype": torch.half}, r"to_mpt\(torch.float16\)"),
+        ({"keep_fp32": ""}, "names no layer"),
+        ({"keep_fp32": ["0", " "]}, "names no layer"),
+        ({"keep_fp32": "Linear"}, "pass the class Linear"),
+        ({"keep_fp32": "tanh"}, "pass the class Tanh"),
         ({"amp_mode": "bf16"}, r"to_mpt\('bf16'\)"),
         ({"growth_factor": 1}, "growth_factor=1.*above 1"),
         ({"backoff_factor": 2}, "backoff_factor=2.*below 1"),
@@ -66,3 +72,16 @@ def test_other_words_may_have_any_case():
 
 def test_no_arguments_for_the_compiler_still_means_compiling():
     assert toy().to_mpt(compile={}).mpt.options.compile is True
+
+
+def test_the_keys_of_compile_may_have_any_case():
+    learn = toy().to_mpt("fp32", compile={" Backend": "eager"})
+    learn.fit(1)
+    assert learn.mpt.plan.compile == {"backend": "eager"} and learn.mpt.speedups.compiler.failure is None
+
+
+@pytest.mark.parametrize("data", [5, 0.5])
+@pytest.mark.parametrize("analysis", ["mpt_report", "check_shapes", "bs_find"])
+def test_a_number_is_no_data(analysis, data):
+    with pytest.raises(TypeError, match=f"data={data} is a number"):
+        getattr(toy(), analysis)(data=data)

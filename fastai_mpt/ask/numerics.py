@@ -260,7 +260,7 @@ def _safety_verdict(sandbox: Sandbox, report: NumericsReport, outcome: Outcome, 
         distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
         fate = f"gives outputs {distance} fp32's, and {fate}"
     in_predictions = ", ".join(map(repr, report.kept_in_predictions))
-    rest = f" in training. Predictions keep {in_predictions} there." if in_predictions else "."
+    rest = f" in training, but predictions keep {in_predictions} in it." if in_predictions else "."
     new = [name for name in plan.fp32_layers if name not in report.already_kept and name != plan.head]
     if not new:
         return f"{precision} {fate}. No {'further ' if plan.fp32_layers else ''}layer needs fp32{rest}"

@@ -280,9 +280,9 @@ def working_bytes(device: torch.device) -> int:
     return backend.max_memory_allocated(device) - backend.memory_allocated(device) if backend else 0
 
 
-def room_in_batches(device: torch.device) -> float:
-    "How many times a GPU could hold what a batch works in. A CUDA graph keeps that much for itself"
-    return free_bytes(device) / max(1, working_bytes(device))
+def has_room_for_graphs(device: torch.device) -> bool:
+    "Whether a GPU could hold what a batch works in twice. A CUDA graph keeps that much for itself"
+    return free_bytes(device) > 2 * working_bytes(device)
 
 # %% ../../nbs/core/device.ipynb #a1dfa9a8
 @contextmanager

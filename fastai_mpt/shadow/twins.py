@@ -127,8 +127,9 @@ class Twins:
             with torch._C.DisableTorchFunction():
                 if (twin := self.get(tensor)) is None or twin.shape != tensor.shape:
                     return tensor
-                difference = (twin - tensor.detach()).nan_to_num_(0, 0, 0).to(tensor.dtype)
-            return tensor + difference
+                exact = twin.to(tensor.dtype)
+                difference, is_finite = (exact - tensor.detach()).nan_to_num_(0, 0, 0), tensor.isfinite()
+            return (tensor + difference).where(is_finite, exact)
 
         return map_tensors(correct, output)
 

@@ -19,7 +19,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from fastai_mpt.core.callbacks import learner_device
-from fastai_mpt.core.device import Stamp, free_bytes, room_in_batches, working_bytes
+from fastai_mpt.core.device import Stamp, free_bytes, has_room_for_graphs, working_bytes
 from fastai_mpt.core.layers import own_forward, unwrap
 from fastai_mpt.core.messages import clear_frames, first_line, format_bytes
 from fastai_mpt.core.scopes import assigned, collection_paused, uninterrupted
@@ -186,7 +186,7 @@ class CudaGraph:
     def recorder_on(self, device: torch.device) -> GraphRecorder:
         "The recorder that all these graphs share. Raises `CannotReplay` if a first graph would have no room"
         if self.recorder is None:
-            if room_in_batches(device) <= 2:
+            if not has_room_for_graphs(device):
                 needed, free = format_bytes(2 * working_bytes(device)), format_bytes(free_bytes(device))
                 raise CannotReplay(f"it needs {needed} free on the GPU, which has {free}")
             self.recorder = GraphRecorder(device)
@@ -202,7 +202,7 @@ class CudaGraph:
             if len(training.seen) > MOST_SHAPES and 2 * self.tally.replayed < self.tally.calls:
                 shapes = len(training.seen)
                 self.tally.obstacle = f"the batches have {shapes} shapes; pad them to a multiple of 16 or 64"
-        if not (keeps and self.recorder and room_in_batches(self.recorder.device) > 2):
+        if not (keeps and self.recorder and has_room_for_graphs(self.recorder.device)):
             self.release()
             self.replays = {}
 

@@ -19,7 +19,7 @@ from fastcore.foundation import L
 from fastcore.imports import noop
 
 from fastai_mpt.core.callbacks import is_stock
-from fastai_mpt.core.device import empty_cache, has_queue, room_in_batches
+from fastai_mpt.core.device import allocator, empty_cache, free_bytes, has_queue
 from fastai_mpt.core.scopes import Mode
 
 # %% ../../nbs/speed/prefetch.ipynb #4d98cc6e
@@ -99,7 +99,7 @@ class Prefetcher(Iterator):
         self.loader, self.device, self.free_graphs = loader, device, free_graphs
         self.is_stock = not has_queue(device) or _is_stock(loader)
         self.count = 0  # of the batches that were fetched
-        self.room = 0.0  # on the GPU, in batches; 0 until a step has shown what one takes
+        self.is_tight = False  # whether the GPU is so full that a fetch may need the graphs' memory
         self.batches = iter(loader)
         self.timers = list(timers)
         self.ahead: list[Any] = []  # the next batch, once it has been fetched
@@ -116,11 +116,10 @@ class Prefetcher(Iterator):
             return
         for timer in self.timers:
             timer.before_fetch()
-        if self.count > 1 and self.count.bit_count() == 1 and has_queue(self.device):  # after batches 2, 4, 8 and so on
-            self.room = room_in_batches(self.device)
+        if self.count.bit_count() == 1 and (backend := allocator(self.device)):  # after batches 1, 2, 4 and so on
+            self.is_tight = free_bytes(self.device) < 3 * backend.max_memory_allocated(self.device)
         try:
-            is_guarded = self.count and self.room < 8 and has_queue(self.device)  # the first fetch forks the workers
-            with _RetryWithRoom(self._make_room) if is_guarded else nullcontext():
+            with _RetryWithRoom(self._make_room) if self.is_tight else nullcontext():
                 self.ahead.append(next(self.batches))
             self.count += 1
         except Exception as error:

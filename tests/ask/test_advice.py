@@ -1,11 +1,13 @@
 "What the analyses advise can be used as it stands"
 
 import json
+import re
 import sys
 from functools import partial
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.data import PartialDL, WeightedDL
 from fastai.learner import load_learner
 from fastai.tabular import all as tabular
@@ -164,3 +166,29 @@ def test_advice_on_the_loader_keeps_what_it_samples(monkeypatch, kind):
 def test_one_open_picture_is_an_item(tmp_path):
     learn = photographs(tmp_path)
     assert learn.check_numerics("bf16", data=vision.PILImage.create(tmp_path / "0.jpg")).layers
+
+
+@pytest.mark.parametrize(
+    "about, opening",
+    [("Memory", r"A step holds [\d.]+ kB, against"), ("weights", "No: all the weights are stored in fp32")],
+)
+def test_the_report_answers_the_question_that_was_asked_first(about, opening):
+    learn = fit_in_16_bits(toy().to_mpt("bf16"), 1)
+    assert re.match(opening, str(learn.mpt_report(about=about)))
+
+
+def test_a_gain_that_two_rounds_disagree_on_is_given_as_a_range():
+    report = fit_in_16_bits(toy().to_mpt("bf16"), 1).mpt_report()
+    for spread, words in [((1.0, 1.43), "runs 1.00x to 1.43x as fast"), ((1.2, 1.22), "runs 1.21x as fast")]:
+        report.spread, report.speedup = spread, sum(spread) / 2
+        assert words in " ".join(str(report).split())
+
+
+def test_the_report_names_what_keeps_a_step_off_its_fastest_route(gpu):
+    class LogsGradients(Callback):
+        def before_step(self):
+            pass
+
+    learn = toy(gpu, cbs=LogsGradients()).to_mpt("fp16")
+    learn.fit(1)
+    assert "the callback LogsGradients (before_step)" in " ".join(str(learn.mpt_report()).split())

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import pynvml
 import pytest
 
 from fastai_mpt import doctor
@@ -8,6 +9,7 @@ from fastai_mpt.__main__ import main
 from fastai_mpt.ask import probe
 from fastai_mpt.ask.doctor import Machine, traps
 from fastai_mpt.core.hardware import describe_cpu, gpu_named
+from support import raising
 
 
 def test_this_machine(capsys):
@@ -61,6 +63,14 @@ CPU = describe_cpu("a CPU", {"bf16"})
         (CPU, Machine(None, "550.1"), "CPU build"),
         (CPU, Machine("13.0", "550.1"), "too old for CUDA 13.0"),
         (CPU, Machine("13.0", "580.1", ""), "CUDA_VISIBLE_DEVICES=''"),
+        (CPU, Machine(driver_error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH), "different versions"),
+        (CPU, Machine(driver_error=pynvml.NVML_ERROR_DRIVER_NOT_LOADED, has_nvidia_hardware=True), "not loaded"),
+        (
+            CPU,
+            Machine(driver_error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, has_nvidia_hardware=True),
+            "library is missing",
+        ),
+        (CPU, Machine(driver_error=pynvml.NVML_ERROR_NO_PERMISSION, has_nvidia_hardware=True), "NVML's error 4"),
         (CPU, Machine(shared_memory=2**26), "/dev/shm has 64 MiB"),
         (CPU, Machine(has_compiler=False), "compiler"),
         (CPU, Machine(has_old_pynvml=True), "deprecated pynvml"),
@@ -109,3 +119,12 @@ def test_the_fix_for_a_crash_suits_the_system(children, monkeypatch, system, var
 def test_a_gpu_without_fast_fp16_is_told_how_to_time_it():
     fix = next(traps(gpu_named("GTX 1080 Ti"), Machine())).fix
     assert "stays in fp32" in fix and "mpt_compare" in fix
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_DRIVER_NOT_LOADED, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND])
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_a_driver_that_does_not_start_is_a_problem_only_beside_a_gpu(children, monkeypatch, code, has_gpu):
+    monkeypatch.setattr(pynvml, "nvmlInit", raising(pynvml.NVMLError(code)))
+    monkeypatch.setattr("fastai_mpt.ask.doctor.has_nvidia_hardware", lambda: has_gpu)
+    children({"device": "cpu"}, {"matmul": {"flops": 1e9, "correct": True}})
+    assert doctor(progress=False).ok != has_gpu

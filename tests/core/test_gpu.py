@@ -16,7 +16,7 @@ from fastai_mpt.ask.report import _system_facts
 from fastai_mpt.ask.shapes import tensor_core_share
 from fastai_mpt.callback.operations import _arithmetic
 from fastai_mpt.core.callbacks import learner_device
-from fastai_mpt.core.device import Download, free_bytes, room_in_batches, upload, within_gpu_memory
+from fastai_mpt.core.device import Download, free_bytes, has_room_for_graphs, upload, within_gpu_memory
 from fastai_mpt.core.hardware import describe_cpu, describe_gpu, gpu_named
 from fastai_mpt.core.random_state import RandomState
 from support import mlp, only, replays, rows, toy, watch_dtypes
@@ -55,12 +55,12 @@ def test_a_batch_that_spills_into_host_memory_does_not_fit(monkeypatch, reserved
 
 def test_the_room_on_a_gpu_ends_at_the_memory_fraction(gpu):
     torch.cuda.reset_peak_memory_stats()
-    assert room_in_batches(GPU) > 2
+    assert has_room_for_graphs(GPU)
     with only(100e6):
         held = torch.empty(80_000_000, dtype=torch.uint8, device=gpu)
         assert free_bytes(held.device) < 20e6 + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         del held
-        assert room_in_batches(GPU) < 2
+        assert not has_room_for_graphs(GPU)
 
 
 def test_bs_find_keeps_within_the_memory_fraction(gpu):

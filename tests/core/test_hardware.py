@@ -35,7 +35,8 @@ def test_gpus(name, capability, candidate, native, tensor_cores):
     + [("A100", (8, 0), True), ("A10G", (8, 6), True), ("rtx-4090", (8, 9), True), ("RTX A6000", (8, 6), True)]
     + [("Quadro RTX 5000", (7, 5), True), ("RTX 2000 Ada Generation", (8, 9), True), ("T1000", (7, 5), False)]
     + [("Quadro P1000", (6, 1), False), ("A1000", (8, 6), True), ("NVIDIA 1080 Ti", (6, 1), False)]
-    + [("Nvidia 4090", (8, 9), True), ("GeForce 2070", (7, 5), True), ("NVIDIA A10", (8, 6), True)],
+    + [("Nvidia 4090", (8, 9), True), ("GeForce 2070", (7, 5), True), ("NVIDIA A10", (8, 6), True)]
+    + [("RTX 2050", (8, 6), True), ("2050 Laptop", (8, 6), True), ("RTX 2060", (7, 5), True)],
 )
 def test_gpus_by_name(name, capability, tensor_cores):
     assert (gpu_named(name).capability, gpu_named(name).tensor_cores) == (capability, tensor_cores)
@@ -90,3 +91,17 @@ def test_a_poor_type_by_name_works_and_warns(hardware, precision, words):
 
 def test_this_device(device):
     assert describe(torch.device(device)).kind == device
+
+
+@pytest.mark.parametrize(
+    "cuda, built_for, runs",
+    [
+        ("12.6", ["sm_80", "sm_86"], False),
+        ("13.2", ["sm_80"], True),
+        ("12.6", ["sm_87"], True),
+        ("12.6", ["compute_80"], True),
+    ],
+)
+def test_a_jetson_orin_needs_its_own_kernels_before_cuda_13_2(monkeypatch, cuda, built_for, runs):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert (describe_gpu("Orin", (8, 7), built_for).missing_kernels is None) == runs

@@ -300,3 +300,17 @@ def test_only_a_loader_that_may_read_files_is_told_to_cache_them(learner, reads_
     learner().to_mpt().fit(2)
     said = capsys.readouterr().out
     assert ("joblib" in said) == said.count("steps wait") == reads_files
+
+
+def test_the_files_go_with_the_last_learner_that_used_them(files):
+    def fitted():
+        dls = fv.ImageDataLoaders.from_lists(".", files, [0, 1] * 12, item_tfms=fv.Resize(8), bs=4, num_workers=0)
+        learn = silent(fv.Learner(dls, fv.SimpleCNN((3, 4, 2)))).to_mpt()
+        learn.fit(1)
+        return learn
+
+    learners = [fitted(), fitted()]
+    for is_held in (True, True, False):
+        gc.collect()
+        assert (shared_cache().nbytes > 0) == is_held
+        learners = learners[1:]

@@ -419,7 +419,7 @@ def test_recordings_are_freed_without_a_collection(gpu, recordings, validated, m
 
 def test_a_recording_is_not_kept_without_room(gpu, recordings, monkeypatch):
     monkeypatch.setattr(
-        "fastai_mpt.speed.graph.room_in_batches", lambda device: 3 * (not recordings or recordings[-1]() is None)
+        "fastai_mpt.speed.graph.has_room_for_graphs", lambda device: not recordings or recordings[-1]() is None
     )
     toy(gpu, noisy, rows(ROWS)).to_mpt("fp32", kernels="cuda_graph").fit(2)
     assert len(recordings) == 2

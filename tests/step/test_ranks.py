@@ -48,3 +48,5 @@ def test_two_real_processes_take_one_plan_and_skip_together(tmp_path):
     assert (first["fp16"]["history"][-1][0], first["gradient"]["history"][-1][0]) == (64, 64)
     assert "1" in first["overflow"]["plan"]["fp32_layers"]
     assert first["auto"]["speed"] == pytest.approx(2 * min(rank["auto"]["own speed"] for rank in (first, second)))
+    for case in ("bf16", "fp16", "auto"):  # in a steady step, the ranks vote with tensors
+        assert first[case]["pickled"] & {(1, True, 0), (1, True, 1), (1, True, 2)} == {(1, True, 0)}

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from unittest import mock
 
 import torch
 from fastai.distributed import DistributedDL
@@ -21,13 +22,20 @@ def broadcast_on_the_cpu(self, values, rank):
 
 def run(learn, *callbacks, watch=True):
     seen = watch_dtypes(learn.model[0]) if watch else set()
-    with learn.distrib_ctx(sync_bn=False, cpu=True):
+    pickled, gather = set(), torch.distributed.all_gather_object
+
+    def noting(*args, **kwargs):
+        pickled.add((vars(learn).get("epoch"), learn.training, vars(learn).get("iter")))
+        return gather(*args, **kwargs)
+
+    with learn.distrib_ctx(sync_bn=False, cpu=True), mock.patch("torch.distributed.all_gather_object", noting):
         learn.fit(2, cbs=list(callbacks))
     meter, weights = learn.throughput_meter, {name: p.detach() for name, p in learn.model.named_parameters()}
     return {
         "weights": weights,
         "finite": all(tensor.isfinite().all() for tensor in snapshot(learn).values()),
         "dtypes": seen,
+        "pickled": pickled,
         "plan": learn.mpt.plan.to_dict(),
         "history": [tuple(step) for step in learn.mpt.history],
         "speed": meter.samples_per_second,
