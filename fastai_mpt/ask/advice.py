@@ -117,7 +117,7 @@ def _data_changes(run: Measured) -> Iterator[Change]:
         yield Change(gain, "Load batches in more processes.", code)
     more = min(1.1 * run.turned_away, free_host_bytes() / 2)
     if run.loads_files and (run.options is None or run.options.loader is False):
-        why = "Decode each file once, and keep it in host memory."
+        why = "Decode each file once, and keep it in host memory. The first epoch is slower, and the others gain."
         yield Change(_gain(share["loader"] / 2), why, _to_mpt_with(run, loader="auto"))
     elif more > 0.2 * run.cached_bytes:
         why = "Let the loader keep more of the decoded files."
@@ -154,9 +154,11 @@ def _step_changes(run: Measured) -> Iterator[Change]:
     elif run.options is None or run.options.precision == "fp32":
         ceiling = precision_ceiling(run)[0] if plan.precision == "fp32" else 1.0
         saved = 0.75 * (1 - 1 / ceiling) + (stock_step if run.can_fuse else 0)
-        yield Change(
-            _gain(saved), "Let to_mpt choose the precision and the layout, and fuse the step.", "learn.to_mpt()"
-        )
+        why = "Let to_mpt choose the precision and the layout, and fuse the step."
+        if run.hardware.kind == "cuda" and run.options is None:
+            saved += 0.8 * min(limits["overhead"], (run.seconds["forward"] + run.seconds["backward"]) / run.total)
+            why += " It also uses a CUDA graph where it can."
+        yield Change(_gain(min(saved, 0.8)), why, "learn.to_mpt()")
     if run.options and not run.can_fuse:
         code = "learn.opt_func, learn.opt = Adam, None"
         yield Change(_gain(stock_step), "Use Adam, which has a fused step. Another optimizer can cost accuracy.", code)
@@ -165,10 +167,6 @@ def _step_changes(run: Measured) -> Iterator[Change]:
     if run.can_compile and not (run.options and run.options.compile):
         why = "Merge the small operations between matrix products. It pays on long fits only."
         yield Change(_gain(0.3 * limits["memory traffic"]), why, _to_mpt_with(run, compile=True))
-    if run.hardware.kind == "cuda" and run.options is None:
-        passes = (run.seconds["forward"] + run.seconds["backward"]) / run.total
-        why = "Let to_mpt start the model's operations together, as a CUDA graph, if its batches keep their shape."
-        yield Change(_gain(0.6 * min(limits["overhead"], passes)), why, "learn.to_mpt()")
     if run.free_bytes <= run.activations and not plan.memory:
         why = "Memory is the limit: twice the batch would not fit. Recompute activations to make room."
         yield Change(_gain(-0.3), why, _to_mpt_with(run, memory="least"))

@@ -153,6 +153,7 @@ class Loader:
         self.pays: bool | None = None
         self.first_share = self.last_share = 0.0  # of the time that steps waited: when it first paid, and last
         self.turned_away = {True: 0, False: 0}  # bytes, in the last epoch and the last validation
+        self.last_read = 0  # the id of a data set
         self.is_serving = self.has_explained = self.had_hits = False
         self.cache: Cache | None = None  # once its loader has opened a file. The files go with the last holder
 
@@ -176,18 +177,20 @@ class Loader:
         workers = loader.num_workers
         start_method = _start_method(loader)
         is_asked = options.loader != "auto"
+        may_come_back = is_asked or learn.mpt.fitting or id(dl.dataset) == self.last_read
+        self.last_read = id(dl.dataset)
         with ExitStack() as undo:
             visit = None
             if start_method == "fork":
                 with suppress(OSError, MemoryError):
-                    cache = shared_cache()
-                    visit = Visit(cache, self.fit, _limit(learn, options, cache), workers, self.pays is not False)
+                    cache, keeps = shared_cache(), may_come_back and self.pays is not False
+                    visit = Visit(cache, self.fit, _limit(learn, options, cache), workers, keeps)
                 if workers and loader is not dl:
                     start = partial(_start_worker, loader.worker_init_fn)
                     undo.enter_context(assigned(vars(loader), "worker_init_fn", start))
             elif is_asked:
                 self._explain(learn, options, _why_not_shared(start_method))
-            may_judge = learn.training or self.pays is None  # the validation of a fit follows its training
+            may_judge = learn.training or (may_come_back and self.pays is None)  # a validation follows its training
             waiting = Waiting(learn, visit, workers, bool(self.pays) or is_asked, may_judge)
             undo.callback(waiting.close)
             undo.callback(VISIT.reset, VISIT.set(visit))

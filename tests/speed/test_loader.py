@@ -314,3 +314,13 @@ def test_the_files_go_with_the_last_learner_that_used_them(files):
         gc.collect()
         assert (shared_cache().nbytes > 0) == is_held
         learners = learners[1:]
+
+
+def test_predictions_only_keep_files_that_they_have_read_before(files, opened):
+    learn, counts = make(files).to_mpt(), []
+    test = learn.dls.test_dl(files)
+    opened()
+    for _ in range(3):
+        learn.get_preds(dl=test)
+        counts.append(opened())
+    assert counts == [COUNT, COUNT, 0]
