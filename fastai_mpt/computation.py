@@ -125,11 +125,11 @@ class Computation:
         self.wrappers = self.make_wrappers()
 
     def serves(self, plan: Plan) -> bool:
-        "Whether it computes as `plan` says too, and nobody has replaced a layer's `forward`"
+        "Whether this computation also carries out `plan`, and nobody has replaced a layer's `forward`"
         return plan.setup == self.plan.setup and self.wrappers.is_current()
 
     def close(self) -> None:
-        "Leave an ordinary model"
+        "Leave an ordinary fp32 model, without wrappers"
         if self.half_weights:
             self.half_weights.put_back()
         if self.plan.numeric_changes:

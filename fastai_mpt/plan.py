@@ -137,7 +137,7 @@ class Plan(Result):
         return replace(self, reasons=reasons, sources={name: self.sources[name] for name in reasons})
 
     def giving_up(self, why: str, *names: str) -> "Plan":
-        "A copy that does as fastai does in `names`"
+        "A copy in which the decisions `names` are forced back to what fastai does"
         for name in names:
             self = self.having(name, getattr(Plan, name, False), "forced", why)
         return self
@@ -169,7 +169,7 @@ class Plan(Result):
         return json_ready({each.name: getattr(self, each.name) for each in fields(self)})
 
     def pin(self, options: Options) -> str:
-        "The call that starts with this plan"
+        "The call of `to_mpt` that starts with this plan"
         from_plan = {"precision", "keep_fp32", "master_weights", "channels_last", "compile", "part_size"}
         unused = () if self.precision == "fp16" else options.scaling
         arguments = {name: value for name, value in options.arguments().items() if name not in {*from_plan, *unused}}

@@ -35,16 +35,25 @@ website:
           - section: The step
             contents:
               - step/batch.ipynb
+              - step/epoch.ipynb
+              - step/listeners.ipynb
+              - step/route.ipynb
               - step/run.ipynb
+              - step/forward.ipynb
+              - step/backward.ipynb
+              - step/flags.ipynb
+              - step/diagnosis.ipynb
+              - step/retry.ipynb
               - step/attempt.ipynb
               - step/ending.ipynb
-              - step/epoch.ipynb
+              - step/batch_state.ipynb
               - step/rollback.ipynb
-              - step/flags.ipynb
               - step/faults.ipynb
-              - step/listeners.ipynb
+              - step/culprits.ipynb
               - step/own_batch.ipynb
               - step/plans.ipynb
+              - step/announcer.ipynb
+              - step/state.ipynb
               - step/mixed_precision.ipynb
               - step/recovery.ipynb
           - section: The plan

@@ -252,7 +252,7 @@ def _fastest(setups: list[Setup]) -> Setup:
 
 
 def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str, float | None]:
-    "For batches of `size`: the verdict, the call that it advises, and the gain to expect"
+    "The verdict on `setups` at a batch of `size`, the call that it advises, and the gain to expect"
     base = setups[0]
     if not base.samples_per_second:
         return f"No gain was measured, since fp32 did not run: {base.skipped}.", "", None

@@ -46,7 +46,7 @@ def step_seconds(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, s
 # %% ../../nbs/ask/measure.ipynb #b352e27f
 @dataclass(frozen=True)
 class Loading:
-    "The seconds that a batch takes in stock fastai"
+    "The seconds that stock fastai takes to load a batch"
 
     items: float  # in one process
     transforms: float
@@ -168,7 +168,7 @@ HELD = ("weights", "gradients", "optimizer state", "16-bit weights", "activation
 
 
 def held_bytes(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple) -> dict[str, int]:
-    "What a steady step holds, by kind"
+    "The bytes that a steady step holds, by kind"
     scales = _Weigh(sandbox.model)
     sandbox.run(setup, sandbox.ready(batch, 2), [scales], accumulate=False)
     return {part: scales.sizes.get(part, 0) for part in HELD}

@@ -44,7 +44,7 @@ def in_child(path: str, function: str, *args: str, timeout: float) -> Any:
 
 # %% ../../nbs/ask/probe.ipynb #bec312b0
 def facts() -> dict[str, Any]:
-    "What torch sees"
+    "The device that torch sees, and a GPU's properties"
     if not torch.cuda.is_available():
         return {"device": "mps" if torch.backends.mps.is_available() else "cpu"}
     gpu = torch.cuda.get_device_properties(0)

@@ -104,7 +104,7 @@ class _LearnerBackup(Backup):
 # %% ../../nbs/ask/sandbox.ipynb #60d05f58
 @dataclass
 class Outcome:
-    "What is left of a run"
+    "The results of one run in a `Sandbox`"
 
     plan: Plan
     losses: list[float] = field(default_factory=list)  # of the training batches, smoothed as fastai does

@@ -66,7 +66,7 @@ class ShapeReport(Result):
 
 # %% ../../nbs/ask/shapes.ipynb #46c6fafb
 def _shares(ops: list[Op], target: Hardware, is_half: Callable[[Op], bool]) -> tuple[float, float]:
-    "Of the arithmetic of the forward operations `ops`, what tensor cores run in 16 bits, and what as TF32"
+    "The shares of the forward arithmetic in `ops` that tensor cores run in 16 bits, and as TF32"
     dense = [op for op in ops if op.flops and op.layer is not None]
     half = tf32 = 0
     for op in dense:
@@ -81,7 +81,7 @@ def _shares(ops: list[Op], target: Hardware, is_half: Callable[[Op], bool]) -> t
 
 
 def _on_the_gpu(target: Hardware, precision: str, half: float, tf32: float, verb: str) -> str:
-    "What the tensor cores of `GPU` do"
+    "Words for what the tensor cores of `target` do"
     if not target.tensor_cores:
         return f"{target.name} has no tensor cores."
     if precision != "fp16" and not target.has_tf32:
@@ -95,7 +95,7 @@ def _on_the_gpu(target: Hardware, precision: str, half: float, tf32: float, verb
 
 # %% ../../nbs/ask/shapes.ipynb #ba7e461e
 def _answer(report: ShapeReport, on_the_gpu: str, no_gpu: Hardware | None, half: float) -> str:
-    "The answer, how it is known, and the worst size"
+    "The verdict: whether tensor cores run, how that is known, and the worst size"
     sizes, worst = "", ""
     if report.findings:
         first = report.findings[0]
@@ -162,7 +162,7 @@ def shape_seconds(kind: str, sizes: dict[str, int], device: torch.device, dtype:
 
 # %% ../../nbs/ask/shapes.ipynb #ee9167b6
 def _plan_on(sandbox: Sandbox, target: Hardware, batch: tuple) -> tuple[str, Collection[str]]:
-    "The type that the Learner would compute in on `GPU`, and the layers that its rules would keep in fp32"
+    "The type that the Learner would compute in on `target`, and the layers that its rules would keep in fp32"
     if sandbox.mpt is None:
         return asked_precision(sandbox.learn), ()
     plan = choose(target, sandbox.model, split_batch(sandbox.learn, batch), sandbox.options)

@@ -220,7 +220,7 @@ class MemoryMeter(Column):
     def around_fit(self, run: Action) -> None:
         with attributes_kept(self, "gauge"):
             self.peak = None
-            self.gauge = Peak(learner_device(self.learn))  # resets torch's own peak, which nothing else here does
+            self.gauge = Peak(learner_device(self.learn))  # resets torch's own peak
             super().around_fit(run)
 
     def during_epoch(self, run: Action) -> None:

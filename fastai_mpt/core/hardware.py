@@ -247,7 +247,7 @@ class Sensors:
             self.handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
 
     def read(self) -> Reading:
-        "The current values"
+        "What the sensors say now"
         if self.handle is None:
             return Reading()
         return Reading(

@@ -61,7 +61,7 @@ class ModelHooks:
                     self.watchers.append((table, key))
 
     def mute(self) -> None:
-        "Take the watchers off"
+        "Take off the hooks that only watch"
         for table, key in self.watchers:
             table.pop(key, None)
 

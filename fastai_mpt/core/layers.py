@@ -78,12 +78,12 @@ def _matches(modules: dict[str, nn.Module], selector: Any) -> list[str]:
 
 # %% ../../nbs/core/layers.ipynb #2d8d19b9
 def kept_layers(model: nn.Module, names: Collection[str]) -> list[nn.Module]:
-    "The modules that `model` has of `names`"
+    "Those modules of `model` whose names are in `names`"
     return [module for name, module in model.named_modules(remove_duplicate=False) if name in names]
 
 
 def tensors_named(model: nn.Module, names: Collection[str]) -> list[Tensor]:
-    "The parameters and buffers that `model` has of `names`"
+    "Those parameters and buffers of `model` whose names are in `names`"
     return [tensor for name, tensor in chain(model.named_parameters(), model.named_buffers()) if name in names]
 
 

@@ -117,7 +117,7 @@ def is_aside() -> bool:
 
 
 def aside() -> AbstractContextManager:
-    "A context for such arithmetic"
+    "A context for arithmetic of our own, which the shadow and the tape ignore"
     return assigned(vars(_thread), "aside", True)
 
 # %% ../../nbs/core/scopes.ipynb #d3e9a51c

@@ -22,7 +22,7 @@ class Box:
 
 
 class Value:
-    "`index` is that of the operation that made it, or -1 if it came from outside"
+    "What one piece of `memory` holds between two writes. Operation number `index` made it, or -1 if none did"
 
     __slots__ = ("memory", "nbytes", "index", "box", "is_blank", "is_saved")
 
@@ -35,7 +35,7 @@ class Value:
         self.is_saved = False
 
     def boxed(self, tensor: Tensor) -> Box:
-        "Its box; `tensor` is a view of it"
+        "The box that keeps this value alive. `tensor` is any view of the value"
         box = self.box()
         if box is None:
             box = Box(tensor.detach())
@@ -101,7 +101,7 @@ class TapeBlock:
         self.held = 0  # bytes of those that earlier blocks made for it
 
     def dropped(self) -> list[SavedTensor]:
-        "What it has to compute again"
+        "The saved tensors that this block has to compute again"
         return [saved for ref in self.saved if (saved := ref()) and saved.box is None]
 
     def replay(self, wanted: set[Value]) -> dict[Value, Tensor]:
@@ -157,7 +157,7 @@ def results_of(result: Any) -> Any:
 
 # %% ../../nbs/memory/blocks.ipynb #00d722af
 class TapeBlocks(list[TapeBlock]):
-    "Those of one forward pass"
+    "The blocks of one forward pass"
 
     def merge(self, index: int) -> None:
         "Join block `index` to the one before"
@@ -201,7 +201,7 @@ class TapeBlocks(list[TapeBlock]):
         return highest
 
     def finish(self) -> None:
-        "Merge while that lowers the peak, and then wherever it leaves the peak as it is, so that less is held"
+        "Merge blocks while that lowers the peak, and then wherever the peak stays the same"
         while len(self) > 1:
             index = min(range(1, len(self)), key=self.peak)
             if self.peak(without=index) >= self.peak():

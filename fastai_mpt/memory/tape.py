@@ -114,7 +114,7 @@ class Tape(TorchDispatchMode):
         return value
 
     def overwrite(self, tensor: Tensor) -> None:
-        "`tensor` is about to be written"
+        "Copy the value of `tensor` if a block will read it again, since it is about to be written"
         memory = tensor.untyped_storage()
         value = self.values.pop(id(memory), None)
         if value and value.memory() is memory and (box := value.box()):
@@ -140,7 +140,7 @@ class Tape(TorchDispatchMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        "For the backward pass and the step, after which nothing is read again"
+        "A context without the tape, for the backward pass. No value is read again after it"
         try:
             with _pop_mode_temporarily() if _get_current_dispatch_mode() is self else nullcontext():
                 yield
@@ -198,7 +198,7 @@ class TapedPass:
         self.sums: list[tuple[weakref.ref[SavedTensor], Tensor]] | None = None  # to check the replay by
 
     def run(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        "What `forward` gives"
+        "Call `forward`, and record its operations"
         with assigned(vars(self.tape), "taped", self), saved_tensors_hooks(self.tape.pack, unpack):
             output = forward(*args, **kwargs)
         with torch._C.DisableTorchFunction():  # the output stays anyway

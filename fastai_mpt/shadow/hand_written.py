@@ -29,7 +29,7 @@ GRADIENT_LIMIT = 0.25  # a layer that holds its own activation function can be a
 
 @dataclass
 class AlikeLayers:
-    "Layers that are alike and get inputs that are alike, with the first one's"
+    "Layers of one kind whose inputs have the same shapes, with the first of them and its inputs"
 
     names: list[str]
     module: nn.Module
@@ -46,7 +46,7 @@ class HandWritten:
         self.gave_nan: list[tuple] = []  # for each node as it ran: its layer and its name, and a flag on the device
 
     def forget(self) -> None:
-        "Let go of the graph"
+        "Let go of the autograd graph"
         self.owners, self.nodes, self.calls = {}, {}, {}
 
     def claim(self, layer: str, tensors: list[Tensor]) -> None:

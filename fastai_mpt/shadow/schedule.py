@@ -32,7 +32,7 @@ class InputRange:
 
     @property
     def has_arrived(self) -> bool:
-        "Whether `get` would not have to wait"
+        "Whether `get` would not have to sync"
         return self.download.arrival.has_passed()
 
     def get(self) -> list[float]:
@@ -50,7 +50,7 @@ class Schedule:
         self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
     def is_due(self, training: bool, plan: Plan, input_range: InputRange | None = None) -> bool:
-        "Whether a batch has to be watched; without an `input_range`, for its plan alone"
+        "Whether a batch has to be compared with fp32; without an `input_range`, for its plan alone"
         if not (training or plan.numeric_changes):  # such predictions are fp32's own
             return False
         if (seen := self.seen.get((training, plan.rounding))) is None:
@@ -70,7 +70,7 @@ class Schedule:
         self.seen = {key: figures for key, figures in self.seen.items() if key[0] != training}
 
     def predictions_are_stale(self, model: nn.Module, steps: int, is_final: bool) -> bool:
-        "Whether the next validation has to be watched; notes it if so"
+        "Whether the next validation has to be compared with fp32; notes it if so"
         has_doubled = steps - self.steps >= max(200, self.steps)
         if not (has_doubled or is_final):
             return False
@@ -98,7 +98,7 @@ class InputRanges:
         self.unread: InputRange | None = None  # the same, while it is still on the device
 
     def begin_batch(self, plan: Plan, can_wait: bool) -> bool:
-        "Whether the batch that the Learner holds is due. If the answer `can_wait` for a sync, it may be no for now"
+        "Whether the Learner's batch must be compared with fp32. If that `can_wait`, `was_due` has the last word"
         self.present = present = None if plan.precision == "fp32" else InputRange(self.learn.xb)
         self.unread = None
         if present is None or not can_wait or present.has_arrived:
@@ -110,7 +110,7 @@ class InputRanges:
         return False
 
     def alarms(self, plan: Plan) -> list[Tensor]:
-        "For a batch whose range is unread: numbers on the device, of which one is infinite if it is due"
+        "Numbers on the device, of which one is infinite if the batch should have been compared with fp32"
         pairs = zip(self.unread.peaks if self.unread else (), self._seen(plan)[1:], strict=False)
         return [torch.where(peak > 2 * old, math.inf, 0) for peak, old in pairs]
 

@@ -54,7 +54,7 @@ def _may_repeat(function: Callable, kwargs: dict) -> bool:
 
 
 def _is_rnn_with_dropout(function: Callable, args: tuple) -> bool:
-    "cuDNN draws those masks from a state of its own, so torch's generator does not show it"
+    "Whether this call of an RNN draws dropout masks. cuDNN has a state of its own for those, so no generator shows it"
     if function not in _RNNS:
         return False
     layers, dropout, training = args[5:8] if len(args) > 8 and isinstance(args[3], (list, tuple)) else args[4:7]

@@ -48,7 +48,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Verdict:
-    "What one watched batch means"
+    "What follows from comparing one batch with fp32"
 
     plan: Plan  # to run it again with if it `must_rerun`, and otherwise for later batches
     must_rerun: bool = False

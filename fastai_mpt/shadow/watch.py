@@ -288,7 +288,7 @@ class Watch:
         return max((figures.errors(min(units, default=0))[0] for figures in counted + lost), default=None)
 
     def findings(self) -> Findings:
-        "Read the figures, which syncs"
+        "Read the figures from the device, and say what the pass has shown. It syncs"
         values = torch.stack(self.numbers).tolist() if self.numbers else []
         by_event = [[Figures(*values[place]) for place in places] for *_, places in self.events]
         found, outputs = self.found, by_event[-1]

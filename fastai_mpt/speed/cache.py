@@ -73,7 +73,7 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        "How much is held"
+        "The bytes that the cache holds"
         return sum(segment.used for segment in self.segments)
 
     def get(self, fit: int, name: Hashable, version: Hashable) -> tuple[Any, memoryview] | None:

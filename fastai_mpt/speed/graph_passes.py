@@ -140,7 +140,7 @@ class Passes:
                 raise CannotReplay("the model replaces a tensor's `.data`, or changes itself in the backward pass")
 
     def trace(self, results: list[Tensor], weights: list[Tensor]) -> list[set[int]]:
-        "For each of `results`, the ids of the operations that it comes from. Raises unless one operation can stand in"
+        "The ids of the autograd nodes behind each of `results`. Raises unless a replay can stand in for them"
         sources = [{node for node in upstream(result) if not node.name().startswith(_COPIES)} for result in results]
         known = set(map(id, weights))
         if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):

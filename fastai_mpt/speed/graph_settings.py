@@ -96,7 +96,7 @@ class Settings:
         return self._places() == self.places
 
     def hold(self) -> bool:
-        "Whether nothing has changed"
+        "Whether every setting is as it was"
         values = self._values()
         same = len(values) == len(self.values) and all(map(is_, values, self.values))
         return same and not any(self.empty) and self.tensors_in_place()

@@ -72,7 +72,7 @@ class Waiting:
             self.judge()
 
     def close(self) -> None:
-        "End the visit"
+        "End the visit to the cache, and keep its files if that pays"
         if self.visit:
             self.visit.close(keeps=self.pays)
 

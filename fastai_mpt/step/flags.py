@@ -26,7 +26,7 @@ _LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)  # Adam needs the squa
 
 
 class Flags:
-    "Whether the batch that `rollback` can take back is finite, on every rank. Making them does not sync"
+    "Whether the batch that `rollback` can take back is finite, on every rank. Only `read` syncs"
 
     def __init__(
         self,

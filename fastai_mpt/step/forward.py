@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from fastai_mpt.core.hardware import hardware_of
-from fastai_mpt.core.layers import Wrappers, unwrap
+from fastai_mpt.core.layers import Wrappers, loss_networks, unwrap
 from fastai_mpt.core.messages import Again
 from fastai_mpt.core.tensors import all_finite
 from fastai_mpt.core.upcasting import UpcastOnError
@@ -73,9 +73,13 @@ class ForwardPass:
             UpcastOnError() if "loss" in epoch.listeners and plan.precision != "fp32" else nullcontext(),
         ):
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+        self.has_bad_loss = not (learn.training or all_finite(learn.loss_grad))
+        if self.has_bad_loss and epoch.route.loss_runs_once and loss_networks(learn.loss_func):
+            # The batch cannot run again unseen, but its loss can. Without the wrappers, its networks are in fp32.
+            learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+            self.has_bad_loss = not all_finite(learn.loss_grad)
         learn.loss = learn.loss_grad.clone()
         self._leave()
-        self.has_bad_loss = not (learn.training or all_finite(learn.loss))
         if self.has_bad_loss and epoch.doubts_loss(plan) and all_finite((learn.xb, learn.yb)):
             raise doubtful_loss(epoch, self.attempt)
 

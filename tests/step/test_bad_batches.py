@@ -28,7 +28,7 @@ from support import (
 pytestmark = pytest.mark.filterwarnings("ignore:.*batches were skipped")
 
 
-def spoilt(batch, part=0, value=torch.nan, n=32):
+def with_nan(batch, part=0, value=torch.nan, n=32):
     data = rows(n)
     data[part][8 * batch + 1, 0] = value
     return data
@@ -36,7 +36,7 @@ def spoilt(batch, part=0, value=torch.nan, n=32):
 
 @pytest.mark.parametrize("batch, part, value", [(0, 0, torch.nan), (1, 0, torch.inf), (3, 1, torch.nan)])
 def test_a_bad_batch_leaves_no_trace(device, mode, batch, part, value):
-    learn = toy(device, with_batchnorm, spoilt(batch, part, value)).to_mpt(**mode)
+    learn = toy(device, with_batchnorm, with_nan(batch, part, value)).to_mpt(**mode)
     clean = toy(device, with_batchnorm, without_batch(rows(), batch)).to_mpt(**mode)
     with pytest.warns(
         UserWarning, match=f"1 of 4 batches were skipped.*epoch 1.*{['input', 'target'][part]} 0 of the batch"
@@ -52,7 +52,7 @@ def test_a_bad_batch_leaves_no_trace(device, mode, batch, part, value):
 def test_a_bad_batch_stays_out_of_an_accumulation_window(device, mode, batch):
     learners = [
         toy(device, data=data, cbs=GradientAccumulation(24)).to_mpt(**mode)
-        for data in (spoilt(batch, n=56), without_batch(rows(56), batch))
+        for data in (with_nan(batch, n=56), without_batch(rows(56), batch))
     ]
     assert_same(*(fit_in_16_bits(learn, 1) for learn in learners))
 
@@ -83,7 +83,7 @@ class Remembers(nn.Sequential):
 
 
 def test_every_kind_of_forward_state_is_rolled_back_and_masks_are_left_alone(device, mode):
-    learn, clean = (toy(device, Remembers, data).to_mpt(**mode) for data in (spoilt(2), without_batch(rows(), 2)))
+    learn, clean = (toy(device, Remembers, data).to_mpt(**mode) for data in (with_nan(2), without_batch(rows(), 2)))
     assert_same(fit_in_16_bits(learn, 1), fit_in_16_bits(clean, 1))
     assert torch.equal(learn.model.total, clean.model.total) and learn.model.calls == 3
 
@@ -114,12 +114,12 @@ def test_a_late_cancel_keeps_its_gradients_as_in_fp32(device, mode, event, cance
 
 
 def test_a_bad_batch_that_another_callback_cancels_is_still_rolled_back(device, mode):
-    learn = toy(device, with_batchnorm, spoilt(1)).to_mpt(**mode)
+    learn = toy(device, with_batchnorm, with_nan(1)).to_mpt(**mode)
     assert_at_rest(fit_in_16_bits(learn, 1, cbs=At("after_pred", raising(CancelBatchException))))
 
 
 def test_terminate_on_nan_still_stops_a_fit(device, mode):
-    learn = fit_in_16_bits(toy(device, data=spoilt(2)).to_mpt(**mode), 3, cbs=TerminateOnNaNCallback())
+    learn = fit_in_16_bits(toy(device, data=with_nan(2)).to_mpt(**mode), 3, cbs=TerminateOnNaNCallback())
     assert len(learn.mpt.history) == 3
     assert_at_rest(learn)
 
@@ -133,7 +133,7 @@ def test_a_long_fit_holds_no_more_tensors_than_a_short_one():
             # fastai's recorder keeps one tensor for each batch.
             counts.append(sum(type(o) is torch.Tensor for o in gc.get_objects()) - len(learn.recorder.losses))
 
-    learn = toy(model=with_batchnorm, data=spoilt(1)).to_mpt("fp16", master_weights=True, init_scale=256)
+    learn = toy(model=with_batchnorm, data=with_nan(1)).to_mpt("fp16", master_weights=True, init_scale=256)
     fit_in_16_bits(learn, 20, cbs=At("after_step", count, None))
     assert counts[1] <= counts[0]
 
@@ -168,13 +168,13 @@ def test_a_gradient_that_a_callback_spoils_never_reaches_the_weights(device, eve
     "opt_func, batch",
     [(Adam, 1), (Adam, 5), (SGD, 2), (partial(SGD, mom=0.9), 1), (partial(SGD, decouple_wd=False), 5)],
 )
-def test_a_quiet_step_drops_a_batch_as_one_that_is_heard_does(device, mode, opt_func, batch):
+def test_a_alone_step_drops_a_batch_as_one_that_is_listened_does(device, mode, opt_func, batch):
     def run(data, *cbs):
         learn = toy(device, lambda: mlp(nn.BatchNorm1d(16)), data, opt_func=opt_func, wd=0.1, cbs=GradientClip(0.5))
         learn.to_mpt(**mode).fit_one_cycle(2, cbs=list(cbs))
         return learn
 
-    quiet, heard = run(spoilt(batch, n=48)), run(spoilt(batch, n=48), At("after_pred", id, None))
-    assert_same(quiet, heard, 1e-6)
-    assert quiet.recorder.losses == heard.recorder.losses and quiet.recorder.lrs == heard.recorder.lrs
-    assert quiet.mpt.n_skipped == 2 and len(quiet.recorder.losses) == 10
+    alone, listened = run(with_nan(batch, n=48)), run(with_nan(batch, n=48), At("after_pred", id, None))
+    assert_same(alone, listened, 1e-6)
+    assert alone.recorder.losses == listened.recorder.losses and alone.recorder.lrs == listened.recorder.lrs
+    assert alone.mpt.n_skipped == 2 and len(alone.recorder.losses) == 10

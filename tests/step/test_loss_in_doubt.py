@@ -1,4 +1,4 @@
-"A loss that only 16 bits spoil is computed again, and one that fp32 spoils too is left as fastai has it"
+"A loss that is only NaN in 16 bits is computed again, and one that is NaN in fp32 too is left as fastai has it"
 
 import math
 
@@ -147,3 +147,11 @@ def test_an_error_of_the_losss_own_is_raised_and_changes_no_plan(times):
     with pytest.raises(ValueError, match="^the user's own$"):
         learn.fit(1)
     assert learn.mpt.precision == "bf16"
+
+
+@pytest.mark.parametrize("event", ["after_pred", "after_loss"])
+def test_a_validation_loss_that_overflows_is_finite_beside_a_callback_that_sees_it_once(device, event):
+    seen = []
+    learn, stock = (toy(device, loss_func=Perceptual().to(device)) for _ in range(2))
+    loss = learn.to_mpt("fp16").validate(cbs=Callback(**{event: lambda cb: seen.append(cb.iter)}))[0]
+    assert loss == pytest.approx(stock.validate()[0], rel=1e-2) and seen == [0, 1]

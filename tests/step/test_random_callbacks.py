@@ -150,22 +150,22 @@ def test_every_kind_of_gradient_hook_sees_fp32s_gradient_once(kind):
 @pytest.mark.parametrize("scale", [{}, {"loss_scale": 1024}])
 def test_a_later_overflow_loses_no_batch_and_no_callback_hears_it_twice(events, scale):
     def run(convert):
-        heard, learn = [], convert(toy(data=(x, y), opt_func=SGD, lr=1e-5))
+        events_seen, learn = [], convert(toy(data=(x, y), opt_func=SGD, lr=1e-5))
         start, seen = flat_weights(learn), watch_dtypes(learn.model[0]) if events else set()
 
         def look(event, learn):
-            heard.append((event, learn.iter, gradient(learn) is None or bool(gradient(learn).isfinite().all())))
+            events_seen.append((event, learn.iter, gradient(learn) is None or bool(gradient(learn).isfinite().all())))
 
         learn.fit(1, cbs=[At(event, partial(look, event), None) for event in events])
-        return learn, heard, flat_weights(learn) - start, seen
+        return learn, events_seen, flat_weights(learn) - start, seen
 
     x, y = rows(48)
     y[24:32] *= 2000
-    learn, heard, moved, seen = run(lambda learn: learn.to_mpt("fp16", **scale))
+    learn, events_seen, moved, seen = run(lambda learn: learn.to_mpt("fp16", **scale))
     _, expected, stock, _ = run(lambda learn: learn)
     scales = [batch.scale for batch in learn.mpt.history]
     assert learn.mpt.n_skipped == 0 and scales[3] < scales[2] and seen <= {torch.float16}
-    assert heard == expected and (moved - stock).norm() < 0.005 * stock.norm()
+    assert events_seen == expected and (moved - stock).norm() < 0.005 * stock.norm()
     assert scales[-1] > scales[3] and learn.mpt.plan.keep_fp32 == ("2",)
 
 
