@@ -56,10 +56,7 @@ class Machine:
 
 # %% ../../nbs/ask/doctor.ipynb #80713eb7
 def _installed_version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+    return next((found.version for found in metadata.distributions(name=distribution)), None)
 
 
 def _machine() -> Machine:

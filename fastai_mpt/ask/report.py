@@ -159,11 +159,7 @@ class Report(Result):
         times = [[part, f"{1000 * s:.2f}", f"{s / total:.0%}"] for part, s in self.seconds.items()]
         source = "estimated from extra steps" if self.time_is_estimated else "last epoch; the data split is estimated"
         types = [[row["layer"], str(row["count"]), row["weights"], row["computes"]] for row in self.dtypes]
-        decisions = (
-            self.plan.decisions()
-            if self.skipped is not None
-            else [("precision", self.plan.precision, "to_mpt() is not in use")]
-        )
+        decisions = self.plan.decisions() or [("precision", self.plan.precision, "to_mpt() is not in use")]
         details = [
             Table("Plan", ["decision", "value", "reason"], "lll", decisions),
             Table("Types", ["layer", "count", "weights", "computes in"], "lrll", types),

@@ -270,8 +270,7 @@ class LossScaling(Scoped):
             )
 
 # %% ../../nbs/callback/loss_scaling.ipynb #450aba7d
-_STATE = {name: name for name in ("scale", "growth_factor", "backoff_factor", "growth_interval")}
-_STATE["_growth_tracker"] = "good_batches"
+_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
 
 class Scaler:
@@ -298,12 +297,16 @@ class Scaler:
     def state_dict(self) -> dict[str, Any]:
         "The scale and its settings, as `GradScaler` gives them. It is empty if the loss is not scaled"
         scaling = self.learn.mpt.scaling_in(self.learn.mpt.precision or "fp16")
-        return {key: getattr(scaling, name) for key, name in _STATE.items()} if scaling else {}
+        if scaling is None:
+            return {}
+        return {name: getattr(scaling, name) for name in ("scale", *_SETTINGS)} | {
+            "_growth_tracker": scaling.good_batches
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         "Go on from the `state_dict` of this class or of a `GradScaler`"
         if state and (scaling := self.learn.mpt.scaling_in("fp16")):
-            settings = {name: state[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
+            settings = {name: state[name] for name in _SETTINGS}
             LossScaling(init_scale=state["scale"], **settings)  # raises for a value that is not allowed
             vars(scaling).update(settings)
             scaling.resume(state["scale"], state["_growth_tracker"], state["scale"], 0.0)

@@ -207,13 +207,11 @@ def has_nvidia_hardware() -> bool:
 
 def gpu_count() -> int | None:
     "How many GPUs the driver has, whatever `CUDA_VISIBLE_DEVICES` says"
-    return _ask(lambda nvml: nvml.nvmlDeviceGetCount()) if driver_version() else None
+    return _ask(lambda nvml: nvml.nvmlDeviceGetCount())
 
 
 def first_gpu_capability() -> tuple[int, int] | None:
     "The compute capability of the first GPU, which a torch without CUDA cannot tell"
-    if not gpu_count():
-        return None
     return _ask(lambda nvml: tuple(nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0))))
 
 # %% ../../nbs/core/hardware.ipynb #f9fe2a16

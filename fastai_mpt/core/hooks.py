@@ -93,8 +93,4 @@ def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int]
 def own_hooks(model: nn.Module) -> list[Hook]:
     "The hooks by which the fastai layers of `model` pass activations on, as a U-Net's do"
     layers = [layer for layer in model.modules() if type(layer).__module__.startswith("fastai.vision.models.")]
-    held: list[Any] = []
-    for layer in layers:
-        for value in vars(layer).values():
-            held += list(value) if type(value) in (Hooks, list) else [value]
-    return list({id(item): item for item in held if type(item) is Hook}.values())
+    return [item for item in _held_by(layers).values() if type(item) is Hook]

@@ -83,8 +83,7 @@ class Snapshot:
         self.namespaces = [vars(o) for o in self.owners.values() if isinstance(getattr(o, "__dict__", None), dict)]
         self.written = {id(tensor): tensor for tensor in written}
         self.thorough = thorough
-        self.buffers = [space["_buffers"] for space in self.namespaces if isinstance(space.get("_buffers"), dict)]
-        self.buffers = list(filter(None, self.buffers))
+        self.buffers = [t for space in self.namespaces if isinstance(t := space.get("_buffers"), dict) and t]
         self.slots = [(table, name) for table in self.buffers for name in table]
         for space in self.namespaces:
             self.slots += [(space, name) for name in space.keys() - _SKIPPED if _may_hold_state(space[name])]
@@ -136,7 +135,8 @@ class Snapshot:
         found: list[Tensor] = []
         seen = set(self.owners)
         for table, name in slots:
-            if type(value := table.get(name)) is Tensor:  # most are, and they come by here in every batch
+            value = table[name] if name in table else None
+            if type(value) is Tensor:  # most are, and they come by here in every batch
                 found += [value]
             else:
                 self._walk(value, found, undo, seen)

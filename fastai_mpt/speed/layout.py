@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/speed/layout.ipynb #394da26f
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -20,22 +20,18 @@ from fastai_mpt.core.hooks import ModelHooks, own_hooks
 from fastai_mpt.core.layers import CONVOLUTIONS, GLOBAL_HOOKS
 from fastai_mpt.core.messages import Unsuitable
 from fastai_mpt.core.scopes import Mode
-from fastai_mpt.core.tensors import CHANNELS_LAST, is_channels_last, map_tensors, storages_in
+from fastai_mpt.core.tensors import CHANNELS_LAST, is_channels_last, is_dense, map_tensors, storages_in
 from fastai_mpt.core.writes import written_by
 
 # %% ../../nbs/speed/layout.ipynb #82885421
-def _image_ndims(modules: Iterable[nn.Module]) -> set[int]:
-    return {len(module.kernel_size) + 2 for module in modules if isinstance(module, CONVOLUTIONS)}
-
-
 def _to_last(ndims: Collection[int], tensor: Tensor) -> Tensor:
-    is_image = tensor.ndim in ndims and tensor.is_floating_point() and tensor.layout == torch.strided
+    is_image = tensor.ndim in ndims and tensor.is_floating_point() and is_dense(tensor)
     # Not `.contiguous`, which does nothing for one channel.
     return tensor.to(memory_format=CHANNELS_LAST[tensor.ndim]) if is_image else tensor
 
 
 def _to_plain(tensor: Tensor) -> Tensor:
-    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+    return tensor.contiguous() if is_dense(tensor) else tensor
 
 # %% ../../nbs/speed/layout.ipynb #a32a9199
 def _with_stock_mask(dropout: nn.Dropout, forward: Callable, /, input: Tensor) -> Tensor:
@@ -67,8 +63,7 @@ class _Inspection(Mode):
         self.objection: str | None = None
 
     def _is_changed(self, x: Any) -> bool:
-        is_dense = isinstance(x, Tensor) and x.layout == torch.strided
-        return is_dense and x.untyped_storage() in self.storages and not x.is_contiguous()
+        return isinstance(x, Tensor) and is_dense(x) and x.untyped_storage() in self.storages and not x.is_contiguous()
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -109,7 +104,8 @@ class Layout:
     def __init__(self, modules: list[nn.Module], is_asked: bool) -> None:
         self.modules = modules
         self.is_asked = is_asked
-        self.convert = partial(_to_last, _image_ndims(modules))
+        image_ndims = {len(module.kernel_size) + 2 for module in modules if isinstance(module, CONVOLUTIONS)}
+        self.convert = partial(_to_last, image_ndims)
         self.hooks_made = 0  # by the whole process, when the watchers were last looked for
         self.watchers: list[tuple[dict, int]] = []
         self.objection: str | None = None  # what the last inspected batch showed against the layout

@@ -18,7 +18,6 @@ import torch
 from fastcore.foundation import L
 from fastcore.imports import noop
 
-from fastai_mpt.core.callbacks import is_stock
 from fastai_mpt.core.device import allocator, empty_cache, free_bytes, has_queue
 from fastai_mpt.core.scopes import Mode
 
@@ -36,7 +35,7 @@ def _runs_only_fastai(value: Any, seen: set[int]) -> bool:
     is_data = not hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__") or kind.__module__.startswith(_DATA)
     if (
         id(value) in seen
-        or isinstance(value, (type, torch.Tensor))
+        or isinstance(value, (type, int, torch.Tensor))
         or (is_data and not is_trusted and not callable(value))
     ):
         return True
@@ -56,20 +55,14 @@ def _runs_only_fastai(value: Any, seen: set[int]) -> bool:
     parts = [getattr(kind, "encodes", None), *methods, *getattr(value, "__dict__", {}).values()]
     return is_trusted and all(_runs_only_fastai(part, seen) for part in parts)
 
-# %% ../../nbs/speed/prefetch.ipynb #b2a377a1
-def _batch_transforms(loader: Any) -> list[Any]:
-    if type(loader).__name__ == "DistributedDL" and is_stock(loader, "after_batch"):
-        loader = loader.dl
-    after_batch = getattr(loader, "after_batch", noop)
-    if isinstance(after_batch, MethodType) and after_batch.__module__ == "fastai.data.load":  # there are none
-        return []
-    return list(after_batch.fs) if type(after_batch).__name__ == "Pipeline" else [after_batch]
-
-
+# %% ../../nbs/speed/prefetch.ipynb #c9b5bc41
 def _is_stock(loader: Any) -> bool:
     "Whether a fetch from `loader` runs none of the user's code in this process"
     has_workers = getattr(getattr(loader, "fake_l", loader), "num_workers", 0)
-    return _runs_only_fastai([type(loader).__iter__, _batch_transforms(loader)] if has_workers else loader, set())
+    kind = type(loader)
+    if has_workers:
+        loader = [kind.__iter__, getattr(kind, "after_batch", None), vars(loader).get("after_batch")]
+    return _runs_only_fastai(loader, set())
 
 # %% ../../nbs/speed/prefetch.ipynb #f9a1a322
 class _RetryWithRoom(Mode):
@@ -96,7 +89,7 @@ class Prefetcher(Iterator):
         timers: Iterable[Any] = (),  # Each has a `before_fetch` and an `after_fetch` to call
         free_graphs: Callable[[], object] = noop,  # Called when a fetch runs out of memory
     ) -> None:
-        self.loader, self.device, self.free_graphs = loader, device, free_graphs
+        self.device, self.free_graphs = device, free_graphs
         self.is_stock = not has_queue(device) or _is_stock(loader)
         self.count = 0  # of the batches that were fetched
         self.is_tight = False  # whether the GPU is so full that a fetch may need the graphs' memory

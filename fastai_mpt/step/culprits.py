@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/step/culprits.ipynb #5a6b2ed8
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,7 +89,7 @@ class _Makers(Mode):
         return result
 
     def _fault(self, function: str) -> Fault:
-        module, frames = running_layer(self.names), traceback.walk_stack(None)
+        module, frames = running_layer(self.names), traceback.walk_stack(sys._getframe())
         inside = takewhile(lambda each: each[0].f_code is not _with_function.__code__, frames)
         lines = [f" at {frame.f_code.co_filename}:{line}" for frame, line in inside if not is_library_frame(frame)]
         owner = "the loss function" if module is None else layer_label(self.model, self.names[module])

@@ -1,5 +1,7 @@
 "fastai's loggers, with the real libraries"
 
+import contextlib
+
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -35,6 +37,8 @@ def test_wandb_gets_the_configuration_and_the_losses(monkeypatch, tmp_path):
     monkeypatch.setattr(
         logger, "init_args", lambda o: basics.init_args(o) if hasattr(o, "__dict__") else {}, raising=False
     )
+    # And it uses a name that fastcore 2.3.47 has removed.
+    monkeypatch.setattr(logger, "ignore_exceptions", lambda: contextlib.suppress(Exception), raising=False)
     with wandb.init() as run:
         learn = fit_in_16_bits(toy().to_mpt("fp16"), 2, cbs=logger.WandbCallback(log="gradients", log_preds=False))
         assert run.summary["valid_loss"] == pytest.approx(learn.recorder.values[-1][1])

@@ -150,3 +150,11 @@ def test_the_gradients_are_handed_over_unless_someone_could_tell(gpu, event, nee
     learn.fit(1)
     assert (19 in through_autograd) == needs_autograd
     assert replays(learn).replayed == 18
+
+
+@pytest.mark.parametrize("most, has_graph", [(1e9, True), (1, False)])
+def test_no_clock_decides_on_the_graph_of_a_hugging_face_model(gpu, monkeypatch, most, has_graph):
+    monkeypatch.setattr("fastai_mpt.choose.MOST_MULTIPLICATIONS", most)
+    learn = of_batches(Logits("bert", **SIZES), sentences, 48).to_mpt("fp16")
+    learn.fit(1)
+    assert (replays(learn).replayed > 0, learn.mpt.plan.source("cuda_graph")) == (has_graph, "hardware")

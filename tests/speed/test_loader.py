@@ -242,7 +242,7 @@ def test_a_reader_of_the_users_is_named_with_a_line_that_caches_it(tmp_path, wor
     with pytest.warns(UserWarning, match="If read_scan only reads a file") as caught:
         scans(tmp_path, read_scan, workers).to_mpt(loader="1GB").fit(1)
     names = {"joblib": joblib, "read_scan": read_scan}
-    exec(str(caught[-1].message).splitlines()[-1], names)
+    exec(str(caught.pop(UserWarning).message).splitlines()[-1], names)
     (learn := scans(tmp_path, names["read_scan"]).to_mpt()).fit(2)
     READ.clear()
     learn.fit(1)

@@ -10,6 +10,7 @@ import torch
 from fastai.vision import all as fv
 from torch import nn
 
+from fastai_mpt.speed.prefetch import _is_stock
 from support import silent
 
 BATCHES = 6
@@ -140,3 +141,17 @@ def test_an_error_in_an_early_fetch_comes_at_its_batch_and_training_can_go_on(fi
         learn.validate()
 
     assert_same_batches(fitted(make, "fp32", train), fitted(make, None, train))
+
+
+@pytest.mark.parametrize(
+    "arguments, is_early",
+    [
+        ({"after_batch": [normalize()]}, True),
+        ({"after_batch": [lambda x: x]}, False),
+        ({"after_item": [lambda x: x]}, False),
+        ({"after_item": [lambda x: x], "num_workers": 1}, True),
+        ({"after_batch": [lambda x: x], "num_workers": 1}, False),
+    ],
+)
+def test_only_a_loader_without_the_users_code_in_this_process_is_asked_early(arguments, is_early):
+    assert _is_stock(fv.TfmdDL([torch.ones(3)], **{"num_workers": 0} | arguments)) == is_early

@@ -148,7 +148,7 @@ def test_every_kind_of_gradient_hook_sees_fp32s_gradient_once(kind):
 
 @pytest.mark.parametrize("events", [[], AFTER_BACKWARD, ["after_pred", "after_loss", "before_backward", "after_step"]])
 @pytest.mark.parametrize("scale", [{}, {"loss_scale": 1024}])
-def test_a_later_overflow_loses_no_batch_and_no_callback_hears_it_twice(events, scale):
+def test_a_later_overflow_loses_no_batch_and_no_callback_sees_it_twice(events, scale):
     def run(convert):
         events_seen, learn = [], convert(toy(data=(x, y), opt_func=SGD, lr=1e-5))
         start, seen = flat_weights(learn), watch_dtypes(learn.model[0]) if events else set()

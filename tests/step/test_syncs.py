@@ -11,7 +11,8 @@ from torch import nn
 
 from fastai_mpt import seam
 from fastai_mpt.core.device import upload
-from support import PATCHES, SyncLog, assert_same, only
+from fastai_mpt.shadow.schedule import InputRange
+from support import PATCHES, At, SyncLog, assert_same, mlp, only, rows, toy
 
 SETUPS = {"fp32": {}, "bf16": {}, "fp16": {"init_scale": 256}}
 BATCHES = 12
@@ -120,3 +121,22 @@ def test_the_analyses_run_on_a_gpu_that_is_nearly_full(fitted, call):
     learn = fitted(converted("bf16"), pictures(2)).learn
     with only(30e6):
         assert len(str(getattr(learn, call)())) > 40
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("event", ["before_fit", "after_pred", "after_loss"])
+def test_a_large_batch_is_compared_although_its_range_comes_late(gpu, monkeypatch, precision, event):
+    "As on a GPU that is still busy when the batch begins"
+
+    def run(has_arrived):
+        monkeypatch.setattr(InputRange, "has_arrived", has_arrived)
+        x, y = rows(48)
+        x[24:32] *= 4096
+        seen = []
+        learn = toy(gpu, lambda: mlp(fv.Lambda(torch.sin)), (x, y)).to_mpt(precision)
+        learn.fit(1, cbs=At(event, lambda learn: seen.append(learn.iter), None))
+        assert seen in ([], list(range(6))) and len(learn.mpt.history) == 6
+        return learn
+
+    with pytest.warns(UserWarning, match="plan has changed|whole model"):
+        assert_same(run(has_arrived=False), run(has_arrived=True))
