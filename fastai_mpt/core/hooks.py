@@ -24,6 +24,11 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _MODELLING_LIBRARIES = ("torch", "accelerate", "transformers", "timm", "peft")
 
 
+def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:
+    "The table and the key of each hook in the tables `names` of `owners`"
+    return [(table, key) for name in names for table in filter(None, map(attrgetter(name), owners)) for key in table]
+
+
 def _held_by(modules: list[nn.Module]) -> dict[int, Any]:
     "By id: `modules`, their attributes, and the items of those that are lists"
     held: dict[int, Any] = {id(module): module for module in modules}
@@ -71,11 +76,6 @@ class ModelHooks:
             refill(table, hooks)
 
 # %% ../../nbs/core/hooks.ipynb #a67419db
-def hook_places(owners: list[Any], *names: str) -> list[tuple[dict, int]]:
-    "The table and the key of each hook in the tables `names` of `owners`"
-    return [(table, key) for name in names for table in filter(None, map(attrgetter(name), owners)) for key in table]
-
-
 @contextmanager
 def replaced_hooks(places: list[tuple[dict, int]], replace: Callable[[dict, int], Callable]) -> Iterator[None]:
     "Have `replace(table, key)` take the place of the hook in each of `places`; one that removes itself stays removed"
