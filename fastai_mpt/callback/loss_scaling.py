@@ -64,7 +64,7 @@ class HiddenScale(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.scale: float | None = None  # during a scaled backward pass; 0 in one that only tries a scale out
-        self.can_fall = True  # otherwise a gradient that is not finite is the hook's to see
+        self.can_lower_scale = True  # otherwise a gradient that is not finite is the hook's to see
         self.retained: list[Tensor] = []
         self.was_needed = False
         self.has_overflowed = False
@@ -82,7 +82,7 @@ class HiddenScale(Mode):
         scale = self.scale
         if scale is None:
             return hook(*args)
-        self.has_overflowed = self.has_overflowed or (self.can_fall and not all_finite(args))
+        self.has_overflowed = self.has_overflowed or (self.can_lower_scale and not all_finite(args))
         if not scale or self.has_overflowed:
             return None
         given = map_tensors(lambda gradient: upcast(gradient) / scale, args)

@@ -32,7 +32,7 @@ class Gradients:
         self.released: list[Tensor] = []
         self.zeros: list[Tensor] = []  # as `zero` left them
         self.versions: list[int] = []
-        self.began_blank = False
+        self.had_none_accumulated = False
 
     def take_over(self, other: "Gradients") -> None:
         "Go on from `other`, which looked after mostly the same parameters"
@@ -60,17 +60,13 @@ class Gradients:
 
     def begin(self) -> None:
         "Before a batch: note whether anything has been accumulated"
-        self.earlier = None
-        self.in_place = {}
-        self.began_blank = self._are_blank(self._held())
+        self.earlier, self.in_place = None, {}
+        self.had_none_accumulated = self._are_blank(self._held())
 
     def set_aside(self) -> None:
         "Before a backward pass: take away what has been accumulated so far"
         held = self._held()
-        if self._are_blank(held):
-            self.earlier, self.in_place = {}, held
-        else:
-            self.earlier, self.in_place = held, {}
+        self.earlier, self.in_place = ({}, held) if self._are_blank(held) else (held, {})
         for p in self.earlier:
             p.grad = None
 
@@ -116,7 +112,7 @@ class Gradients:
                     p.grad = torch.zeros_like(p.grad)
                 else:
                     p.grad = None
-        if self.began_blank or self.in_place:
+        if self.had_none_accumulated or self.in_place:
             self.clear()
         self.earlier = None
 

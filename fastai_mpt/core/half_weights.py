@@ -21,8 +21,7 @@ from fastai_mpt.core.tensors import HALF_TYPES, floats_in, map_tensors, upcast
 # %% ../../nbs/core/half_weights.ipynb #344f0c97
 def upcast_weights(model: nn.Module, opt: Any, frozen_too: bool = False) -> None:
     "Undo `model.half()` or `model.bfloat16()`, except in frozen layers unless `frozen_too`"
-    weights = [p for p in weights_of(model) if p.dtype in HALF_TYPES]
-    if not any(p.requires_grad or frozen_too for p in weights):
+    if not any(p.requires_grad or frozen_too for p in weights_of(model) if p.dtype in HALF_TYPES):
         return
     for module in model.modules():
         own = [p for p in module.parameters(recurse=False) if p.dtype in HALF_TYPES]

@@ -198,7 +198,7 @@ class Wrappers:
 
     def __init__(self, pairs: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> None:
         self.forwards: dict[nn.Module, WrappedForward] = {}
-        self.hidden: list[tuple[dict, Callable | None]] = []  # each module's attributes, and what stood there
+        self.covered: list[tuple[dict, Callable | None]] = []  # each module's attributes, and what stood there
         for module, around in pairs:
             self.add(module, around)
 
@@ -221,14 +221,14 @@ class Wrappers:
         return all([module.__dict__.get("forward") is ours.replaced for module, ours in self.forwards.items()])
 
     def __enter__(self) -> "Wrappers":
-        self.hidden = [(module.__dict__, module.__dict__.get("forward")) for module in self.forwards]
+        self.covered = [(module.__dict__, module.__dict__.get("forward")) for module in self.forwards]
         for module, forward in self.forwards.items():
             module.__dict__["forward"] = forward
         return self
 
     def __exit__(self, *error: Any) -> None:
-        hidden, self.hidden = self.hidden, []
-        for attributes, forward in hidden:
+        covered, self.covered = self.covered, []
+        for attributes, forward in covered:
             if isinstance(attributes.get("forward"), WrappedForward):  # or the model has set another meanwhile
                 _set_forward(attributes, forward)
 

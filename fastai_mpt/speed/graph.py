@@ -72,7 +72,7 @@ class Replay:
             is_free = not (self.tally.obstacle or self.graph.awaits_backward())
             if is_free and (recording := self._recording_or_obstacle(model, forward, (args, kwargs))):
                 self.tally.replayed += 1
-                return recording((args, kwargs), self.graph.hands_over)
+                return recording((args, kwargs), self.graph.sets_grad_directly)
             return forward(*args, **kwargs)
 
     def _recording_or_obstacle(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording | None:
@@ -158,7 +158,7 @@ class CudaGraph:
         self.tally = self.last = Tally()  # of the last batches, and of the last that trained
         self.recorder: GraphRecorder | None = None
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
-        self.hands_over = False  # whether the present step lets a backward graph set `.grad` itself
+        self.sets_grad_directly = False  # whether the present step lets a backward graph set `.grad` itself
         self.begin_fit()
 
     def begin_fit(self) -> None:
@@ -169,11 +169,7 @@ class CudaGraph:
     def replay_for(self, learn: Learner, plan: Plan, in_backward: Callable[[], AbstractContextManager]) -> Replay:
         "The replay for the epoch or the validation that `learn` is running"
         replay = self.replays.get(learn.training)
-        if (
-            replay
-            and replay.passes
-            and (replay.plan.setup != plan.setup or replay.passes.model is not unwrap(learn.model))
-        ):
+        if replay and replay.passes and (replay.plan.setup, replay.passes.model) != (plan.setup, unwrap(learn.model)):
             self.release()
         if not (replay and replay.passes):
             replay = self.replays[learn.training] = Replay(self, learner_device(learn), plan)
@@ -214,7 +210,7 @@ class CudaGraph:
 
     def give_memory_back(self) -> bool:
         "After running out of memory: free the graphs for the rest of the fit, and say whether there were any"
-        had_graphs = self.recorder is not None
+        had_graphs = bool(self.recorder)
         self.release()
         if had_graphs:
             self.was_short_of_memory, self.tally.obstacle = True, _SHORTAGE
@@ -223,7 +219,7 @@ class CudaGraph:
     def start_timing(self, device: torch.device) -> Stamp | None:
         "The start of a steady training step, if it is one of the few that are timed"
         self.replayed_before = self.last.replayed
-        is_wanted = device.type == "cuda" and len(self.seconds[self.recorder is not None]) < SAMPLES
+        is_wanted = device.type == "cuda" and len(self.seconds[bool(self.recorder)]) < SAMPLES
         return Stamp(device) if is_wanted else None
 
     def after_timed_step(self, learn: Learner, plan: Plan, start: Stamp, end: Stamp) -> tuple[float, float] | None:

@@ -80,17 +80,17 @@ class Recording:
                 shared = largest.gradients if largest else {}
                 self.backward, self.gradients = recorder.record(partial(self._backward, results, weights, shared))
 
-    def __call__(self, inputs: tuple, hands_over: bool) -> Any:
-        "Replay the forward pass. If it `hands_over`, the backward pass will set `.grad` itself, without autograd"
+    def __call__(self, inputs: tuple, sets_grad_directly: bool) -> Any:
+        "Replay the forward pass. If it `sets_grad_directly`, the backward pass will not go through autograd"
         passes = self.passes
         for index, gradient in self.gradients.items():
             if passes.weights[index].grad is gradient:  # left by a dropped batch, and about to be overwritten
                 passes.weights[index].grad = gradient.clone()
-        step = _Step(self, hands_over)
+        step = _Step(self, sets_grad_directly)
         given = self._load((inputs, passes.carried_values()))
         self.forward()
         self.recorder.awaiting = weakref.ref(step)
-        copies = _Replayed.apply(step, self, given, *passes.weights[: 1 if hands_over else None])
+        copies = _Replayed.apply(step, self, given, *passes.weights[: 1 if sets_grad_directly else None])
         output, carried = _filled(self.structure, copies)
         passes.carry(carried)
         return output
@@ -132,8 +132,8 @@ class Recording:
 class _Step:
     "One replayed forward pass. It does not keep its `recording` alive, since an old loss may keep it"
 
-    def __init__(self, recording: Recording, hands_over: bool) -> None:
-        self.recording, self.hands_over = weakref.ref(recording), hands_over
+    def __init__(self, recording: Recording, sets_grad_directly: bool) -> None:
+        self.recording, self.sets_grad_directly = weakref.ref(recording), sets_grad_directly
         self.passes, self.state, self.generator = recording.passes, recording.state, recording.recorder.generator
         self.random = self.generator.get_state()
         self.given = recording.skeleton
@@ -143,11 +143,11 @@ class _Step:
         recording, weights = self.recording(), self.passes.weights
         if recording and self._may_replay(recording, arriving):
             found = recording.replay_backward(arriving)
-            if not self.hands_over:
+            if not self.sets_grad_directly:
                 found = dict(zip(found, torch._foreach_mul(list(found.values()), 1), strict=True))  # copies them all
         else:
             found = self._in_python(_filled(self.given, given()), arriving)
-        if not self.hands_over:
+        if not self.sets_grad_directly:
             return [found.get(index) for index in range(len(weights))]
         sums, terms = [], []
         for index, gradient in found.items():

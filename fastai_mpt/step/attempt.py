@@ -47,8 +47,8 @@ class Disagrees(Problem):
 class NotFinite(Problem):
     "The gradients, or the state that the forward pass wrote, hold NaN or infinity"
 
-    fault: Fault  # the cause to report, if fp32 gives the same
-    suspicion: Fault | None = None  # what to blame in the plan, if fp32 is finite; None if fp32 is known not to be
+    fault: Fault  # the cause if fp32 fails too
+    suspicion: Fault | None = None  # the cause if fp32 works; None if fp32 is known to fail
     lower_scale: float | None = None  # the scale to search down from, if the loss scale may be at fault
     may_explain: bool = False  # whether a comparison with fp32 may tell more, before any callback sees it twice
     loss_ok: bool = True
@@ -82,14 +82,14 @@ class Attempt:
     "One way to run a batch"
 
     plan: Plan
-    compare: bool = False  # with fp32, under the shadow
+    compare: bool = False  # repeat each of the model's operations in fp32 as it runs (the "shadow"), and compare
     scale: float | None = None  # search for a loss scale from here down
     to_explain: NotFinite | None = None  # the problem that this attempt is to explain
-    suspicion: Fault | None = None  # if set, this batch alone runs in fp32, and `fallback` is the plan for the next
-    fallback: Plan | None = None  # also the plan from before memory was saved
+    suspicion: Fault | None = None  # if set, this batch alone runs in fp32, to learn whether this is its fault
+    earlier_plan: Plan | None = None  # from before this batch went to fp32, or began to save memory
     ran_out_of_memory: bool = False
-    rounds: int = 0  # in which the shadow has disagreed
-    overflow: Fault | None = None  # the first that the shadow found, for the warning
+    rounds: int = 0  # in which the comparison has asked for another plan
+    overflow: Fault | None = None  # the first that a comparison found, for the warning
     is_guess: bool = False  # layers were moved to fp32 for a NaN that fp32 may give too
     failure: Failed | None = None  # the last error
     remedies: tuple[Plan, ...] = ()  # that have yet to be tried for it
@@ -116,11 +116,16 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
         case Failed():
             return _after_error(attempt, problem)
         case OutOfMemory(smaller=Plan() as smaller):
-            fallback, ran_out = attempt.fallback or attempt.plan, attempt.ran_out_of_memory or not problem.is_routine
-            return replace(attempt, plan=smaller, fallback=fallback, ran_out_of_memory=ran_out)
+            earlier_plan, ran_out = (
+                attempt.earlier_plan or attempt.plan,
+                attempt.ran_out_of_memory or not problem.is_routine,
+            )
+            return replace(attempt, plan=smaller, earlier_plan=earlier_plan, ran_out_of_memory=ran_out)
         case OutOfMemory(or_else=Failed() as failure) if attempt.plan.precision != "fp32":
-            plan = _wider_plans(attempt.fallback or attempt.plan, failure)[0]  # without the savings, which did not help
-            return replace(attempt, plan=plan, fallback=None, failure=failure, ran_out_of_memory=False)
+            plan = _wider_plans(attempt.earlier_plan or attempt.plan, failure)[
+                0
+            ]  # without the savings, which did not help
+            return replace(attempt, plan=plan, earlier_plan=None, failure=failure, ran_out_of_memory=False)
     return None
 
 # %% ../../nbs/step/attempt.ipynb #e000e393
@@ -132,7 +137,12 @@ def _after_nan(attempt: Attempt, problem: NotFinite) -> Attempt | None:
     if problem.suspicion and attempt.plan.precision != "fp32":
         in_fp32 = attempt.plan.giving_up("", *attempt.plan.numeric_changes)
         return replace(
-            attempt, plan=in_fp32, compare=True, to_explain=problem, suspicion=problem.suspicion, fallback=attempt.plan
+            attempt,
+            plan=in_fp32,
+            compare=True,
+            to_explain=problem,
+            suspicion=problem.suspicion,
+            earlier_plan=attempt.plan,
         )
     return None
 

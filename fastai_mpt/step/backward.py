@@ -50,11 +50,11 @@ class BackwardPass:
         self.attempt, self.computation = attempt, computation
         self.gradients = self.batch.rollback.gradients
         self.scaling = scaling = epoch.mpt.scaling_in(attempt.plan.precision) if self.learn.training else None
-        self.scale = attempt.scale or (scaling.scale if scaling else 1.0)
-        self.searches = self.hides_scale = False
+        self.scale = (attempt.scale or scaling.scale) if scaling else 1.0
+        self.searches = self.unscales_for_hooks = False
         if scaling:
             has_hooks = scaling.hidden.was_needed  # on activations, as an earlier batch has shown
-            self.hides_scale = bool(attempt.compare or has_hooks or self.route.hides_scale)
+            self.unscales_for_hooks = bool(attempt.compare or has_hooks or self.route.unscales_for_hooks)
             self.searches = bool(scaling.needs_search or attempt.scale or has_hooks or self.route.searches_scale_first)
         self.is_eager = attempt.compare or self.searches  # neither compiled code nor a CUDA graph can do those
         self.wrappers = computation.make_wrappers(eager=True) if self.is_eager else computation.wrappers
@@ -67,16 +67,16 @@ class BackwardPass:
 
     def look_out_for_other_passes(self, output: Any) -> None:
         "Note any backward pass through `output` that the loss scale does not cover"
-        if self.scaling and self.route.hides_scale and torch.is_grad_enabled():
+        if self.scaling and self.route.unscales_for_hooks and torch.is_grad_enabled():
             for node in filter(None, (tensor.grad_fn for tensor in floats_in(output)[:1])):
                 node.register_prehook(partial(_note_unscaled, self.scaling.hidden, self.unscaled_passes))
 
     def run(self, is_timed: bool = False) -> None:
         "Do what `learn._backward` does, and leave unscaled gradients and their flags"
         learn, route = self.learn, self.route
-        if self.scaling and route.loss_runs_once and self.attempt.compare:  # its graph cannot be freed afterwards
+        if self.scaling and route.loss_is_watched and self.attempt.compare:  # its graph cannot be freed afterwards
             self.searches = True
-        repeats = bool(self.scaling and route.loss_runs_once and not (route.backward_runs_once or self.searches))
+        repeats = bool(self.scaling and route.loss_is_watched and not (route.backward_cannot_repeat or self.searches))
         # A callback may have made the inputs with a network of its own, whose graph another attempt would need.
         is_stock = "own backward" not in self.epoch.listeners
         if self.batch.rollback.has_graph and is_stock and not _is_compiled(learn.loss_grad):
@@ -92,7 +92,7 @@ class BackwardPass:
         "Run `backward` on `learn.loss_grad` times the scale. If it `repeats`, do so again after an overflow"
         gradients, scaling = self.gradients, self.scaling
         self.batch.where = Where.BACKWARD
-        if self.hides_scale:
+        if self.unscales_for_hooks:
             gradients.include(leaves_of(self.learn.loss_grad))
         gradients.set_aside()
         deferring: AbstractContextManager = nullcontext()
@@ -134,7 +134,7 @@ class BackwardPass:
                 found = scaling.search(learn.loss_grad, gradients.leaves, self.scale)
                 self.no_scale_helps = found is None
                 self.scale = found or self.scale
-            scaling.hidden.can_fall = not self.no_scale_helps and self.scale > scaling.min_scale
+            scaling.hidden.can_lower_scale = not self.no_scale_helps and self.scale > scaling.min_scale
             with attributes_kept(learn, "loss_grad"), scaling.hidden.from_leaves(gradients.leaves, self.scale):
                 learn.loss_grad = learn.loss_grad * self.scale
                 backward()

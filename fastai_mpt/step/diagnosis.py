@@ -30,9 +30,9 @@ def _first_fault(forward: ForwardPass, backward: BackwardPass, forward_ok: bool,
 
 # %% ../../nbs/step/diagnosis.ipynb #8cd835ac
 def loss_is_nan_in_fp32(epoch: Epoch) -> bool:
-    "Whether an extra pass shows that, on any rank. Without a callback that would see a second attempt, none is made"
+    "Whether the loss is not finite in fp32 either. This is only looked into if a callback watches the loss"
     is_nan = False
-    if not epoch.route.loss_runs_once:
+    if not epoch.route.loss_is_watched:
         return False
     with suppress(Exception), epoch.batch.rollback.extra_pass() as (model, xb, yb):  # the loss may need callbacks
         is_nan = not all_finite(epoch.learn.loss_func(model(*xb), *yb))
@@ -49,6 +49,8 @@ def not_finite(forward: ForwardPass, backward: BackwardPass, flags: Flags, may_r
     fault = faults.earliest(epoch.ranks, _first_fault(forward, backward, forward_ok, flags.loss_ok))
     if not may_retry:
         return NotFinite(fault, loss_ok=flags.loss_ok)
+    # The remedies, in the order in which they are tried: a lower scale, a comparison with fp32, and all in fp32.
+    # A lower scale needs a finite forward pass. The other two are no use if fp32 is known to fail as well.
     is_bad_data = fault.cause == "input" and not flags.loss_ok
     is_same_in_fp32 = is_bad_data or (
         not flags.loss_ok
@@ -56,7 +58,7 @@ def not_finite(forward: ForwardPass, backward: BackwardPass, flags: Flags, may_r
             epoch.ranks.any(bool(found and found.has_nan)) or (plan.precision != "fp32" and loss_is_nan_in_fp32(epoch))
         )
     )
-    would_be_seen_twice = predictions_ok and epoch.route.loss_runs_once
+    would_be_seen_twice = predictions_ok and epoch.route.loss_is_watched
     # A loss may leave out NaN targets, so bad predictions in 16 bits are compared even beside bad data.
     is_explained = is_bad_data and (predictions_ok or plan.precision == "fp32")
     suspicion = faults.suspicion(learn, plan, flags.state_ok and flags.loss_ok)

@@ -69,11 +69,11 @@ class Epoch:
 
     def doubts_loss(self, plan: Plan) -> bool:
         "Whether `plan` may be why a loss is not finite. In training, bf16's doing would show in the gradients"
-        if self.loss_is_nan_in_fp32 or self.route.model_runs_once:
+        if self.loss_is_nan_in_fp32 or self.route.model_is_watched:
             return False
         if self.learn.training:
             return plan.precision == "fp16"
-        return plan.precision != "fp32" and not self.route.loss_runs_once
+        return plan.precision != "fp32" and not self.route.loss_is_watched
 
     def begin_batch(self) -> Attempt:
         "Note what the batch that the Learner holds can change, and give the first attempt at it"
@@ -88,8 +88,8 @@ class Epoch:
         self.batch = BatchState(Rollback(learn, changeable, self.device, looks_closely))
         self.count += 1
         # Whether the batch is due for a comparison can wait for a sync, if that comes before anyone sees the batch.
-        syncs_in_time = route.syncs_after_forward or (learn.training and not route.loss_runs_once)
-        can_wait = bool(syncs_in_time) and self.ranks.count == 1 and not route.model_runs_once
+        syncs_in_time = route.syncs_after_forward or (learn.training and not route.loss_is_watched)
+        can_wait = bool(syncs_in_time) and self.ranks.count == 1 and not route.model_is_watched
         is_due = self.input_ranges.begin_batch(self.plan, can_wait)
         return Attempt(self.plan, compare=self.ranks.any(is_due))
 
@@ -166,7 +166,7 @@ class Epoch:
                 for event in (events if is_stock(learn, "_call_one") else ())
             }
         self._set_route(self.plan)
-        if cause := self.route.model_runs_once:  # so nothing is tried that may need a second attempt
+        if cause := self.route.model_is_watched:  # so nothing is tried that may need a second attempt
             self.plan = self.plan.as_asked(f"{cause} watches the predictions")
 
     def _set_route(self, plan: Plan) -> None:

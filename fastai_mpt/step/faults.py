@@ -72,7 +72,7 @@ def overflow(xb: tuple, plan: Plan, layers: dict[str, str]) -> Fault:
 
 # %% ../../nbs/step/faults.ipynb #cb91c786
 def _with_bad_gradients(model: nn.Module) -> list[str]:
-    "The layers whose gradients are not finite, in the order of the backward pass"
+    "The layers whose gradients are not finite, from the last that the model lists to the first"
     names = [name.rpartition(".")[0] for name, p in model.named_parameters() if not all_finite(p.grad)]
     return names[::-1]
 

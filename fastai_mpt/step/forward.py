@@ -74,7 +74,7 @@ class ForwardPass:
         ):
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
         self.has_bad_loss = not (learn.training or all_finite(learn.loss_grad))
-        if self.has_bad_loss and epoch.route.loss_runs_once and loss_networks(learn.loss_func):
+        if self.has_bad_loss and epoch.route.loss_is_watched and loss_networks(learn.loss_func):
             # The batch cannot run again unseen, but its loss can. Without the wrappers, its networks are in fp32.
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
             self.has_bad_loss = not all_finite(learn.loss_grad)
@@ -84,7 +84,7 @@ class ForwardPass:
             raise doubtful_loss(epoch, self.attempt)
 
     def _leave(self) -> None:
-        "End a part of the batch. If its last error has not come again under the same plan, the plan was not the cause"
+        "End the model's or the loss's part. An error that vanished with no change of plan is not ours, and is raised"
         where, self.batch.where = self.batch.where, Where.CALLBACK
         if self.attempt.is_unchanged and (failure := self.attempt.failure) and failure.where is where:
             raise failure.error
@@ -93,14 +93,14 @@ class ForwardPass:
         "Sync, and ask for a comparison with fp32 if `output` is not finite or the inputs have doubled"
         epoch, plan = self.epoch, self.attempt.plan
         is_finite = all_finite(output) or (self.learn.training and epoch.schedule.expects_infinity)
-        if not epoch.route.model_runs_once:
+        if not epoch.route.model_is_watched:
             if epoch.ranks.any(not is_finite or epoch.input_ranges.was_due(epoch.plan)):
                 raise NeedsComparison
         elif not is_finite and all_finite(self.learn.xb):
             self.verdict = Verdict(plan.giving_up(f"a prediction was not finite in {plan.precision}", "precision"))
 
     def _compared(self, call: Callable[[], Any]) -> Any:
-        "The output of `call` under the shadow. Raises if the batch has to run again"
+        "The output of `call`, compared with fp32 as it runs. Raises if the batch has to run again"
         epoch, rollback, to_explain = self.epoch, self.batch.rollback, self.attempt.to_explain
         watch = Watch(epoch.follow(self.attempt.plan), epoch.schedule.keeps_aliases and self.learn.training)
         rollback.writes, self.hand_written = watch.writes, watch.hand_written
@@ -117,7 +117,7 @@ class ForwardPass:
         verdicts = epoch.ranks.gather(judge(job_of(epoch), self.attempt.plan, watch, found))
         verdict = verdicts[epoch.ranks.index]
         if refusals := [each for each in verdicts if each.must_rerun]:
-            if not epoch.route.model_runs_once:
+            if not epoch.route.model_is_watched:
                 raise self._disagreement(refusals)
             verdict = replace(verdict, needs_twins=True)
         self.verdict = verdict
@@ -126,6 +126,7 @@ class ForwardPass:
             raise NotFinite(faults.earliest(epoch.ranks, fault), loss_ok=False)
         if to_explain:
             self.hand_written.watch_gradients()
+        # The comparison has the fp32 value (the "twin") of each output, so a batch that is a little off can use those.
         return watch.shadow.twins.corrected(output) if verdict.needs_twins else output
 
     def _disagreement(self, verdicts: list[Verdict]) -> Disagrees | NotFinite:

@@ -60,6 +60,7 @@ class AutoMixedPrecision(PrecisionState, MixedPrecision):
                 self.speedups.graph.end_epoch(keeps=False)
                 if faults.is_search:  # lr_find puts the weights and the scale back, so its batches never happened
                     del self.history[start:]
+                    self.faults = None
             if self.plan:
                 self.announcer.tell_plan(learn, self.plan)
 

@@ -64,7 +64,7 @@ class OwnBatch(Mode):
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.hidden:
+        if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.covered:
             args, kwargs = with_originals(func, (args, kwargs))
             return func(*args, **kwargs)
         learn, run = self.learn, self.run
@@ -81,7 +81,7 @@ class OwnBatch(Mode):
     @contextmanager
     def unwrapped(self, in_callback: bool = False) -> Iterator[None]:
         "A context in which the model has its own `forward`"
-        if self.in_callback or not self.wrapper.hidden:
+        if self.in_callback or not self.wrapper.covered:
             yield
             return
         self.wrapper.__exit__()

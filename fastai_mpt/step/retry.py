@@ -115,10 +115,10 @@ def _attempt_after_error(run: BatchRun, error: Exception) -> Attempt:
     if where is Where.CALLBACK and (run.backward.flags or not is_shortage):
         raise error
     cure = next_attempt(run.attempt, _shortage(run, error) if is_shortage else _failure(run, error))
-    if cure is None or route.model_runs_once:
+    if cure is None or route.model_is_watched:
         _raise_with_cure(run, error, cure)
     # A callback that sees a batch twice is better than a fit that ends for the sake of our CUDA graph.
-    would_notice = is_shortage and route.loss_runs_once and cure.plan is not run.attempt.plan
+    would_notice = is_shortage and route.loss_is_watched and cure.plan is not run.attempt.plan
     if where is not Where.MODEL and (would_notice or Ranks(learn.model).count > 1):
         _raise_with_cure(run, error, cure)
     return cure

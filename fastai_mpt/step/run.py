@@ -30,11 +30,11 @@ class BatchRun:
         self.backward = backward = BackwardPass(epoch, attempt, self.computation)
         self.forward = ForwardPass(epoch, attempt, backward.wrappers)
         is_careful = epoch.route.syncs_before_step or backward.is_eager
-        self.checks_last = not is_careful and self.batch.rollback.gradients.began_blank
+        self.checks_after_queued_step = not is_careful and self.batch.rollback.gradients.had_none_accumulated
         self.is_in_backward = False  # from `before_backward` until `after_backward` would fire
         self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
         graph = epoch.mpt.speedups.graph
-        graph.hands_over = self.checks_last and not epoch.route.needs_autograd
+        graph.sets_grad_directly = self.checks_after_queued_step and not epoch.route.needs_autograd
         is_steady = epoch.mpt.fitting and self.learn.training and not backward.is_eager
         self.began_at = graph.start_timing(epoch.device) if is_steady else None
 
@@ -42,7 +42,7 @@ class BatchRun:
     def computing(self) -> Iterator[None]:
         "The context from the forward pass to the end of the backward pass"
         with ExitStack() as stack:
-            if self.backward.scaling and self.backward.hides_scale:
+            if self.backward.scaling and self.backward.unscales_for_hooks:
                 modules = self.batch.rollback.changeable.modules
                 stack.enter_context(self.backward.scaling.hidden.from_activations(modules))
             self.computation.enter_batch(stack)
@@ -52,7 +52,7 @@ class BatchRun:
         "Do what `learn._backward` does, and check the gradients unless that can wait"
         self.is_in_backward = True
         self.backward.run(is_timed=self.began_at is not None)
-        if self.checks_last:
+        if self.checks_after_queued_step:
             self.batch.rollback.gradients.merge()
         else:
             self.check()
@@ -85,7 +85,7 @@ class BatchRun:
 
     def step(self) -> None:
         "Do what `learn._step` does, or queue it if the check comes last"
-        if self.checks_last and self.backward.flags:
+        if self.checks_after_queued_step and self.backward.flags:
             if stepper := self._stepper():
                 self.batch.queue_step(stepper, self.backward.flags)
             if self.batch.stage is Stage.STEP_QUEUED:
