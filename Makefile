@@ -8,7 +8,7 @@ PYTEST := -m pytest -q -n 2
 PAGES ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
 KNOWN_WARNINGS := ignore::FutureWarning,ignore:IProgress,ignore:bf16 is emulated,ignore:fp16 is emulated
 PATIENCE ?= 1
-SIMULATED := resnet18-ready python-bound collab tabular resnet50-ready
+SIMULATED := resnet18-ready python-bound collab tabular resnet50-ready predictions
 ifeq ($(shell command -v quarto),)
 QUARTO := $(VENV)/quarto
 WITH_QUARTO := micromamba run -p $(abspath $(QUARTO))
@@ -66,7 +66,7 @@ bench-fits bench-counts bench-threshold bench-memory bench-speed bench-overhead 
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 bench-gpu-simulated: $(VENV)/installed-dev
-	VIRTUAL_GPU_MODE=dry,cpu_time $(VIRTUAL_GPU) "RTX 4090" -m benchmarks.fits $(or $(ARGS),$(SIMULATED)) --rivals to_fp16
+	PYTHONWARNINGS=ignore VIRTUAL_GPU_MODE=dry,cpu_time $(VIRTUAL_GPU) "RTX 4090" -m benchmarks.fits $(or $(ARGS),$(SIMULATED)) --rivals to_fp16
 
 $(VENV)/quarto:
 	@command -v micromamba >/dev/null || { echo "make docs needs Quarto: https://quarto.org/docs/get-started"; exit 1; }

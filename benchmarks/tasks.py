@@ -71,6 +71,10 @@ def without_loading(workload: Workload, batches: int, *unused: Any) -> Learner:
     return workload.learner((batches, 2) if ON_GPU else (2, 1))
 
 
+def ready_to_predict(workload: Workload, *unused: Any) -> Learner:
+    return workload.learner((2, 200))
+
+
 def with_callback(callback: Callable, *unused: Any) -> Learner:
     return without_loading(AT_FULL_SIZE["resnet18"], 150).add_cb(callback())
 
@@ -195,6 +199,10 @@ GROUPS = {
         "bert": Task(partial(sentences, "bert", [128]), epochs(3)),
         "bert-ragged": Task(partial(sentences, "bert", [48, 64, 64, 80, 80, 96, 112, 128]), epochs(3)),
         "gpt2-classifier": Task(partial(sentences, "gpt2", [64]), epochs(3)),
+    },
+    "predictions": {  # for a GPU
+        f"{name}-predictions": Task(partial(ready_to_predict, AT_FULL_SIZE[name]), Learner.get_preds)
+        for name in ("resnet18", "resnet50")
     },
     "large": {"resize-6400": Task(partial(small_cnn, vision.Resize, 0), epochs(8), 6400)},
 }

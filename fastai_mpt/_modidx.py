@@ -1520,6 +1520,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastai_mpt/speed/graph.py'),
                                         'fastai_mpt.speed.graph.Replay._recording_or_obstacle': ( 'speed/graph.html#replay._recording_or_obstacle',
                                                                                                   'fastai_mpt/speed/graph.py'),
+                                        'fastai_mpt.speed.graph.Replay._switches': ( 'speed/graph.html#replay._switches',
+                                                                                     'fastai_mpt/speed/graph.py'),
                                         'fastai_mpt.speed.graph.Replay.begin_epoch': ( 'speed/graph.html#replay.begin_epoch',
                                                                                        'fastai_mpt/speed/graph.py'),
                                         'fastai_mpt.speed.graph.Replay.run': ('speed/graph.html#replay.run', 'fastai_mpt/speed/graph.py'),

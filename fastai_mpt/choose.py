@@ -94,16 +94,16 @@ def _first_type(hardware: Hardware, model: nn.Module, xb: tuple) -> tuple[str, s
         fewest *= 10  # the count is far too high: each stride leaves fewer pixels for the layers after it
     if multiplications(model, xb) < fewest:
         return "fp32", "a batch has too little arithmetic to gain from 16 bits"
-    precision = hardware.candidate
+    precision, why = hardware.candidate, f"native on {hardware.name}"
     # Autocast runs cuDNN's RNNs in fp16 even when it is asked for bf16, so they need fp16's loss scaling.
     # BatchNorm magnifies rounding, and fp16 has three more bits: a pretrained ResNet-18 is 3.6% off, and 43% in bf16.
     kinds = nn.RNNBase, nn.modules.batchnorm._BatchNorm
     if precision and hardware.kind == "cuda" and any(isinstance(layer, kinds) for layer in model.modules()):
-        precision = "fp16"
+        precision, why = "fp16", f"{why}, and safer than bf16 with BatchNorm or an RNN"
     if precision is None or precision not in hardware.native:
         drawback = hardware.drawback("bf16" if hardware.kind == "cpu" else "fp16")
         return "fp32", drawback or f"nothing is known about the 16-bit arithmetic of {hardware.name}"
-    return precision, f"native on {hardware.name}"
+    return precision, why
 
 
 def _guessed(model: nn.Module) -> Findings:

@@ -99,7 +99,7 @@ def to_mpt(
 ) -> Learner:
     """Train in mixed precision, with every speed-up that suits the model. `to_fp32()` undoes it.
 
-    - `precision`: 'auto', 'bf16', 'fp16' or 'fp32', in any usual spelling.
+    - `precision`: 'auto', 'bf16', 'fp16' or 'fp32', in any usual spelling. 'auto' leaves a small model in fp32.
     - `master_weights`: Give the layers 16-bit weights while they compute.
     - `loss_scale`: 'dynamic', or a number to keep fp16's loss scale fixed.
     - `init_scale`: Where a dynamic loss scale starts.
@@ -120,6 +120,8 @@ def to_mpt(
     - `loader`: 'auto' keeps decoded files if steps wait for them. False keeps none. A size is a ceiling for that cache.
     - `plan`: Another Learner's `learn.mpt.plan`, for folds and sweeps.
     - `part_size`: Run the model on so many samples at a time, even if that changes the result.
+
+    To ask why, see the Learner's `mpt_report`, `mpt_compare`, `check_numerics`, `check_shapes` and `bs_find`.
 
     Example:
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/ask/advice.ipynb #adecad19
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -81,8 +82,11 @@ _LIMITS = {
 
 def verdict(run: Measured) -> tuple[str, str]:
     "The main limit, and one sentence about it"
-    limit, share = max(run.limits().items(), key=lambda item: item[1])
-    return limit, f"This run is limited by {limit}: {share:.0%} of each step {_LIMITS[limit]}."
+    (limit, share), (second, next_share) = Counter(run.limits()).most_common(2)
+    close = (
+        f" Close behind is {second}, with {next_share:.0%}." if next_share > share - 0.1 else ""
+    )  # noise may swap them
+    return limit, f"This run is limited by {limit}: {share:.0%} of each step {_LIMITS[limit]}.{close}"
 
 
 def _gain(saved_share: float) -> float:

@@ -71,7 +71,6 @@ class Comparison(Result):
     note: str | None = None
     verdict: str = ""
     call: str = ""  # that computes in the fastest way
-    fit_speedup: float | None = None  # to expect with it, loading included
     inference: bool = False
     losses: dict[str, list[float]] = field(default_factory=dict)  # with `steps=`, the training loss of each run
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # and its validation loss and first metric
@@ -99,7 +98,7 @@ class Comparison(Result):
         axes = plt.subplots(1, 2, figsize=(8, 1 + 0.4 * len(ran)), sharey=True, layout="constrained")[1]
         spread = [[abs((s.spread or (0, 0))[end] - (s.speedup or 0)) for s in ran] for end in (0, 1)]
         axes[0].barh(names, speeds, xerr=spread)
-        axes[0].set_xlabel("speed over fp32")
+        axes[0].set_xlabel("times as fast as stock fp32")
         axes[1].barh(names, [(s.peak_bytes or 0) / 1e6 for s in ran], color="C1")
         axes[1].set_xlabel("peak memory (MB)")
         axes[0].invert_yaxis()
@@ -148,9 +147,8 @@ def _candidates(sandbox: Sandbox, batch: tuple, emulated: bool) -> list[tuple[Se
                 setup.skipped = f"it failed ({first_line(error)})"
         else:
             setup.skipped = hardware.drawback(precision) or f"nothing is known about it on {hardware.name}"
-        if (
-            precision != "fp32" or sandbox.training or plan.numeric_changes or plan.compile
-        ):  # or it is the first row again
+        # Predictions in plain fp32 would be the first row again.
+        if precision != "fp32" or sandbox.training or plan.numeric_changes or plan.compile:
             rows.append((setup, arguments))
         if has_masters and sandbox.training and not setup.skipped:
             variants.append((Setup(f"{name} + masters", precision), arguments | {"master_weights": True}))
@@ -251,28 +249,32 @@ def _fastest(setups: list[Setup]) -> Setup:
     return best
 
 
-def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str, float | None]:
-    "The verdict on `setups` at a batch of `size`, the call that it advises, and the gain to expect"
+def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str]:
+    "The verdict on `setups` at a batch of `size`, and the call that it advises"
     base = setups[0]
     if not base.samples_per_second:
-        return f"No gain was measured, since fp32 did not run: {base.skipped}.", "", None
+        return f"No gain was measured, since fp32 did not run: {base.skipped}.", ""
     sound = [s for s in setups if s.speedup and not s.underflow and (s.output_error or 0) < 1]  # NaN is not
+    rival = next((s for s in sound if s.call == STOCK_FP16), base)  # what the user has today
     if base not in sound:
-        return "No gain was measured: the outputs are not finite even in fp32.", "check_numerics()", None
+        return "No gain was measured: the outputs are not finite even in fp32.", "check_numerics()"
     seconds = size / base.samples_per_second
 
     def gain(setup: Setup, over: Setup = base) -> float:
         return loading.step(seconds / (over.speedup or 1)) / loading.step(seconds / (setup.speedup or 1))
 
     in_fp32 = _fastest([s for s in sound if s.precision == "fp32"])
-    in_16_bits = [s for s in sound if s.precision != "fp32"]
+    in_16_bits = [s for s in sound if s.precision != "fp32" and s is not rival]
     best = _fastest([in_fp32, *in_16_bits])
     low = max(in_16_bits, key=lambda s: s.speedup or 0, default=None) if best is in_fp32 else best
-    text = f"Expect {'predictions' if inference else 'a fit'} to run {gain(best):.2f}x as fast as in stock fp32"
-    for stock in (s for s in setups if s.call == STOCK_FP16 and s.speedup and s is not best):
-        text += f", and {gain(best, stock):.2f}x as fast as with {STOCK_FP16}"
+    text = f"Expect {'predictions' if inference else 'a fit'} to run "
+    if rival is not base:
+        text += f"{gain(best, rival):.2f}x as fast as with {STOCK_FP16}, and "
+    text += f"{gain(best):.2f}x as fast as in stock fp32"
     if best is low:
-        text += f": {gain(best, in_fp32):.2f}x from {best.precision}, and {gain(in_fp32):.2f}x from the rest of to_mpt"
+        text += (
+            f" ({gain(best, in_fp32):.2f}x from {best.precision}, times {gain(in_fp32):.2f}x from the rest of to_mpt)"
+        )
     elif low:
         text += f". 16 bits add nothing: {low.name} runs at {gain(low):.2f}x"
     else:
@@ -282,7 +284,7 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     if low and low.differing is not None:
         sentences.append(f"In {low.precision}, {low.differing:.1%} of the predictions differ from fp32's")
     if best is low:
-        sentences.append(f"It takes {(best.peak_bytes or 0) / (base.peak_bytes or 1):.2f}x the memory")
+        sentences.append(f"It takes {(best.peak_bytes or 0) / (rival.peak_bytes or 1):.2f}x the memory of {rival.name}")
     if best.spread and best.spread[0] < 1:
         lowest, highest = best.spread
         sentences.append(f"That is uncertain: its steps ran at {lowest:.2f}x to {highest:.2f}x, so try more rounds")
@@ -290,8 +292,8 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
     computing = seconds / (best.speedup or 1)
     if (waiting := 1 - computing / loading.step(computing)) > 0.4:
-        sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
-    return ". ".join(sentences) + ".", best.call or "", gain(best)
+        sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time without to_mpt's cache")
+    return ". ".join(sentences) + ".", _fastest([best, rival]).call or ""
 
 # %% ../../nbs/ask/compare.ipynb #8e30cf3a
 def _train(sandbox: Sandbox, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
@@ -385,18 +387,12 @@ def mpt_compare(
         result = Comparison(sandbox.hardware.name, [setup for setup, _ in rows], inference=not sandbox.training)
         if steps and not result.setups[0].skipped:
             lr = self.lr if lr is None else lr
-            _train(
-                sandbox,
-                {setup.name: arguments for setup, arguments in rows[:3] if not setup.skipped},
-                steps,
-                lr,
-                result,
-            )
+            runs = {setup.name: arguments for setup, arguments in rows[:3] if not setup.skipped}
+            _train(sandbox, runs, steps, lr, result)
             result.learning = _learning_verdict(result, steps, lr)
         elif steps:
             result.learning = "Learning was not compared, since fp32 did not run."
-    verdict = _speed_verdict(result.setups, sample_count(batch), loading, result.inference)
-    result.verdict, result.call, result.fit_speedup = verdict
+    result.verdict, result.call = _speed_verdict(result.setups, sample_count(batch), loading, result.inference)
     if result.inference and not inference:
         result.note = "The data has no targets, so these are predictions, as with inference=True."
     if result.losses:

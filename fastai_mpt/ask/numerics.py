@@ -256,6 +256,8 @@ def _safety_verdict(sandbox: Sandbox, report: NumericsReport, outcome: Outcome, 
         fate = _judge_scale(report, highest, fate)
     elif not sandbox.training:
         fate += " for predictions; without targets, no gradient was measured"
+    elif precision == "bf16":
+        fate += " and needs no loss scale"
     if not is_close:
         distance = "an unknown distance from" if plan.error is None else f"{plan.error:.0%} off"
         fate = f"gives outputs {distance} fp32's, and {fate}"

@@ -7,7 +7,6 @@ __all__ = ['mpt_report']
 
 # %% ../../nbs/ask/report.ipynb #36ac34c9
 import math
-import os
 import shutil
 import sys
 from collections import Counter
@@ -18,6 +17,7 @@ from typing import Any
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore import imports
+from fastcore.basics import num_cpus
 
 from fastai_mpt.ask.advice import Change, Measured, changes, precision_ceiling, verdict
 from fastai_mpt.ask.measure import (
@@ -109,7 +109,7 @@ class Report(Result):
         "What a step holds, and why that is not less"
         own, stock = {part: self.memory[part] or 0 for part in HELD}, self.fp32_memory
         staying = own["weights"] + own["gradients"] + own["optimizer state"]
-        text = f"A step holds {format_bytes(sum(own.values()))}"
+        text = f"After its forward pass, a step holds {format_bytes(sum(own.values()))}"
         if stock:
             text += f", against {format_bytes(sum(stock.values()))} in plain fp32"
         text += f": {format_bytes(staying)} is weights, gradients and optimizer state, which 16 bits do not shrink. "
@@ -130,7 +130,7 @@ class Report(Result):
         low = sum(row["count"] for row in self.dtypes if row["computes"] != "fp32")
         stored = f"{self.half_share:.0%} of the weights are stored in 16 bits"
         if not self.half_share:
-            stored = f"No: all the weights are stored in fp32 ({format_bytes(self.memory['weights'] or 0)})"
+            stored = f"No weight is half: all are stored in fp32 ({format_bytes(self.memory['weights'] or 0)})"
         return f"{stored}, and {low} of {layers} layers with weights compute in 16 bits."
 
     def _picture(self) -> Bars:
@@ -262,13 +262,12 @@ def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
     is_fastais = isinstance(loader, DataLoader)
     # fastai forces 0 workers on macOS and in Windows notebooks, and a table's batches are cut whole.
     has_workers = is_fastais and sys.platform != "darwin" and not (sys.platform == "win32" and imports.IN_NOTEBOOK)
-    has_workers = has_workers and not type(loader).__module__.startswith("fastai.tabular")
-    has_workers = has_workers and loader.indexed  # each worker would read a stream from its start
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Each worker would read a stream, which is not indexed, from its start.
+    has_workers = has_workers and loader.indexed and not type(loader).__module__.startswith("fastai.tabular")
     warps = [t for t in getattr(vars(loader).get("after_batch"), "fs", ()) if hasattr(t, "coord_fs")]
     has_triton = find_spec("triton") is not None and hardware.capability >= (7, 0)
     return {
-        "most_workers": cores if has_workers else 0,
+        "most_workers": num_cpus() if has_workers else 0,
         "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
         "loads_files": is_fastais and "PILBase.create" in repr(getattr(loader.dataset, "tfms", "")),
         "is_language_model": "seq_len" in vars(loader),

@@ -90,7 +90,7 @@ def _on_the_gpu(target: Hardware, precision: str, half: float, tf32: float, verb
     if tf32:
         text += f", and {tf32:.0%} as TF32, at half that speed"
     if half < 0.5 and precision == "fp32":
-        return text + ". This Learner computes in fp32; to_mpt() chooses a type."
+        return text + ". On that GPU this Learner computes in fp32; to_mpt('fp16') would use 16 bits."
     return text + (". The rest is in depthwise layers, or stays in fp32." if half < 0.5 else ".")
 
 # %% ../../nbs/ask/shapes.ipynb #ba7e461e
@@ -107,8 +107,7 @@ def _answer(report: ShapeReport, on_the_gpu: str, no_gpu: Hardware | None, half:
     source = "by rule" if measured is None else f"for {measured:.0%} of the GPU's working time"
     if not report.arithmetic_share or measured == 0:
         return f"No, {source}: {on_the_gpu}{worst}"
-    answer = "Yes" if half >= 0.5 else "Partly"
-    return f"{answer}, {source}{sizes}: {on_the_gpu}{worst}"
+    return f"{'Yes' if half >= 0.5 else 'Partly'}, {source}{sizes}: {on_the_gpu}{worst}"
 
 # %% ../../nbs/ask/shapes.ipynb #9264a56e
 _TENSOR_CORES = re.compile(r"[hsc](884|1688)|16816|hmma|gmma|wmma|xmma|tensorop|nvjet|flash_|fmha|cudnn.*sdpa", re.I)

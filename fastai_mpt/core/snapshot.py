@@ -197,7 +197,7 @@ class Snapshot:
 def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
     "Apply `fn` to the tensors that the attributes and buffers of `owners` hold"
     for space in [vars(owner) for owner in owners if isinstance(getattr(owner, "__dict__", None), dict)]:
-        for name in [*(space.keys() - _SKIPPED), "_buffers"]:
+        for name in [*(space.keys() - _SKIPPED - {"config"}), "_buffers"]:  # Hugging Face's is slow to walk
             old = space.get(name)
             if type(old) in SCALARS:
                 continue

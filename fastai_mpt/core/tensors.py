@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/core/tensors.ipynb #71a60205
 import copy
 import dataclasses
+import math
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from operator import is_
@@ -165,7 +166,7 @@ def all_finite(value: Any) -> bool:
             return True
         dtype = torch.float64 if found[0].is_cpu else torch.float32
         ends = [end.to(found[0].device, dtype) for values in found for end in (values.amin(), values.amax())]
-        return bool(torch.stack(ends).isfinite().all())
+        return all(map(math.isfinite, torch.stack(ends).tolist()))
 
 
 def stacked(numbers: list[Tensor], device: torch.device) -> Tensor:

@@ -19,11 +19,11 @@ from fastai.learner import Learner
 from torch import nn
 
 from fastai_mpt.core.callbacks import learner_device
-from fastai_mpt.core.device import Stamp, free_bytes, has_room_for_graphs, working_bytes
+from fastai_mpt.core.device import GRAPH_POOLS, Stamp, free_bytes, has_room_for_graphs, working_bytes
 from fastai_mpt.core.layers import own_forward, unwrap
 from fastai_mpt.core.messages import clear_frames, first_line, format_bytes
 from fastai_mpt.core.scopes import assigned, collection_paused, uninterrupted
-from fastai_mpt.core.tensors import elements, tensors_in
+from fastai_mpt.core.tensors import elements
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
 from fastai_mpt.speed.graph_passes import Passes
@@ -88,8 +88,12 @@ class Replay:
     def _key(self, inputs: tuple) -> tuple:
         return outline((inputs, self.passes.carried_values() if self.passes else []))
 
+    def _switches(self, model: nn.Module) -> tuple:
+        # The graphs of another Learner, such as one that a callback has fitted, can only be freed along with these.
+        return torch_switches(), own_forward(model), self.graph.loss_is_watched, set(GRAPH_POOLS.values())
+
     def _recording(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording | None:
-        if self.passes and not (self.settings.hold() and self.switches == (torch_switches(), own_forward(model))):
+        if self.passes and not (self.settings.hold() and self.switches == self._switches(model)):
             self.graph.release()
             self.seen.clear()
             self.patience *= 4 if self.tally.replayed else 1  # a change between epochs is no bad sign
@@ -112,16 +116,14 @@ class Replay:
             return self._record(model, forward, inputs)
 
     def _record(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording:
-        if any(tensor.requires_grad for tensor in tensors_in(inputs)):
-            raise CannotReplay("the inputs need gradients")
         recorder, passes = self.graph.recorder_on(self.device), self.passes
         if passes is None:
-            passes = Passes(model, self.plan.written, self.device)
+            passes = Passes(model, self.plan.written, self.device, self.graph.loss_is_watched)
             passes.forward, passes.in_backward = forward, self.in_backward
             recorder.warm_up(partial(passes.find_carried, inputs))
             self.largest = elements(inputs)
         recording = Recording(recorder, passes, inputs, next(iter(self.recordings.values()), None))
-        self.passes, self.settings, self.switches = passes, passes.settings(), (torch_switches(), own_forward(model))
+        self.passes, self.settings, self.switches = passes, passes.settings(), self._switches(model)
         self.recordings[self._key(inputs)] = recording
         return recording
 
@@ -159,6 +161,7 @@ class CudaGraph:
         self.recorder: GraphRecorder | None = None
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
         self.sets_grad_directly = False  # whether the present step lets a backward graph set `.grad` itself
+        self.loss_is_watched = False  # as the present step's route says
         self.begin_fit()
 
     def begin_fit(self) -> None:
@@ -194,10 +197,10 @@ class CudaGraph:
 
     def end_epoch(self, keeps: bool) -> None:
         "After an epoch or a validation: free the graphs, unless the fit `keeps` them and there is room"
-        if (training := self.replays.get(True)) and training.tally is self.tally and not self.tally.obstacle:
-            if len(training.seen) > MOST_SHAPES and 2 * self.tally.replayed < self.tally.calls:
-                shapes = len(training.seen)
-                self.tally.obstacle = f"the batches have {shapes} shapes; pad them to a multiple of 16 or 64"
+        tally, training = self.tally, self.replays.get(True)
+        if training and training.tally is tally and not tally.obstacle:
+            if len(training.seen) > MOST_SHAPES and 2 * tally.replayed < tally.calls:
+                tally.obstacle = f"the model meets {len(training.seen)} shapes; pad batches to a multiple of 16 or 64"
         if not (keeps and self.recorder and has_room_for_graphs(self.recorder.device)):
             self.release()
             self.replays = {}

@@ -47,14 +47,18 @@ def _outline_without_shapes(value: Any) -> tuple:
 
 
 class Passes:
-    "The passes of `model`, which writes to the weights named `written`, as functions of tensors"
+    """The passes of `model` as functions of tensors.
+
+    It writes to the weights named `written`, and `is_watched` if a callback sees its outputs before the backward pass.
+    """
 
     forward: Callable  # computes the model; its owner sets it
 
-    def __init__(self, model: nn.Module, written: tuple[str, ...], device: torch.device) -> None:
+    def __init__(self, model: nn.Module, written: tuple[str, ...], device: torch.device, is_watched: bool) -> None:
         self.model, self.device = model, device
         self.in_backward: Callable[[], AbstractContextManager] = nullcontext
-        self.is_library = check_purity(model)
+        # Replayed results do not depend on each other. A user's layer or callback may need that, for Grad-CAM say.
+        self.results_may_depend = check_purity(model) and not is_watched
         self.owners = parts_of(model)
         self.written = tensors_named(model, written)
         self.weights = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
@@ -144,8 +148,7 @@ class Passes:
         sources = [{node for node in upstream(result) if not node.name().startswith(_COPIES)} for result in results]
         known = set(map(id, weights))
         if any(id(node.variable) not in known for nodes in sources for node in nodes if hasattr(node, "variable")):
-            raise CannotReplay("gradients flow to a tensor that is not one of the model's parameters")
-        # Replayed results do not depend on each other. Code of one's own may rely on that, as Grad-CAM does.
-        if not self.is_library and any(a < b for a in sources for b in sources if a):
+            raise CannotReplay("gradients flow to an input, or to another tensor that is not a parameter")
+        if not self.results_may_depend and any(a < b for a in sources for b in sources if a):
             raise CannotReplay("the model keeps or returns an activation that its output depends on")
         return [set(map(id, nodes)) for nodes in sources]

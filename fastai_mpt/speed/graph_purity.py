@@ -44,7 +44,8 @@ _CONSTANTS = (type(None), int, float, str, bytes, slice, range, Enum, torch.dtyp
 
 
 def _is_library(module_name: Any) -> bool:
-    return str(module_name).partition(".")[0] in _LIBRARIES
+    # Hugging Face's `kernels` wraps some of its layers. A user's own kernels.py is no library.
+    return str(module_name).partition(".")[0] in _LIBRARIES or str(module_name).startswith("kernels._internals.")
 
 
 def parts_of(model: nn.Module) -> list[Any]:
@@ -132,6 +133,8 @@ class _Reader:
             for value in outer.values():
                 if isinstance(value, FunctionType):  # what a decorator wraps
                     self.is_code(value)
+                elif hasattr(value, "cache_info"):  # the cache may free a tensor that a graph still reads
+                    raise CannotReplay(f"{function.__qualname__} keeps its results in an lru_cache")
             return
         if "'non_blocking'" in repr(function.__code__.co_consts):  # a copy from the host that torch does not report
             raise CannotReplay(f"{function.__qualname__} uses 'non_blocking'")

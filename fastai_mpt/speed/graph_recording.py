@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastai_mpt.core.snapshot import Snapshot
-from fastai_mpt.core.tensors import map_tensors, plain, tensors_in, versions_of
+from fastai_mpt.core.tensors import map_tensors, plain, storages_in, tensors_in, versions_of
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
 from fastai_mpt.speed.graph_passes import Passes
 
@@ -60,7 +60,9 @@ class Recording:
         given = inputs, passes.carried_values()
         self.inputs: list[Tensor] = _buffers(plain(tensors_in(given)), largest.inputs if largest else [])
         self._load(given)
-        self.given = _filled(given, self.inputs)
+        # With `requires_grad` as given, `passes.trace` sees any gradient that would flow back to one of them.
+        pairs = zip(self.inputs, tensors_in(given), strict=True)
+        self.given = _filled(given, (buffer.detach().requires_grad_(old.requires_grad) for buffer, old in pairs))
         arguments = self.inputs[: len(tensors_in(inputs))]
         versions = versions_of(arguments)
         self.skeleton = _filled(given, repeat(torch.empty(0)))  # the same containers, which hold no memory
@@ -69,6 +71,7 @@ class Recording:
             passes.carry(self.given[1])
             self.state.capture()  # its copies must not lie in the graphs' memory, which they outlive
             settings = passes.settings()
+            self.read = storages_in(settings.tensors)  # a callback may replace a weight's `.data` between the passes
             self.forward, results = recorder.record(partial(self._forward, largest.results if largest else []))
             if not settings.hold():
                 raise CannotReplay("the model changes other attributes from one pass to the next")

@@ -21,7 +21,7 @@ from fastai_mpt.core.tensors import call_plainly, is_transformed, upcast
 # %% ../../nbs/speed/kernels.ipynb #88f396c8
 def pointwise_matmul(conv: Any, forward: Callable, /, input: Tensor) -> Tensor:
     "A 1×1 convolution over few pixels, as a matrix product"
-    (rows, columns) = conv.stride
+    rows, columns = conv.stride
     channels = conv.in_channels + conv.out_channels
     is_last = input.ndim == 4 and input.is_contiguous(memory_format=torch.channels_last)
     if not is_last or input.numel() > 2 * channels * conv.in_channels * rows * columns:

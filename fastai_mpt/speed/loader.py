@@ -247,7 +247,7 @@ class Loader:
         "What the cache holds and has gained, if it serves the fit"
         if not (self.is_serving and self.nbytes):
             return None
-        waits = f"steps waited {self.first_share:.0%} of the time, and now wait {self.last_share:.0%}"
+        waits = f"steps waited {self.first_share:.0%} of the first epoch, and {self.last_share:.0%} of the latest"
         text = f"holds {format_bytes(self.nbytes)}; {waits}"
         if self.last_share < WORTH:
             return text

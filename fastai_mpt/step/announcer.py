@@ -73,8 +73,7 @@ class Announcer:
         if predicting.precision != plan.precision:
             line = f"predictions compute in {predicting.precision}, since {predicting.reasons['precision']}."
         elif more:
-            shown = repr(more[0]) if len(more) == 1 else f"{len(more)} more layers"
-            line = f"predictions compute {shown} in fp32, to stay close to fp32's results."
+            line = f"predictions keep {len(more)} of the layers in fp32, from {more[0]!r} on, for accuracy."
         else:
             return None
         self.tell_once(learn, {"predictions": line})

@@ -37,13 +37,18 @@ def _items_at(learn: Learner, rows: list[int]) -> list[str]:
     loader, found, random = learn.dl, list[str](), RandomState(learner_device(learn))
     with suppress(Exception):  # it is not fastai's loader, or cannot load one item alone
         items = getattr(loader.dataset, "items", loader.dataset)
+        order = vars(loader)["_DataLoader__idxs"]
+        if hasattr(order, "__next__"):  # as in SortedDL; pickling an iterator gives what it runs over
+            order = order.__reduce__()[1][0]
         for row in rows:
-            index = vars(loader)["_DataLoader__idxs"][learn.iter * loader.bs + row]
+            index = order[learn.iter * loader.bs + row]
             loaded = loader.after_batch(to_device(loader.do_batch([loader.do_item(index)]), learner_device(learn)))
             if not all_finite(loaded):
-                file = file_in(items.iloc[[index]] if hasattr(items, "iloc") else items[index])
-                label = f"row {items.index[index]} of the table" if hasattr(items, "iloc") else None
-                found.append(f"item {index} ({file or label})" if file or label else f"item {index}")
+                if hasattr(items, "iloc"):
+                    name = file_in(items.iloc[[index]]) or f"row {items.index[index]} of the table"
+                else:
+                    name = file_in(items[index])
+                found.append(f"item {index} ({name})" if name else f"item {index}")
     random.restore()
     return found
 
@@ -54,12 +59,9 @@ def _with_items(fault: Fault, learn: Learner, batch: tuple) -> Fault | None:
     rows = sorted({row for t in tensors for row in (~t.isfinite()).nonzero()[:, 0].unique().tolist()})
     if not rows:
         return None
-    items = _items_at(learn, rows[:3])
-    where = (
-        f"the {'training' if learn.training else 'validation'} set's {', '.join(items)}"
-        if items
-        else f"its row {', '.join(map(str, rows[:3]))}"
-    )
+    where = f"that batch's row {', '.join(map(str, rows[:3]))}"
+    if items := _items_at(learn, rows[:3]):
+        where = f"the {'training' if learn.training else 'validation'} set's {', '.join(items)}"
     more = f" and {len(rows) - 3} more" if len(rows) > 3 else ""
     return replace(fault, what=f"{fault.what}, in {where}{more}")
 

@@ -31,9 +31,9 @@ def _first_fault(forward: ForwardPass, backward: BackwardPass, forward_ok: bool,
 # %% ../../nbs/step/diagnosis.ipynb #8cd835ac
 def loss_is_nan_in_fp32(epoch: Epoch) -> bool:
     "Whether the loss is not finite in fp32 either. This is only looked into if a callback watches the loss"
-    is_nan = False
     if not epoch.route.loss_is_watched:
         return False
+    is_nan = False
     with suppress(Exception), epoch.batch.rollback.extra_pass() as (model, xb, yb):  # the loss may need callbacks
         is_nan = not all_finite(epoch.learn.loss_func(model(*xb), *yb))
     return epoch.ranks.any(is_nan)

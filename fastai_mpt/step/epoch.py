@@ -49,7 +49,7 @@ class Epoch:
         self.plan, self.route = Plan(), Route()
         self.is_reviewed = False  # whether that plan is this epoch's own yet
         self.listeners: dict[str, str] = {}
-        self.hooks_made = 0  # by the whole process, when the listeners were last looked for
+        self.looked_at: tuple = ()  # the process's count of hooks and the loss, when the listeners were last looked for
         self.callbacks: list[Callback] = []  # as they were then
         self.handlers: dict[str, list[tuple[Callback, bool]]] = {}  # by event: whom to call, and whether it is known
         self.count = 0  # of the batches that have begun
@@ -140,7 +140,7 @@ class Epoch:
             changeable = self.changeable = Changeable(learn, self.plan.written)
             if old:
                 changeable.gradients.take_over(old.gradients)
-        if changeable is not old or self.hooks_made != RemovableHandle.next_id:
+        if changeable is not old or self.looked_at != (RemovableHandle.next_id, learn.loss_func):
             self._find_listeners(changeable)
         return changeable
 
@@ -154,7 +154,7 @@ class Epoch:
 
     def _find_listeners(self, changeable: Changeable) -> None:
         learn = self.learn
-        self.hooks_made = RemovableHandle.next_id
+        self.looked_at = RemovableHandle.next_id, learn.loss_func
         self.listeners = listeners_of(learn, changeable.modules, not self.prefetcher or self.prefetcher.is_stock)
         if self.callbacks != learn.cbs.items:
             self.callbacks = list(learn.cbs.items)

@@ -51,7 +51,7 @@ def bad_input(learn: Learner) -> Fault | None:
             if not all_finite(tensor):
                 count = int((~tensor.isfinite()).sum())
                 values = "values" if count > 1 else "value"
-                what = f"{role} {index} of the batch holds {count} NaN or infinite {values}"
+                what = f"{role} tensor {index} of the batch holds {count} NaN or infinite {values}"
                 return Fault("input", what, "Fill or drop those values, and check the transforms that make them.")
     return None
 
@@ -62,7 +62,7 @@ def _to_keep(plan: Plan, *layers: str) -> str:
 
 def overflow(xb: tuple, plan: Plan, layers: dict[str, str]) -> Fault:
     "The fault of `layers`, each with how it left the range of 16 bits"
-    (layer, what) = next(iter(layers.items()))
+    layer, what = next(iter(layers.items()))
     fix = _to_keep(plan, *layers)
     for index, tensor in enumerate(tensors_in(xb)):
         if floats_in(tensor) and tensor.numel() and (largest := float(tensor.abs().max())) > 65504:
@@ -73,8 +73,7 @@ def overflow(xb: tuple, plan: Plan, layers: dict[str, str]) -> Fault:
 # %% ../../nbs/step/faults.ipynb #cb91c786
 def _with_bad_gradients(model: nn.Module) -> list[str]:
     "The layers whose gradients are not finite, from the last that the model lists to the first"
-    names = [name.rpartition(".")[0] for name, p in model.named_parameters() if not all_finite(p.grad)]
-    return names[::-1]
+    return [name.rpartition(".")[0] for name, p in model.named_parameters() if not all_finite(p.grad)][::-1]
 
 
 def suspicion(learn: Learner, plan: Plan, forward_ok: bool) -> Fault:
@@ -171,7 +170,7 @@ class Faults:
         if self.in_a_row >= PATIENCE:
             raise NonFiniteError(
                 f"{PATIENCE} batches in a row were skipped. In the last, {where}, {fault.what}. "
-                f"The weights are as before them.\n{self._fix(fault)}"
+                f"They did not change the weights.\n{self._fix(fault)}"
             )
 
     def _fix(self, fault: Fault) -> str:

@@ -124,6 +124,8 @@ class Plans:
         plan = choose(hardware, model, (learn.xb, learn.yb), options, known.without("master_weights"))
         if not (learn.training or then) and options.precision == "auto" and vars(learn).get("n_iter", 0) < FEW_BATCHES:
             return plan.as_asked("so few predictions would not repay a comparison with fp32")
+        if not learn.training and hardware.kind == "cuda" and options.kernels == "auto":
+            plan = plan.having("cuda_graph", True, "hardware", "it usually pays for a long run of predictions")
         if learn.training and learn.opt is not None:
             plan = with_fused_step(plan, learn.opt, options.fused, learner_device(learn))
         if options.part_size and not plan.part_size:
@@ -138,14 +140,14 @@ class Plans:
         ranks = Ranks(learn.model)
         mine = self._chosen(learn) if ranks.is_first else before or Plan()
         plan = _for_all_ranks(ranks.gather(mine))
-        layers = self.layers
-        self.layers = tuple(map(type, model.modules()))
+        layers = tuple(map(type, model.modules()))
         then = before.workload if before else None
         now = plan.workload
         if layers != self.layers or not (
             then and now and (then.parameters, then.training) == (now.parameters, now.training)
         ):
             self.schedule.seen, self.amended = {}, None
+        self.layers = layers
         self.adopt(plan, training=True)
         if learn.training:
             return plan

@@ -35,6 +35,7 @@ class BatchRun:
         self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
         graph = epoch.mpt.speedups.graph
         graph.sets_grad_directly = self.checks_after_queued_step and not epoch.route.needs_autograd
+        graph.loss_is_watched = bool(epoch.route.loss_is_watched)
         is_steady = epoch.mpt.fitting and self.learn.training and not backward.is_eager
         self.began_at = graph.start_timing(epoch.device) if is_steady else None
 

@@ -170,7 +170,10 @@ def test_one_open_picture_is_an_item(tmp_path):
 
 @pytest.mark.parametrize(
     "about, opening",
-    [("Memory", r"A step holds [\d.]+ kB, against"), ("weights", "No: all the weights are stored in fp32")],
+    [
+        ("Memory", r"After its forward pass, a step holds [\d.]+ kB, against"),
+        ("weights", "No weight is half: all are stored in fp32"),
+    ],
 )
 def test_the_report_answers_the_question_that_was_asked_first(about, opening):
     learn = fit_in_16_bits(toy().to_mpt("bf16"), 1)

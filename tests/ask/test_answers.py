@@ -1,6 +1,7 @@
 "What an analysis says is what a fit then does"
 
 import random
+import re
 import time
 
 import pytest
@@ -105,6 +106,10 @@ def slow(value):
     return value
 
 
+def promised(comparison):
+    return float(re.search(r"([\d.]+)x as fast as in stock fp32", comparison.verdict)[1])
+
+
 def test_the_comparison_opens_with_the_fits_gain_and_names_loading_only_if_it_is_the_limit(monkeypatch):
     seconds = {"fp32": 0.02, "bf16": 0.01, "fp16": 0.1}
     monkeypatch.setattr(
@@ -113,8 +118,8 @@ def test_the_comparison_opens_with_the_fits_gain_and_names_loading_only_if_it_is
     starved, fed = toy(), toy()
     starved.dls.train.after_item = slow
     starved, fed = starved.mpt_compare(1, emulated=True), fed.mpt_compare(1, emulated=True)
-    assert starved.fit_speedup < 1.15 and "The limit is loading" in starved.verdict
-    assert fed.fit_speedup > 1.5 and "load" not in fed.verdict
+    assert promised(starved) < 1.15 and "The limit is loading" in starved.verdict
+    assert promised(fed) > 1.5 and "load" not in fed.verdict
 
 
 def test_steps_train_each_type_on_the_same_batches_and_leave_no_trace():

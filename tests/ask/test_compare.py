@@ -2,6 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from fastai_mpt.ask.compare import Setup, _speed_verdict
+from fastai_mpt.ask.measure import Loading
 from fastai_mpt.core.hardware import gpu_named
 from support import convnet, described_as, images, mlp, overflowing, rows, toy
 
@@ -34,7 +36,7 @@ def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monk
     bf16 = comparison.setups[2]
     assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
     assert comparison.verdict.startswith(
-        "Expect a fit to run 2.00x as fast as in stock fp32: 2.00x from bf16, and 1.00x"
+        "Expect a fit to run 2.00x as fast as in stock fp32 (2.00x from bf16, times 1.00x"
     )
     assert comparison.call.startswith("to_mpt('bf16'")
 
@@ -95,3 +97,15 @@ def test_learning_needs_a_validation_set_of_any_kind():
     learn.dls.loaders[1] = torch.utils.data.DataLoader([])
     with pytest.raises(ValueError, match="needs targets to train on and a validation set"):
         learn.mpt_compare(1, steps=4)
+
+
+@pytest.mark.parametrize("stock_seconds, gain, call", [(3.0, "1.50x", "to_mpt('fp16'"), (1.0, "0.50x", "to_fp16()")])
+def test_the_gain_of_to_fp16_is_never_counted_as_ours(stock_seconds, gain, call):
+    def row(name, precision, seconds, call):
+        return Setup(name, precision, samples_per_second=1 / seconds, speedup=4 / seconds, peak_bytes=8, call=call)
+
+    setups = [row("fp32", "fp32", 4, "to_fp32()"), row("fp16", "fp16", 2, "to_mpt('fp16')")]
+    setups.append(row("to_fp16()", "fp16", stock_seconds, "to_fp16()"))
+    verdict, advised = _speed_verdict(setups, 1, Loading(0, 0, 0, True), inference=False)
+    assert f"{gain} as fast as with to_fp16(), and 2.00x as fast as in stock fp32 (2.00x from fp16" in verdict
+    assert advised.startswith(call)

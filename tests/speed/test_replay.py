@@ -5,6 +5,7 @@ import gc
 import pickle
 import random
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -31,7 +32,6 @@ from support import (
     flat_weights,
     images,
     mlp,
-    raising,
     replays,
     rows,
     toy,
@@ -234,7 +234,7 @@ def peek(learn):
 @pytest.mark.parametrize("extra, replayed", [(second_call, REPLAYED), (penalty, 4), (second_backward, 4), (peek, 4)])
 def test_passes_that_a_graph_cannot_give(gpu, extra, replayed):
     def model():  # whose output depends on a buffer that each call changes
-        return mlp(nn.utils.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
+        return mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)), nn.BatchNorm1d(16), nn.Dropout(0.3))
 
     learn = both(lambda: toy(gpu, model, rows(ROWS), cbs=At("after_loss", extra, 5), opt_func=SGD), tolerance=1e-5)
     assert replays(learn).replayed == replayed
@@ -342,15 +342,14 @@ def test_short_passes_and_devices_without_graphs_run_in_python():
 def test_no_recording_outlives_its_fit(gpu, error):
     learn, recordings = language_model(gpu).to_mpt("fp32", kernels="cuda_graph"), []
 
-    def remember(learn):
-        recordings.append(weakref.ref(*learn.mpt.running.computation.replay.recordings.values()))
+    def remember(callback):
+        if callback.training and callback.iter == 3:
+            recordings.append(weakref.ref(*callback.learn.mpt.running.computation.replay.recordings.values()))
+            if error:
+                raise error
 
-    note = At("after_loss", remember, 3)
-    if error:
-        with pytest.raises(error):
-            learn.fit(1, cbs=[note, At("after_loss", raising(error), 4)])
-    else:
-        learn.fit(1, cbs=note)
+    with pytest.raises(error) if error else nullcontext():
+        learn.fit(1, cbs=Callback(before_step=remember))
     gc.collect()
     assert recordings[0]() is None
     assert_at_rest(learn)

@@ -39,7 +39,7 @@ def test_a_bad_batch_leaves_no_trace(device, mode, batch, part, value):
     learn = toy(device, with_batchnorm, with_nan(batch, part, value)).to_mpt(**mode)
     clean = toy(device, with_batchnorm, without_batch(rows(), batch)).to_mpt(**mode)
     with pytest.warns(
-        UserWarning, match=f"1 of 4 batches were skipped.*epoch 1.*{['input', 'target'][part]} 0 of the batch"
+        UserWarning, match=f"1 of 4 batches were skipped.*epoch 1.*{['input', 'target'][part]} tensor 0 of the batch"
     ):
         fit_in_16_bits(learn, 2)
     clean.fit(2)

@@ -359,7 +359,9 @@ def test_a_nan_gradient_names_its_layer(precision):
         toy(model=lambda: mlp(nn.Identity(), Slope(), nn.Identity())).to_mpt(precision, on_nonfinite="raise").fit(1)
 
 
-@pytest.mark.parametrize("part, cause", [(0, "input 0.*item 9"), (1, "target 0.*item 9"), (None, r"mul\(\) gave NaN")])
+@pytest.mark.parametrize(
+    "part, cause", [(0, "input tensor 0.*item 9"), (1, "target tensor 0.*item 9"), (None, r"mul\(\) gave NaN")]
+)
 def test_a_validation_loss_that_is_nan_gets_one_line(device, part, cause):
     valid = rows(16)
     if part is not None:

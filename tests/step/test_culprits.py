@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from fastai.data.all import DataBlock, DataLoaders, RandomSplitter, RegressionBlock, TransformBlock
 from fastai.learner import Learner
 from fastai.tabular.all import TabularDataLoaders, tabular_learner
+from fastai.text.data import SortedDL
 from torch import nn
 
 from support import mlp, rows, silent, toy
@@ -99,4 +100,13 @@ def test_the_row_of_the_batch_for_another_loader():
     x[[17, 20], 0] = torch.nan
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8)
     clean = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*rows(8)), 8)
-    assert "in its row 1, 4" in warning_of(silent(Learner(DataLoaders(loader, clean), mlp(), nn.MSELoss())))
+    assert "in that batch's row 1, 4" in warning_of(silent(Learner(DataLoaders(loader, clean), mlp(), nn.MSELoss())))
+
+
+def test_the_item_of_a_loader_that_sorts_by_length():
+    x, y = rows(64)
+    y[21] = torch.nan
+    items = list(zip(x, y, strict=True))
+    train = SortedDL(items, res=list(range(64)), bs=8, shuffle=True, num_workers=0, device="cpu")
+    dls = DataLoaders(train, train.new(items[:8], val_res=list(range(8)), shuffle=False), device="cpu")
+    assert "the training set's item 21" in warning_of(silent(Learner(dls, mlp(), nn.MSELoss())))

@@ -48,6 +48,7 @@ def test_the_loss_stays_on_the_gpu_and_the_recorder_gets_a_copy(gpu, precision):
 def test_torchs_peak_is_the_whole_fits(gpu, afterwards):
     learn, peaks = toy(gpu).to_mpt("fp16"), []
     torch.empty(90 * MB, dtype=torch.uint8, device=gpu)
+    gc.collect()  # or what earlier tests have left may be freed during the fit
     start = torch.cuda.memory_allocated()
     spike = At("after_batch", lambda learn: torch.empty(40 * MB, dtype=torch.uint8, device=gpu))
     learn.fit(2, cbs=[spike, At("after_epoch", lambda learn: peaks.append(learn.memory_meter.peak), None, order=99)])
