@@ -81,7 +81,7 @@ def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
     "Add `cb`, with what it needs and without what it replaces"
     if isinstance(cb, type):
         cb = cb()
-    mpt = mpt_of(learn)
+    mpt, present = mpt_of(learn), [old for old in learn.cbs if isinstance(old, _STOCK)]
     if isinstance(cb, Scoped) and cb in learn.cbs:  # it came with another one
         return learn
     if isinstance(cb, _STOCK) and (mpt or isinstance(cb, AutoMixedPrecision)):
@@ -89,9 +89,9 @@ def add_cb(stock: Callable, learn: Learner, cb: Any) -> Learner:
             cb = BareMixedPrecision([*mpt.replaced, cb])
         elif mpt and not isinstance(mpt, BareMixedPrecision):
             _take_out(learn, _dependants(learn))
-        _take_out(learn, [old for old in learn.cbs if isinstance(old, _STOCK)])
+        _take_out(learn, present)
     elif getattr(type(cb), "needs_mixed_precision", False) and not mpt:
-        learn.add_cb(BareMixedPrecision([old for old in learn.cbs if isinstance(old, _STOCK)]))
+        learn.add_cb(BareMixedPrecision(present))
     if isinstance(cb, AutoMixedPrecision):
         _add_companions(stock, learn, cb)
     return stock(learn, cb)

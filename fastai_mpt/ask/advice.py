@@ -98,10 +98,7 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     limits, name = run.limits(), run.hardware.name
     bound = _gain(limits["arithmetic"] + (limits["memory traffic"] / 2 if run.plan.precision == "fp32" else 0))
     if run.plan.precision != "fp32":
-        return (
-            bound,
-            f"Even if its {run.plan.precision} arithmetic cost nothing, the run would gain at most about {bound:.2f}x.",
-        )
+        return bound, f"Even if its arithmetic cost nothing, the run would gain at most about {bound:.2f}x."
     if run.hardware.candidate is None:
         return 1.0, f"Precision alone gains nothing on {name}, which has no fast 16-bit type."
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)
@@ -181,10 +178,8 @@ def _step_changes(run: Measured) -> Iterator[Change]:
 # %% ../../nbs/ask/advice.ipynb #f8c9c40a
 def changes(run: Measured) -> list[Change]:
     "At most five changes that should each gain a tenth or more, best first, or that make room where there is none"
-    worthwhile = (
-        change for change in [*_data_changes(run), *_step_changes(run)] if change.gain >= 1.1 or change.gain < 1
-    )
-    found = sorted(worthwhile, key=lambda change: -change.gain)
+    found = [change for change in [*_data_changes(run), *_step_changes(run)] if not 1 <= change.gain < 1.1]
+    found.sort(key=lambda change: -change.gain)
     repeats = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     if run.hardware.kind == "cuda" and run.could_search and not (torch.backends.cudnn.benchmark or repeats):
         why = "The batches keep their shape, so let cuDNN time its ways to convolve once, and keep the fastest."

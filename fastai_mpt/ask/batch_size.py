@@ -61,7 +61,6 @@ class BatchSizes(Result):
     samples_seen: int = 0  # of which that was the largest
 
     def blocks(self) -> list[Any]:
-        rows = [trial.cells() for trial in self.trials]
         shape = "×".join(map(str, self.sample_shape)) or "1"
         words = (
             f"The largest batch is {self.largest}, limited by {self.limited_by}. The fastest is {self.fastest}. "
@@ -71,7 +70,7 @@ class BatchSizes(Result):
         if self.frozen:
             words += " This is with frozen layers. For fine_tune, call learn.unfreeze() first: it needs more memory."
         title = f"The sizes that were tried, within {format_bytes(self.usable_bytes)}"
-        table = Table("", ["batch", "memory", "samples/s", "fits"], "rrrl", rows)
+        table = Table("", ["batch", "memory", "samples/s", "fits"], "rrrl", [trial.cells() for trial in self.trials])
         return [Text(words, f"bs={self.fastest}"), Details(title, [table])]
 
     def plot(self) -> Any:
@@ -113,9 +112,8 @@ def _largest_samples(sandbox: Sandbox, samples: int) -> tuple[tuple, int]:
 
 def _device_budget(sandbox: Sandbox) -> float:
     free = free_bytes(sandbox.device)
-    if not allocator(
-        sandbox.device
-    ):  # a host kills where a GPU raises, and the libraries' scratch space is not counted
+    # A host kills where a GPU raises, and the libraries' scratch space is not counted.
+    if not allocator(sandbox.device):
         return free / 2
     return free + weight_bytes(sandbox.model)  # those are part of each step
 
@@ -157,7 +155,7 @@ def _try(sandbox: Sandbox, batch: tuple, size: int, usable: float, spreads: list
 
 # %% ../../nbs/ask/batch_size.ipynb #826fc89a
 def _next_size(trials: list[SizeTrial], usable: float, limit: int) -> int | None:
-    fitting = sorted((trial for trial in trials if trial.fits), key=lambda trial: trial.size)
+    fitting = [trial for trial in trials if trial.fits]  # each is larger than the one before
     if not fitting:
         return None if trials else min(2, limit)  # BatchNorm cannot train on one sample
     last = fitting[-1]
@@ -224,9 +222,8 @@ def bs_find(
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
         fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(sandbox, batch, size)))
-    at_limit = limit - fitting[-1].size < (8 if limit >= 8 else 2)
     cause = "memory"
-    if at_limit:
+    if limit - fitting[-1].size < (8 if limit >= 8 else 2):
         cause = "the size of the training set" if limit == samples else "max_bs"
     frozen = sandbox.training and any(not p.requires_grad for p in weights_of(self.model))
     shape = tuple(max(tensors_in(split_batch(self, batch)[0]), key=lambda tensor: tensor.numel()).shape[1:])

@@ -298,7 +298,6 @@ def doctor(
     checkup = Checkup(versions, facts | {"name": hardware.name}, findings=list(traps(hardware, machine)))
     if hardware.missing_kernels:  # no test could run
         return checkup
-    precisions = progress_bar(list(DTYPES), leave=False) if progress else list(DTYPES)
-    for precision in precisions:
+    for precision in progress_bar(list(DTYPES), display=progress, leave=False):
         _test_type(checkup, machine, precision, precision in ("fp32", *hardware.native), timeout)
     return checkup

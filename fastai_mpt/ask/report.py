@@ -288,12 +288,15 @@ def _sensor_figures(readings: list[Reading]) -> dict[str, Any]:
 
 
 def _system_memory(learn: Learner, kind: str, readings: list[Reading]) -> dict[str, int | None]:
-    meter = find_callback(learn, MemoryMeter)
-    peak, reserved = (meter.peak, meter.reserved) if meter else (None, None)
+    meter = find_callback(learn, MemoryMeter) or MemoryMeter()
     if kind != "cuda":
-        return {"peak of the process" if kind == "cpu" else "peak allocated": peak}
+        return {"peak of the process" if kind == "cpu" else "peak allocated": meter.peak}
     used = max((r.used_bytes for r in readings if r.used_bytes is not None), default=None)
-    return {"peak allocated": peak, "peak reserved by torch": reserved, "in use on the GPU, by the driver": used}
+    return {
+        "peak allocated": meter.peak,
+        "peak reserved by torch": meter.reserved,
+        "in use on the GPU, by the driver": used,
+    }
 
 # %% ../../nbs/ask/report.ipynb #fa021794
 def _lost_batches(mpt: Any) -> str:

@@ -139,7 +139,7 @@ class Sandbox(Reversible):
         self.model = unwrap(learn.model)
         self.device = learner_device(learn)
         self.hardware = hardware_of(learn)
-        self.mpt = learn.mpt if hasattr(learn, "mpt") else None
+        self.mpt = getattr(learn, "mpt", None)
         self.options: Options = self.mpt.options if self.mpt else Options()
         self.callbacks = [callback for callback in learn.cbs if shapes_a_step(callback)]
         self.mutes_hooks = True
@@ -253,7 +253,7 @@ class Sandbox(Reversible):
             with closing_all(self.device.type):
                 self._set_up(setup, () if accumulate else (GradientAccumulation,))
                 learn.metrics = learn.metrics[:1] if valid is not None else []
-                learn.add_cbs(list(cbs))
+                learn.add_cbs(cbs)
                 with within or nullcontext():
                     if self.training and batches is not None:
                         learn.add_cb(_Feed(batches, valid)).fit(epochs, lr)

@@ -96,7 +96,7 @@ def _on_the_gpu(target: Hardware, precision: str, half: float, tf32: float, verb
 # %% ../../nbs/ask/shapes.ipynb #ba7e461e
 def _answer(report: ShapeReport, on_the_gpu: str, no_gpu: Hardware | None, half: float) -> str:
     "The verdict: whether tensor cores run, how that is known, and the worst size"
-    sizes, worst = "", ""
+    sizes = worst = ""
     if report.findings:
         first = report.findings[0]
         sizes = f", but {slowed_share(report.findings):.0%} of the work has slow sizes"

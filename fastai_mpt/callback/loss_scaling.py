@@ -37,8 +37,10 @@ def _largest_gradient(loss: Tensor, scale: float) -> float:
     "The largest gradient of any weight, in a backward pass from `loss` times `scale`; infinite after an overflow"
     found = torch.autograd.grad(loss * scale, leaves_of(loss), retain_graph=True, allow_unused=True)
     values = [v for gradient in found if gradient is not None and (v := stored_values(gradient)).numel()]
-    peaks = list(torch._foreach_norm(values, math.inf)) if values else []
-    return float(stacked(peaks, loss.device).nan_to_num(math.inf, math.inf).max()) if peaks else 0.0
+    if not values:
+        return 0.0
+    peaks = list(torch._foreach_norm(values, math.inf))
+    return float(stacked(peaks, loss.device).nan_to_num(math.inf, math.inf).max())
 
 # %% ../../nbs/callback/loss_scaling.ipynb #c9cc9b98
 def highest_scale(
@@ -246,7 +248,7 @@ class LossScaling(Scoped):
 
     def _grow(self, factor: float) -> None:
         self.scale = float(min(self.scale * factor, self.max_scale))
-        self.fitted_size = self.fitted_size / factor
+        self.fitted_size /= factor
         self.usual_scale = max(self.usual_scale, self.scale)
 
     def resume(self, scale: float, good_batches: int, usual_scale: float, fitted_size: float) -> None:
@@ -257,8 +259,7 @@ class LossScaling(Scoped):
             self.fitted_size = fitted_size
             self.good_batches = good_batches
             self.is_chosen = True
-            self.needs_search = False
-            self.met_outlier = False
+            self.needs_search = self.met_outlier = False
 
     def note_unscaled_pass(self) -> None:
         "Say, once, that a backward pass through the 16-bit model is not the Learner's own"

@@ -176,17 +176,17 @@ def hardware_of(learn: Learner) -> Hardware:
     return describe(learner_device(learn))
 
 # %% ../../nbs/core/hardware.ipynb #a4b7bd01
-def _ask(query: Callable[[Any], Any]) -> Any:
+def _ask(query: Callable[[], Any]) -> Any:
     try:
-        return query(pynvml)
+        return query()
     except (pynvml.NVMLError, AttributeError):  # older bindings lack newer calls
         return None
 
 
 def driver_version() -> str | None:
     "The NVIDIA driver's version"
-    _ask(lambda nvml: nvml.nvmlInit())
-    return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
+    _ask(pynvml.nvmlInit)
+    return _ask(pynvml.nvmlSystemGetDriverVersion)
 
 # %% ../../nbs/core/hardware.ipynb #1e186ced
 def driver_error() -> int | None:
@@ -207,21 +207,19 @@ def has_nvidia_hardware() -> bool:
 
 def gpu_count() -> int | None:
     "How many GPUs the driver has, whatever `CUDA_VISIBLE_DEVICES` says"
-    return _ask(lambda nvml: nvml.nvmlDeviceGetCount())
+    return _ask(pynvml.nvmlDeviceGetCount)
 
 
 def first_gpu_capability() -> tuple[int, int] | None:
     "The compute capability of the first GPU, which a torch without CUDA cannot tell"
-    return _ask(lambda nvml: tuple(nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0))))
+    return _ask(lambda: tuple(pynvml.nvmlDeviceGetCudaComputeCapability(pynvml.nvmlDeviceGetHandleByIndex(0))))
 
 # %% ../../nbs/core/hardware.ipynb #f9fe2a16
 _THROTTLE_BITS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
 
 def _throttled_by(handle: Any) -> tuple[str, ...] | None:
-    bits = _ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
-    if bits is None:
-        bits = _ask(lambda nvml: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+    bits = _ask(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
     return None if bits is None else tuple(sorted({why for bit, why in _THROTTLE_BITS.items() if bits & bit}))
 
 # %% ../../nbs/core/hardware.ipynb #108db145
@@ -242,15 +240,15 @@ class Sensors:
         self.handle = None
         if device.type == "cuda" and driver_version() is not None:
             uuid = torch.cuda.get_device_properties(device).uuid
-            self.handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
+            self.handle = _ask(lambda: pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
 
     def read(self) -> Reading:
         "What the sensors say now"
         if self.handle is None:
             return Reading()
         return Reading(
-            _ask(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(self.handle).gpu / 100),
-            _ask(lambda nvml: nvml.nvmlDeviceGetTotalEnergyConsumption(self.handle) / 1000),
-            _ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(self.handle).used),
+            _ask(lambda: pynvml.nvmlDeviceGetUtilizationRates(self.handle).gpu / 100),
+            _ask(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(self.handle) / 1000),
+            _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(self.handle).used),
             _throttled_by(self.handle),
         )

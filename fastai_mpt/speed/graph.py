@@ -157,7 +157,7 @@ class CudaGraph:
     "One Learner's CUDA graphs"
 
     def __init__(self) -> None:
-        self.tally = self.last = Tally()  # of the last batches, and of the last that trained
+        self.tally = Tally()  # of the last batches; `last` is that of the last that trained
         self.recorder: GraphRecorder | None = None
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
         self.sets_grad_directly = False  # whether the present step lets a backward graph set `.grad` itself

@@ -44,10 +44,10 @@ def _items_at(learn: Learner, rows: list[int]) -> list[str]:
             index = order[learn.iter * loader.bs + row]
             loaded = loader.after_batch(to_device(loader.do_batch([loader.do_item(index)]), learner_device(learn)))
             if not all_finite(loaded):
-                if hasattr(items, "iloc"):
-                    name = file_in(items.iloc[[index]]) or f"row {items.index[index]} of the table"
-                else:
+                if not hasattr(items, "iloc"):
                     name = file_in(items[index])
+                else:
+                    name = file_in(items.iloc[[index]]) or f"row {items.index[index]} of the table"
                 found.append(f"item {index} ({name})" if name else f"item {index}")
     random.restore()
     return found

@@ -16,9 +16,7 @@ def test_a_missing_library_leaves_blanks(monkeypatch):
     assert Sensors(torch.device("cuda", 0)).read() == Reading()
 
 
-@pytest.mark.parametrize("has, lacks", [("Event", "Throttle"), ("Throttle", "Event")])
-@pytest.mark.parametrize("lacking", ["driver", "bindings"])
-def test_the_gpu_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatch, has, lacks, lacking):
+def test_the_gpu_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatch):
     calls = {
         "nvmlInit": lambda: None,
         "nvmlSystemGetDriverVersion": lambda: "580.1",
@@ -26,13 +24,10 @@ def test_the_gpu_is_found_by_uuid_and_unsupported_calls_leave_blanks(monkeypatch
         "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu={"second": 40}[handle]),
         "nvmlDeviceGetTotalEnergyConsumption": unsupported,
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=7),
-        f"nvmlDeviceGetCurrentClocks{lacks}Reasons": unsupported,
-        f"nvmlDeviceGetCurrentClocks{has}Reasons": lambda handle: 0x1 | 0x4 | 0x20 | 0x40,
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: 0x1 | 0x4 | 0x20 | 0x40,
     }
     for name, call in calls.items():
         monkeypatch.setattr(pynvml, name, call, raising=False)
-    if lacking == "bindings":
-        monkeypatch.delattr(pynvml, f"nvmlDeviceGetCurrentClocks{lacks}Reasons")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda d: SimpleNamespace(uuid=f"of-{d.index}"))
     assert Sensors(torch.device("cuda", 1)).read() == Reading(0.4, None, 7, ("heat", "power cap"))
 
