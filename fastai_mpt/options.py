@@ -28,11 +28,8 @@ def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
 # %% ../nbs/options.ipynb #cd91a48a
 def check_number(name: str, value: Any, above: float = 0, below: float = math.inf, whole: bool = False) -> None:
     "Refuse a `value` that is not a number strictly between `above` and `below`"
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral if whole else Real)
-        or not above < float(value) < below
-    ):
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not above < number < below:
         limits = f"above {above:g}"
         if below < math.inf:
             limits += f" and below {below:g}"
@@ -49,7 +46,7 @@ def parse_size(name: str, size: Any, words: Collection[Any] = ()) -> Any:
         number, prefix, is_binary = match.groups()
         base = 1024 if is_binary else 1000
         value = float(number) * base ** {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[prefix]
-    if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= float(value) < 2**63:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 1 <= value < 2**63:  # type: ignore[operator]
         others = "".join(f"{word!r}, " for word in words)
         raise ValueError(f"{name}={size!r} is not a size. Use {others}a number of bytes, or text such as '8GB'.")
     return int(float(value))

@@ -298,6 +298,6 @@ def doctor(
     checkup = Checkup(versions, facts | {"name": hardware.name}, findings=list(traps(hardware, machine)))
     if hardware.missing_kernels:  # no test could run
         return checkup
-    for precision in progress_bar(list(DTYPES), display=progress, leave=False):
+    for precision in progress_bar(list(DTYPES), leave=False) if progress else DTYPES:
         _test_type(checkup, machine, precision, precision in ("fp32", *hardware.native), timeout)
     return checkup
