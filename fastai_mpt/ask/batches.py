@@ -32,8 +32,7 @@ def _generators(loader: Any) -> list[torch.Generator]:
     "The generators that one of torch's loaders, or its samplers, shuffle with"
     batch_sampler = getattr(loader, "batch_sampler", None)
     owners = loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
-    found = [getattr(owner, "generator", None) for owner in owners]
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+    return [found for owner in owners if isinstance(found := getattr(owner, "generator", None), torch.Generator)]
 
 
 def keep_loader(loader: Any, undo: ExitStack) -> None:

@@ -146,7 +146,8 @@ def closing_all(device_type: str) -> Iterator[None]:
                 context.__exit__()
             while torch._C._len_torch_function_stack() > functions:
                 torch._C._pop_torch_function_stack()
-            while torch._C._len_torch_dispatch_stack() > dispatches:
+            # The list keeps the modes alive: torch can crash if it pops the last reference to one.
+            for _ in torch.utils._python_dispatch._get_current_dispatch_mode_stack()[dispatches:]:
                 torch._C._pop_torch_dispatch_stack(None)  # type: ignore[arg-type]
             torch.set_grad_enabled(had_gradients)
             torch.set_autocast_enabled(device_type, had_autocast)

@@ -1,5 +1,6 @@
 "One of the two processes of test_ranks.py"
 
+import gc
 import os
 import sys
 import time
@@ -79,6 +80,8 @@ def main():
     results["memory"] = run(learn, watch=False)
     results["scale"] = run(toy("cpu", convnet, images(64)).to_mpt("fp16", init_scale=2.0**24))
     torch.save(results, f"{sys.argv[1]}/{RANK}.pt")
+    gc.collect()  # a DDP model that outlives its group can abort the process as Python ends
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
