@@ -197,9 +197,9 @@ class Snapshot:
 def map_state(fn: Callable[[Tensor], Tensor], owners: Iterable[Any]) -> None:
     "Apply `fn` to the tensors that the attributes and buffers of `owners` hold"
     for space in [vars(owner) for owner in owners if isinstance(getattr(owner, "__dict__", None), dict)]:
-        for name in [*(space.keys() - _SKIPPED - {"config"}), "_buffers"]:  # Hugging Face's is slow to walk
+        for name in [*(space.keys() - _SKIPPED), "_buffers"]:
             old = space.get(name)
-            if type(old) in SCALARS:
+            if type(old) in SCALARS or ".configuration_" in type(old).__module__:  # Hugging Face's is slow to walk
                 continue
             new = map_in_place(fn, old)
             if new is not old:

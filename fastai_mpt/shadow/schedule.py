@@ -7,37 +7,30 @@ __all__ = []
 
 # %% ../../nbs/shadow/schedule.ipynb #ed9f9cf3
 import math
+from typing import Any
 
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastai_mpt.core.device import Download
 from fastai_mpt.core.gradients import norms_of
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.tensors import elements, is_dense, stacked, tensors_in
 from fastai_mpt.plan import Plan
 
-# %% ../../nbs/shadow/schedule.ipynb #70e69ed7
-class InputRange:
-    "The size of the inputs `xb`, and the largest magnitude in each. Making one does not sync"
+# %% ../../nbs/shadow/schedule.ipynb #309ff2e7
+def _numbers(xb: Any) -> list[Tensor]:
+    return [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel() and t.dtype.is_signed]
 
-    def __init__(self, xb: tuple) -> None:
-        self.size = elements(xb)
-        with torch._C.DisableTorchFunctionSubclass():
-            numbers = [t.detach() for t in tensors_in(xb) if is_dense(t) and t.numel() and t.dtype.is_signed]
-            peaks = [(t if t.is_floating_point() else t.abs().float()).norm(math.inf) for t in numbers]
-            self.peaks = stacked(peaks, peaks[0].device).nan_to_num(0, 0, 0) if peaks else torch.zeros(0)
-        self.download = Download(self.peaks)
 
-    @property
-    def has_arrived(self) -> bool:
-        "Whether `get` would not have to sync"
-        return self.download.arrival.has_passed()
+def _peaks(xb: Any) -> list[Tensor]:
+    "The largest magnitude in each input of `xb`, on its device; 0 if that is not finite"
+    return [(t if t.is_floating_point() else t.abs().float()).norm(math.inf).nan_to_num(0, 0, 0) for t in _numbers(xb)]
 
-    def get(self) -> list[float]:
-        "The size and the magnitudes. Syncs if they have not arrived"
-        return [self.size, *self.download.get()]
+
+def input_range(xb: Any) -> list[float]:
+    "The size of the inputs `xb`, and the largest magnitude in each. It syncs"
+    return [elements(xb), *map(float, _peaks(xb))]
 
 # %% ../../nbs/shadow/schedule.ipynb #d2bd1725
 class Schedule:
@@ -49,19 +42,19 @@ class Schedule:
         self.expects_infinity = False  # in the outputs: fp32 gives it too, and batches have trained all the same
         self.keeps_aliases = True  # `torch.func.grad` refuses the hooks that do that
 
-    def is_due(self, training: bool, plan: Plan, input_range: InputRange | None = None) -> bool:
-        "Whether a batch has to be compared with fp32; without an `input_range`, for its plan alone"
+    def is_due(self, training: bool, plan: Plan, xb: Any = None) -> bool:
+        "Whether a batch has to be compared with fp32; without its inputs `xb`, for its plan alone"
         if not (training or plan.numeric_changes):  # such predictions are fp32's own
             return False
         if (seen := self.seen.get((training, plan.rounding))) is None:
             return True
-        figures = input_range.get() if input_range else seen
+        figures = input_range(xb) if xb else seen
         return len(figures) != len(seen) or any(new > 2 * old for new, old in zip(figures, seen, strict=True))
 
-    def note(self, training: bool, plan: Plan, input_range: InputRange | None) -> None:
-        "Note that a batch with `input_range` has been compared under `plan`"
+    def note(self, training: bool, plan: Plan, xb: Any) -> None:
+        "Note that a batch with the inputs `xb` has been compared under `plan`"
         key = (training, plan.rounding)
-        figures = input_range.get() if input_range else []
+        figures = input_range(xb) if xb else []
         seen = self.seen.get(key, figures)
         self.seen[key] = list(map(max, seen, figures)) if len(seen) == len(figures) else figures
 
@@ -88,39 +81,25 @@ def _sizes(model: nn.Module) -> Tensor:
     norms = stacked(list(norms_of(weights)), weights[0].device).cpu()
     return norms / torch.tensor([p.numel() for p in weights]).sqrt()
 
-# %% ../../nbs/shadow/schedule.ipynb #7aae52a5
+# %% ../../nbs/shadow/schedule.ipynb #0431fc0c
 class InputRanges:
     "The input ranges of the batches of one epoch or validation of `learn`"
 
     def __init__(self, schedule: Schedule, learn: Learner) -> None:
         self.schedule, self.learn = schedule, learn
-        self.present: InputRange | None = None
-        self.unread: InputRange | None = None  # the same, while it is still on the device
+        self.xb: list[Tensor] = []  # the present batch's, if its range matters
+        self.limits: list[float] = []  # for their magnitudes, if those have yet to be looked at
 
-    def begin_batch(self, plan: Plan, can_wait: bool) -> bool:
-        "Whether the Learner's batch must be compared with fp32. If that `can_wait`, `was_due` has the last word"
-        self.present = present = None if plan.precision == "fp32" else InputRange(self.learn.xb)
-        self.unread = None
-        if present is None or not can_wait or present.has_arrived:
-            return self._is_due(plan, present)
-        seen = self._seen(plan)
-        if len(seen) != 1 + len(present.peaks) or present.size > 2 * seen[0]:
-            return True
-        self.unread = present
-        return False
+    def begin_batch(self, plan: Plan, xb: list[Tensor], can_wait: bool) -> bool:
+        "Whether the batch of `xb` must be compared with fp32. If that `can_wait`, its magnitudes are left for later"
+        self.xb, self.limits = [] if plan.precision == "fp32" else xb, []
+        size, *peaks = self.schedule.seen.get((self.learn.training, plan.rounding)) or [0]
+        if can_wait and self.xb and elements(xb) <= 2 * size and len(_numbers(xb)) == len(peaks):
+            self.limits = [2 * peak for peak in peaks]
+            return False
+        return self.schedule.is_due(self.learn.training, plan, self.xb)
 
-    def alarms(self, plan: Plan) -> list[Tensor]:
-        "Numbers on the device, of which one is infinite if the batch should have been compared with fp32"
-        pairs = zip(self.unread.peaks if self.unread else (), self._seen(plan)[1:], strict=False)
-        return [torch.where(peak > 2 * old, math.inf, 0) for peak, old in pairs]
-
-    def was_due(self, plan: Plan) -> bool:
-        "After a sync: whether the present batch should have been compared"
-        unread, self.unread = self.unread, None
-        return unread is not None and self._is_due(plan, unread)
-
-    def _seen(self, plan: Plan) -> list[float]:
-        return self.schedule.seen.get((self.learn.training, plan.rounding), [])
-
-    def _is_due(self, plan: Plan, input_range: InputRange | None) -> bool:
-        return self.schedule.is_due(self.learn.training, plan, input_range)
+    def alarms(self, copies: Any = ()) -> list[Tensor]:
+        "Numbers on the device, of which one is infinite if the inputs, or their `copies`, are beyond the limits"
+        pairs = zip(_peaks(copies or self.xb), self.limits, strict=False) if self.limits else ()
+        return [torch.where(peak > limit, math.inf, 0) for peak, limit in pairs]

@@ -26,6 +26,7 @@ from fastai_mpt.core.scopes import assigned, collection_paused, uninterrupted
 from fastai_mpt.core.tensors import elements
 from fastai_mpt.plan import Plan
 from fastai_mpt.speed.graph_capture import CannotReplay, GraphRecorder
+from fastai_mpt.speed.graph_loss import RecordingWithLoss
 from fastai_mpt.speed.graph_passes import Passes
 from fastai_mpt.speed.graph_recording import Recording
 from fastai_mpt.speed.graph_settings import outline, torch_switches
@@ -50,11 +51,13 @@ MOST_SHAPES = 16
 class Replay:
     "Runs a model from recordings where that is possible, either in training or in predictions"
 
-    def __init__(self, graph: "CudaGraph", device: torch.device, plan: Plan) -> None:
-        self.graph, self.device, self.plan = graph, device, plan
+    def __init__(self, graph: "CudaGraph", learn: Learner, plan: Plan) -> None:
+        self.graph, self.learn, self.device, self.plan = graph, learn, learner_device(learn), plan
         self.recordings: dict[tuple, Recording] = {}  # by what a call looks like; the largest comes first
         self.passes: Passes | None = None
+        self.last: Recording | None = None  # that was replayed
         self.is_running = False
+        self.loss_is_watched = self.needs_autograd = ""  # as the step's route says
 
     def begin_epoch(self, tally: Tally, in_backward: Callable[[], AbstractContextManager]) -> None:
         "Count the calls that follow in `tally`. Their backward passes run inside `in_backward()`"
@@ -70,17 +73,31 @@ class Replay:
             self.tally.calls += 1
             # A replay would overwrite the activations that a backward pass has yet to use.
             is_free = not (self.tally.obstacle or self.graph.awaits_backward())
-            if is_free and (recording := self._recording_or_obstacle(model, forward, (args, kwargs))):
-                self.tally.replayed += 1
-                return recording((args, kwargs), self.graph.sets_grad_directly)
+            inputs = args, kwargs, *(self.learn.yb if self._loss_func() else ())
+            if is_free and (recording := self._recording_or_obstacle(model, forward, inputs)):
+                self.tally.replayed, self.last = self.tally.replayed + 1, recording
+                return recording(inputs, not self.needs_autograd)
             return forward(*args, **kwargs)
+
+    def with_loss(self, pred: Any) -> RecordingWithLoss | None:
+        "The recording that gave `pred` along with its loss, unless `pred` has been changed since"
+        last = self.last
+        return last if isinstance(last, RecordingWithLoss) and last.pred() is pred and not pred._version else None
+
+    def _loss_func(self) -> Any:
+        "The loss function, if it is to be recorded with the model"
+        is_wanted = self.graph.may_record_loss and self.learn.training and not self.needs_autograd
+        return self.learn.loss_func if is_wanted and len(self.learn.yb) == 1 else None
 
     def _recording_or_obstacle(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording | None:
         try:
             return self._recording(model, forward, inputs)
         except Exception as error:  # if it is the model's own fault, the call in Python raises it again
             is_known = isinstance(error, CannotReplay)
-            self.tally.obstacle = str(error) if is_known else f"recording failed ({first_line(error)})"
+            if self._loss_func():  # the next call tries the model alone
+                self.graph.may_record_loss = False
+            else:
+                self.tally.obstacle = str(error) if is_known else f"recording failed ({first_line(error)})"
             clear_frames(error)
             self.graph.release()
             return None
@@ -90,13 +107,15 @@ class Replay:
 
     def _switches(self, model: nn.Module) -> tuple:
         # The graphs of another Learner, such as one that a callback has fitted, can only be freed along with these.
-        return torch_switches(), own_forward(model), self.graph.loss_is_watched, set(GRAPH_POOLS.values())
+        return torch_switches(), own_forward(model), self.loss_is_watched, self._loss_func(), set(GRAPH_POOLS.values())
 
     def _recording(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording | None:
         if self.passes and not (self.settings.hold() and self.switches == self._switches(model)):
             self.graph.release()
             self.seen.clear()
-            self.patience *= 4 if self.tally.replayed else 1  # a change between epochs is no bad sign
+            if self.tally.replayed:  # a change between epochs is no bad sign
+                self.patience *= 4
+                self.graph.may_record_loss = False  # it may be the loss that a callback schedules
         if self.passes:
             self.passes.forward, self.passes.in_backward = forward, self.in_backward
         key = self._key(inputs)
@@ -118,11 +137,12 @@ class Replay:
     def _record(self, model: nn.Module, forward: Callable, inputs: tuple) -> Recording:
         recorder, passes = self.graph.recorder_on(self.device), self.passes
         if passes is None:
-            passes = Passes(model, self.plan.written, self.device, self.graph.loss_is_watched)
+            passes = Passes(model, self.plan.written, self.device, bool(self.loss_is_watched), self._loss_func())
             passes.forward, passes.in_backward = forward, self.in_backward
             recorder.warm_up(partial(passes.find_carried, inputs))
             self.largest = elements(inputs)
-        recording = Recording(recorder, passes, inputs, next(iter(self.recordings.values()), None))
+        kind = RecordingWithLoss if passes.loss_func else Recording
+        recording = kind(recorder, passes, inputs, next(iter(self.recordings.values()), None))
         self.passes, self.settings, self.switches = passes, passes.settings(), self._switches(model)
         self.recordings[self._key(inputs)] = recording
         return recording
@@ -160,13 +180,12 @@ class CudaGraph:
         self.tally = Tally()  # of the last batches; `last` is that of the last that trained
         self.recorder: GraphRecorder | None = None
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
-        self.sets_grad_directly = False  # whether the present step lets a backward graph set `.grad` itself
-        self.loss_is_watched = False  # as the present step's route says
         self.begin_fit()
 
     def begin_fit(self) -> None:
         "Forget what only held for the last fit"
         self.last, self.was_short_of_memory = Tally(), False
+        self.may_record_loss = True
         self.seconds: dict[bool, list[tuple[float, float]]] = {False: [], True: []}  # in Python, and replayed
 
     def replay_for(self, learn: Learner, plan: Plan, in_backward: Callable[[], AbstractContextManager]) -> Replay:
@@ -175,7 +194,7 @@ class CudaGraph:
         if replay and replay.passes and (replay.plan.setup, replay.passes.model) != (plan.setup, unwrap(learn.model)):
             self.release()
         if not (replay and replay.passes):
-            replay = self.replays[learn.training] = Replay(self, learner_device(learn), plan)
+            replay = self.replays[learn.training] = Replay(self, learn, plan)
         self.tally = Tally(obstacle=_SHORTAGE if self.was_short_of_memory else _obstacle(learn, plan))
         if learn.training:
             self.last = self.tally
@@ -209,7 +228,7 @@ class CudaGraph:
         "Free every graph"
         self.recorder = None
         for replay in self.replays.values():
-            replay.recordings, replay.passes = {}, None
+            replay.recordings, replay.passes, replay.last = {}, None, None
 
     def give_memory_back(self) -> bool:
         "After running out of memory: free the graphs for the rest of the fit, and say whether there were any"

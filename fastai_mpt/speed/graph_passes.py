@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fastai_mpt.core.backup import Backup
 from fastai_mpt.core.gradients import upstream
-from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import tensors_named
 from fastai_mpt.core.scopes import assigned
 from fastai_mpt.core.tensors import laid_out_like, map_tensors, plain, storages_in, tensors_in
@@ -47,19 +46,21 @@ def _outline_without_shapes(value: Any) -> tuple:
 
 
 class Passes:
-    """The passes of `model` as functions of tensors.
+    """The passes of `model`, and of `loss_func` if that is given, as functions of tensors.
 
     It writes to the weights named `written`, and `is_watched` if a callback sees its outputs before the backward pass.
     """
 
     forward: Callable  # computes the model; its owner sets it
 
-    def __init__(self, model: nn.Module, written: tuple[str, ...], device: torch.device, is_watched: bool) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self, model: nn.Module, written: tuple[str, ...], device: torch.device, is_watched: bool, loss_func: Any = None
+    ) -> None:
+        self.model, self.device, self.loss_func = model, device, loss_func
         self.in_backward: Callable[[], AbstractContextManager] = nullcontext
         # Replayed results do not depend on each other. A user's layer or callback may need that, for Grad-CAM say.
-        self.results_may_depend = check_purity(model) and not is_watched
-        self.owners = parts_of(model)
+        self.results_may_depend = check_purity(model, loss_func) and not is_watched
+        self.owners = parts_of(model, loss_func)
         self.written = tensors_named(model, written)
         self.weights = [p for p in model.parameters() if p.requires_grad and torch.is_grad_enabled()]
         self.carried: list[Slot] = []
@@ -77,17 +78,18 @@ class Passes:
         "The model's settings, without the carried attributes and without the model's own wrapper"
         return Settings(self.owners, [*self.carried, (vars(self.model), "forward")])
 
-    def output(self, inputs: tuple[tuple, dict]) -> Any:
-        "Run the forward pass on the arguments `inputs`, or raise `CannotReplay`"
+    def output(self, inputs: tuple) -> Any:
+        "The model's output for the args and kwargs in `inputs`. If targets follow those, a pair of the loss and that"
+        args, kwargs, *targets = inputs
         try:
             with torch.autograd.graph.disable_saved_tensors_hooks(_CHECKPOINTING):
-                output = self.forward(*inputs[0], **inputs[1])
+                output = self.forward(*args, **kwargs)
         except RuntimeError as error:
             if _CHECKPOINTING in str(error):
                 raise CannotReplay(_CHECKPOINTING) from None
             raise
         outline(output)  # refuses what a replay could not rebuild
-        return output
+        return (self.loss_func(output, *targets), output) if targets else output
 
     def results(self, output: Any) -> list[Tensor]:
         "The tensors of `output` and of the carried attributes"
@@ -117,7 +119,7 @@ class Passes:
         "A backup of all that the passes write, since neither a warm-up nor a capture is a batch of the fit"
         # A frozen weight may be an average of another, which a callback or a later batch is the first to write.
         constants = [tensor for tensor in self.model.state_dict(keep_vars=True).values() if not tensor.requires_grad]
-        return Backup(list(self.model.modules()), self.device, own_hooks(self.model), [*self.written, *constants])
+        return Backup(list(self.model.modules()), self.device, self.owners, [*self.written, *constants])
 
     @contextmanager
     def isolated(self) -> Iterator[list[Tensor]]:
@@ -127,7 +129,7 @@ class Passes:
             if backup.random.host_has_drawn():
                 raise CannotReplay("the model draws random numbers on the CPU")
 
-    def find_carried(self, inputs: tuple[tuple, dict]) -> None:
+    def find_carried(self, inputs: tuple) -> None:
         "Run both passes once, and note the attributes that the forward pass replaces"
         with self.isolated() as weights:
             before = Settings(self.owners)

@@ -12,17 +12,20 @@ import sys
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
+from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from fastai.callback.hook import Hook
+from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from fastai_mpt.core.hooks import own_hooks
 from fastai_mpt.core.layers import (
     GLOBAL_HOOKS,
     HOOK_TABLES,
+    LOSS_NETWORKS,
     TORCH_OWN,
     WrappedForward,
     layer_label,
@@ -48,9 +51,14 @@ def _is_library(module_name: Any) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES or str(module_name).startswith("kernels._internals.")
 
 
-def parts_of(model: nn.Module) -> list[Any]:
-    "The objects whose attributes are watched: the layers, a U-Net's hooks, and the configs of Hugging Face layers"
-    parts = {id(part): part for part in (*model.modules(), *own_hooks(model))}
+def _parts_of_loss(loss_func: Any) -> list[Any]:
+    wrapped = [loss_func, loss_func.func] if isinstance(loss_func, BaseLoss) else [loss_func]
+    return [part for part in wrapped if isinstance(part, (nn.Module, BaseLoss))]
+
+
+def parts_of(model: nn.Module, loss_func: Any = None) -> list[Any]:
+    "The objects whose attributes are watched: the layers, the loss, a U-Net's hooks, and Hugging Face's configs"
+    parts = {id(part): part for part in (*model.modules(), *_parts_of_loss(loss_func), *own_hooks(model))}
     config = getattr(sys.modules.get("transformers.configuration_utils"), "PretrainedConfig", ())
     holders = list(parts.values()) if config else []
     for holder in holders:  # it grows, since a config may hold others
@@ -71,9 +79,9 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 class _Reader:
     "Reads all the code that a model can reach"
 
-    def __init__(self, model: nn.Module) -> None:
-        self.parts = set(map(id, parts_of(model)))
-        self.built = {base for layer in model.modules() for base in type(layer).__mro__}  # their `__init__` has run
+    def __init__(self, model: nn.Module, parts: list[Any]) -> None:
+        self.parts = set(map(id, parts))
+        self.built = {base for part in parts for base in type(part).__mro__}  # their `__init__` has run
         self.seen: dict[int, Any] = {}
         self.names: dict[str, str] = {}  # attribute that untrusted code mentions: the function that does
         tensors = (*model.parameters(), *model.buffers())
@@ -177,15 +185,20 @@ class _Reader:
         return type(hook).__module__.startswith("torch.nn.utils.")
 
 # %% ../../nbs/speed/graph_purity.ipynb #d2eb55dc
-def check_purity(model: nn.Module) -> bool:
-    "Raise `CannotReplay` unless all that `model` depends on can be watched; True if it has only library code"
-    reader = _Reader(model)
+def check_purity(model: nn.Module, loss_func: Any = None) -> bool:
+    "Raise `CannotReplay` unless all that `model` and `loss_func` depend on can be watched; True for library code alone"
+    reader = _Reader(model, parts_of(model, loss_func))
     if any(GLOBAL_HOOKS):
         raise CannotReplay("a hook is registered for all modules")
-    for name, layer in model.named_modules():
-        hooks = [hook for table in HOOK_TABLES for hook in getattr(layer, table).values()]
-        # The model's own hooks run around its `forward`, and so outside the recording.
-        if name and (layer._backward_hooks or not all(map(reader.accepts_hook, hooks))):
+    if not reader.is_known(loss_func):
+        raise CannotReplay("the loss function belongs to another object")
+    for name, layer in (*zip(repeat(LOSS_NETWORKS), _parts_of_loss(loss_func)), *model.named_modules()):
+        hooks = [hook for table in HOOK_TABLES for hook in vars(layer).get(table, {}).values()]
+        if name:
+            is_hooked = vars(layer).get("_backward_hooks") or not all(map(reader.accepts_hook, hooks))
+        else:  # the model's own hooks run outside the recording, but before the loss
+            is_hooked = hooks and loss_func is not None
+        if is_hooked:
             raise CannotReplay(f"{layer_label(model, name)} has a hook; remove it when you are done with it")
         if problem := reader.read_layer(layer):
             raise CannotReplay(f"{layer_label(model, name)} {problem}")

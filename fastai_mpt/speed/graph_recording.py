@@ -9,7 +9,7 @@ __all__ = []
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import repeat, zip_longest
+from itertools import compress, repeat, zip_longest
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ def _buffers(tensors: list[Tensor], larger: list[Tensor]) -> list[Tensor]:
 def _covers(sources: list[set[int]], used: tuple[bool, ...]) -> bool:
     "Whether the results that are not `used` lie on the way to those that are, where a zero gradient changes nothing"
     # Elsewhere a zero would make a weight decay that gets no gradient in Python, or meet an infinity.
-    on_the_way = set().union(*(nodes for nodes, is_used in zip(sources, used, strict=True) if is_used))
-    return all(nodes <= on_the_way for nodes in sources)
+    on_the_way = set().union(*compress(sources, used))
+    return all(nodes <= on_the_way for nodes in sources) and not any(used[len(sources) :])  # those were not recorded
 
 
 class Recording:
@@ -77,11 +77,24 @@ class Recording:
                 raise CannotReplay("the model changes other attributes from one pass to the next")
             if versions != versions_of(arguments):
                 raise CannotReplay("the model changes its input in place; clone it first")
-            self.covers = cache(partial(_covers, passes.trace(results, weights)))
             self.differentiable = [result.requires_grad for result in results]
-            if any(self.differentiable):
-                shared = largest.gradients if largest else {}
-                self.backward, self.gradients = recorder.record(partial(self._backward, results, weights, shared))
+            self.record_backward(results, self.results, weights, largest.gradients if largest else {})
+
+    def record_backward(
+        self, results: list[Tensor], buffers: list[Tensor], weights: list[Tensor], shared: dict
+    ) -> None:
+        "Record the backward pass from `results`, whose gradients will be in `buffers`, into the `shared` gradients"
+
+        def backward() -> dict[int, Tensor]:
+            found = self.passes.gradients(results, weights, buffers)
+            if common := [index for index in found if index in shared]:
+                torch._foreach_copy_([shared[index] for index in common], [found[index] for index in common])
+            return {index: shared.get(index, gradient) for index, gradient in found.items()}
+
+        self.covers = cache(partial(_covers, self.passes.trace(results, weights)))
+        self.arriving = {index: buffers[index] for index, result in enumerate(results) if result.requires_grad}
+        if self.arriving:
+            self.backward, self.gradients = self.recorder.record(backward)
 
     def __call__(self, inputs: tuple, sets_grad_directly: bool) -> Any:
         "Replay the forward pass. If it `sets_grad_directly`, the backward pass will not go through autograd"
@@ -100,11 +113,11 @@ class Recording:
 
     def replay_backward(self, arriving: tuple) -> dict[int, Tensor]:
         "The weights' gradients, from those `arriving` at the results. The next replay overwrites them"
-        for buffer, gradient, is_differentiable in zip(self.results, arriving, self.differentiable, strict=True):
-            if is_differentiable and gradient is None:
+        for index, buffer in self.arriving.items():
+            if arriving[index] is None:
                 buffer.zero_()
-            elif is_differentiable:
-                buffer.copy_(gradient)
+            elif not buffer.is_set_to(arriving[index]):
+                buffer.copy_(arriving[index])
         self.backward()
         return self.gradients
 
@@ -124,12 +137,6 @@ class Recording:
             buffer.copy_(result.detach())
         self.structure = _filled((output, self.passes.carried_values()), self.results)
         return results
-
-    def _backward(self, results: list[Tensor], weights: list[Tensor], shared: dict[int, Tensor]) -> dict[int, Tensor]:
-        found = self.passes.gradients(results, weights, self.results)
-        if common := [index for index in found if index in shared]:
-            torch._foreach_copy_([shared[index] for index in common], [found[index] for index in common])
-        return {index: shared.get(index, gradient) for index, gradient in found.items()}
 
 # %% ../../nbs/speed/graph_recording.ipynb #74cbd7a7
 class _Step:

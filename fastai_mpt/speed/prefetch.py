@@ -26,11 +26,11 @@ _TRUSTED = ("fastai.", "fastai_mpt.", "fastcore.", "fasttransform.", "torch.util
 _DATA = ("builtins", "collections", "numpy", "pandas", "torch")
 
 
-def _runs_only_fastai(value: Any, seen: set[int]) -> bool:
+def runs_only_fastai(value: Any, seen: set[int]) -> bool:
     "Whether all the code that `value` is, or holds, is fastai's own or that of torch's loaders"
     kind = type(value)
     if isinstance(value, (list, tuple)) or kind is L:
-        return all(_runs_only_fastai(part, seen) for part in islice(value, 64))  # the rest of a data set is alike
+        return all(runs_only_fastai(part, seen) for part in islice(value, 64))  # the rest of a data set is alike
     is_trusted = kind.__module__.startswith(_TRUSTED)
     is_data = not hasattr(kind, "__getitem__") and not hasattr(kind, "__iter__") or kind.__module__.startswith(_DATA)
     if (
@@ -41,19 +41,19 @@ def _runs_only_fastai(value: Any, seen: set[int]) -> bool:
         return True
     seen.add(id(value))
     if isinstance(value, partial):
-        return _runs_only_fastai([value.func, *value.args, *value.keywords.values()], seen)
+        return runs_only_fastai([value.func, *value.args, *value.keywords.values()], seen)
     if isinstance(value, FunctionType):
         if (module := str(value.__globals__.get("__name__"))) == "contextlib":  # made by `@contextmanager`
-            return _runs_only_fastai(vars(value)["__wrapped__"], seen)
+            return runs_only_fastai(vars(value)["__wrapped__"], seen)
         return module.startswith(_TRUSTED)
     if isinstance(value, MethodType):
-        return _runs_only_fastai([value.__func__, value.__self__], seen)
+        return runs_only_fastai([value.__func__, value.__self__], seen)
     if kind.__module__.startswith("plum."):  # an `encodes`, with one function for each type
-        return _runs_only_fastai([method.implementation for method in value.methods], seen)
+        return runs_only_fastai([method.implementation for method in value.methods], seen)
     kinds = [base for base in kind.__mro__ if base.__module__.startswith("fastai.")]
     methods = [f for base in kinds for f in vars(base).values() if isinstance(f, FunctionType)]  # they may be patched
     parts = [getattr(kind, "encodes", None), *methods, *getattr(value, "__dict__", {}).values()]
-    return is_trusted and all(_runs_only_fastai(part, seen) for part in parts)
+    return is_trusted and all(runs_only_fastai(part, seen) for part in parts)
 
 # %% ../../nbs/speed/prefetch.ipynb #c9b5bc41
 def _is_stock(loader: Any) -> bool:
@@ -62,7 +62,7 @@ def _is_stock(loader: Any) -> bool:
     kind = type(loader)
     if has_workers:
         loader = [kind.__iter__, getattr(kind, "after_batch", None), vars(loader).get("after_batch")]
-    return _runs_only_fastai(loader, set())
+    return runs_only_fastai(loader, set())
 
 # %% ../../nbs/speed/prefetch.ipynb #f9a1a322
 class _RetryWithRoom(Mode):

@@ -116,15 +116,12 @@ def next_attempt(attempt: Attempt, problem: Problem) -> Attempt | None:
         case Failed():
             return _after_error(attempt, problem)
         case OutOfMemory(smaller=Plan() as smaller):
-            earlier_plan, ran_out = (
-                attempt.earlier_plan or attempt.plan,
-                attempt.ran_out_of_memory or not problem.is_routine,
-            )
+            earlier_plan = attempt.earlier_plan or attempt.plan
+            ran_out = attempt.ran_out_of_memory or not problem.is_routine
             return replace(attempt, plan=smaller, earlier_plan=earlier_plan, ran_out_of_memory=ran_out)
         case OutOfMemory(or_else=Failed() as failure) if attempt.plan.precision != "fp32":
-            plan = _wider_plans(attempt.earlier_plan or attempt.plan, failure)[
-                0
-            ]  # without the savings, which did not help
+            # It goes on without the savings, which did not help.
+            plan = _wider_plans(attempt.earlier_plan or attempt.plan, failure)[0]
             return replace(attempt, plan=plan, earlier_plan=None, failure=failure, ran_out_of_memory=False)
     return None
 

@@ -9,6 +9,7 @@ __all__ = []
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fastai_mpt.core.hooks import hook_places, replaced_hooks
 from fastai_mpt.core.scopes import Action, attributes_kept
 from fastai_mpt.core.tensors import floats_in
 from fastai_mpt.shadow.verdict import without_scale
+from fastai_mpt.speed.graph_loss import RecordingWithLoss
 from fastai_mpt.step.attempt import Attempt, Disagrees, Where
 from fastai_mpt.step.epoch import Epoch
 from fastai_mpt.step.flags import Flags
@@ -73,6 +75,29 @@ class BackwardPass:
 
     def run(self, is_timed: bool = False) -> None:
         "Do what `learn._backward` does, and leave unscaled gradients and their flags"
+        recording, loss = self.epoch.recording_with_loss(), self.learn.loss_grad
+        if recording and loss is recording.loss and not loss._version:
+            self._replay(recording)
+        else:
+            self._run_in_python()
+        if is_timed:
+            self.queued_at = Stamp(self.epoch.device)
+
+    def _replay(self, recording: RecordingWithLoss) -> None:
+        epoch, rollback = self.epoch, self.batch.rollback
+        self.batch.where = Where.BACKWARD
+        self.gradients.set_aside()
+        with torch.autograd.set_multithreading_enabled(False):
+            recording.loss.backward(recording.scale.fill_(self.scale))
+        tensors = [*rollback.state(), *self.gradients.values()]
+        if all(map(attrgetter("is_cuda"), tensors)):
+            settings = self.scale, epoch.doubts_loss(self.attempt.plan), epoch.input_ranges.limits
+            self.flags = recording.check(self._unscale, (settings, list(map(Tensor.data_ptr, tensors))))
+        else:
+            self.flags = self._unscale()
+        self.batch.where = Where.CALLBACK
+
+    def _run_in_python(self) -> None:
         learn, route = self.learn, self.route
         if self.scaling and route.loss_is_watched and self.attempt.compare:  # its graph cannot be freed afterwards
             self.searches = True
@@ -85,8 +110,6 @@ class BackwardPass:
         self.scaled((lambda: learn.loss_grad.backward(retain_graph=True)) if keeps_graph else learn._backward, repeats)
         if repeats and self.kept_graph is None:
             free_graph(learn.loss_grad)
-        if is_timed:
-            self.queued_at = Stamp(self.epoch.device)
 
     def scaled(self, backward: Action, repeats: bool = False) -> None:
         "Run `backward` on `learn.loss_grad` times the scale. If it `repeats`, do so again after an overflow"
@@ -126,7 +149,7 @@ class BackwardPass:
         return max(self.scale * factor, scaling.min_scale)
 
     def _one_pass(self, backward: Action) -> Flags:
-        learn, epoch, scaling, gradients = self.learn, self.epoch, self.scaling, self.gradients
+        learn, scaling, gradients = self.learn, self.scaling, self.gradients
         if scaling is None:
             backward()
         else:
@@ -138,8 +161,13 @@ class BackwardPass:
             with attributes_kept(learn, "loss_grad"), scaling.hidden.from_leaves(gradients.leaves, self.scale):
                 learn.loss_grad = learn.loss_grad * self.scale
                 backward()
-            gradients.divide(self.scale)
-        has_overflowed = bool(scaling and scaling.hidden.has_overflowed)
-        alarms = epoch.input_ranges.alarms(epoch.plan)
-        self.flags = Flags(self.batch.rollback, has_overflowed, epoch.doubts_loss(self.attempt.plan), alarms)
+        self.flags = self._unscale()
         return self.flags
+
+    def _unscale(self, xb: tuple = (), loss: Tensor | None = None) -> Flags:
+        "Divide the gradients by the scale, and give the flags. A CUDA graph brings its own copies of `xb` and `loss`"
+        if self.scaling:
+            self.gradients.divide(self.scale)
+        has_overflowed = bool(self.scaling and self.scaling.hidden.has_overflowed)
+        doubts_loss, alarms = self.epoch.doubts_loss(self.attempt.plan), self.epoch.input_ranges.alarms(xb)
+        return Flags(self.batch.rollback, has_overflowed, doubts_loss, alarms, loss)

@@ -93,7 +93,7 @@ def accept(run: BatchRun) -> None:
     is_late = plan is not before and (bool(run.backward.unscaled_passes) or not schedule.is_due(learn.training, before))
     _note_figures(run)
     if found and not run.attempt.suspicion:
-        schedule.note(learn.training, run.attempt.plan, epoch.input_ranges.present)
+        schedule.note(learn.training, run.attempt.plan, epoch.input_ranges.xb)
         if learn.training and not found.is_finite:
             schedule.expects_infinity = True
     if plan is not before and epoch.is_reviewed:

@@ -23,6 +23,7 @@ from fastai_mpt.core.ranks import Ranks
 from fastai_mpt.core.scopes import uninterrupted
 from fastai_mpt.plan import Plan
 from fastai_mpt.shadow.schedule import InputRanges
+from fastai_mpt.speed.graph_loss import RecordingWithLoss
 from fastai_mpt.speed.prefetch import Prefetcher
 from fastai_mpt.step.attempt import Attempt
 from fastai_mpt.step.batch_state import BatchState
@@ -90,7 +91,8 @@ class Epoch:
         # Whether the batch is due for a comparison can wait for a sync, if that comes before anyone sees the batch.
         syncs_in_time = route.syncs_after_forward or (learn.training and not route.loss_is_watched)
         can_wait = bool(syncs_in_time) and self.ranks.count == 1 and not route.model_is_watched
-        is_due = self.input_ranges.begin_batch(self.plan, can_wait)
+        xb = self.batch.rollback.copies_of(learn.xb)  # the model may overwrite the others before they are looked at
+        is_due = self.input_ranges.begin_batch(self.plan, xb, can_wait and has_queue(self.device))
         return Attempt(self.plan, compare=self.ranks.any(is_due))
 
     def follow(self, plan: Plan) -> Computation:
@@ -101,6 +103,16 @@ class Epoch:
                 self.computation = Computation(self.learn, plan, self.mpt.speedups, may_record=not self.is_nested)
                 self._set_route(plan)
         return self.computation
+
+    def fetch_early(self) -> None:
+        "Fetch the next batch while the GPU works on this one, if the route allows that"
+        if self.prefetcher and not self.route.fetches_late:
+            self.prefetcher.fetch_next()
+
+    def recording_with_loss(self) -> RecordingWithLoss | None:
+        "The CUDA graphs that gave the Learner's predictions along with their loss, if any did"
+        replay = self.computation.replay if self.computation else None
+        return replay.with_loss(self.learn.pred) if replay else None
 
     def zero_grad(self) -> None:
         "Do what `learn.opt.zero_grad()` does: for all gradients together, or by freeing them if nobody holds one"
@@ -174,6 +186,8 @@ class Epoch:
         self.route = route_for(self.listeners, plan, learn.training, Ranks(learn.model).count, has_queue(self.device))
         if learn.training:
             self.mpt.route = self.route
+        if self.computation and (replay := self.computation.replay):
+            replay.loss_is_watched, replay.needs_autograd = self.route.loss_is_watched, self.route.needs_autograd
 
     def _stop_computing(self) -> None:
         computation, self.computation = self.computation, None

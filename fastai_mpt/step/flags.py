@@ -34,6 +34,7 @@ class Flags:
         has_overflowed: bool = False,  # Whether a gradient that a hook was to get has overflowed
         doubts_loss: bool = False,  # Whether a loss that is not finite stops the step too
         alarms: Sequence[Tensor] = (),  # Numbers that stop the step if they are infinite
+        loss: Tensor | None = None,  # A copy of the Learner's loss, to read in its place
     ) -> None:
         learn, device = rollback.learn, rollback.device
         self.has_loss = learn.loss is not rollback.loss
@@ -42,32 +43,33 @@ class Flags:
             state, gradients = rollback.state(), rollback.gradients.values()
             if has_overflowed:
                 gradients.append(torch.full((), math.inf, device=device))
-            losses = floats_in((learn.loss, vars(learn).get("loss_grad"))) if self.has_loss else []
+            losses = (
+                floats_in((learn.loss, vars(learn).get("loss_grad")) if loss is None else loss) if self.has_loss else []
+            )
             losses = [loss.mean() if loss.ndim else loss for loss in losses] or [torch.zeros((), device=device)]
-            self.sizes = [len(state), len(gradients), len(losses)]
-            norms = stacked([*alarms, *norms_of([*state, *gradients]), *losses, losses[0]], device)
+            self.sizes = [len(alarms), len(state), len(gradients), len(losses)]
+            figures = stacked([*alarms, *norms_of([*state, *gradients]), *losses, losses[0]], device)
             # The last entry is the loss to log. The losses before it only stop the step if it `doubts_loss`.
-            self.counted = norms[: -1 if doubts_loss else -1 - len(losses)]
-            figures = norms[len(alarms) :]
+            counted = figures[: -1 if doubts_loss else -1 - len(losses)]
+            flag = (torch.dot(counted, counted) * 0).nan_to_num(1.0)
             if (ranks := Ranks(learn.model)).count > 1:  # each may have another number of tensors
                 highest = ranks.highest(torch.stack([part.norm() for part in figures[:-1].split(self.sizes)]))
-                figures, self.sizes = torch.cat([highest, figures[-1:]]), [1, 1, 1]
-        self.figures = figures
+                figures, self.sizes = torch.cat([highest, figures[-1:]]), [1, 1, 1, 1]
+            self.figures = torch.cat([figures, flag[None]])
         self.download: Download | None = None
 
     def found_inf(self) -> Tensor:
         "1 if the step must not be taken, and otherwise 0, on the device. The CPU's copy is queued before the step"
-        flag = (torch.dot(self.counted, self.counted) * 0).nan_to_num(1.0)
-        self.download = Download(torch.cat([self.figures, flag[None]]))
-        return flag
+        self.download = Download(self.figures)
+        return self.figures[-1]
 
     def read(self) -> "Flags":
         "Sync, once, and set the figures that say what is finite"
         if not self.is_read:
             values = iter(self.download.get() if self.download else self.figures.tolist())
-            state, gradients, losses = (math.hypot(*islice(values, size)) for size in self.sizes)
-            self.loss = next(values)
-            self.stopped_step = bool(next(values, False))
+            alarms, state, gradients, losses = (math.hypot(*islice(values, size)) for size in self.sizes)
+            self.loss, self.stopped_step = values
+            self.has_alarm = alarms > 0
             self.state_ok, self.gradients_ok = state < _LARGEST_NORM, gradients < _LARGEST_NORM
             self.loss_ok, self.gradient_size = math.isfinite(losses), gradients
             self.is_read = True

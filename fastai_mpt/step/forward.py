@@ -55,6 +55,8 @@ class ForwardPass:
         else:
             with self.wrappers:
                 output = model(*args, **kwargs)
+            if not self.learn.training:
+                self.epoch.fetch_early()
             if self.epoch.route.syncs_after_forward:
                 self._check(output)
         self._leave()
@@ -72,7 +74,8 @@ class ForwardPass:
             self.wrappers,
             UpcastOnError() if "loss" in epoch.listeners and plan.precision != "fp32" else nullcontext(),
         ):
-            learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+            recording = epoch.recording_with_loss()
+            learn.loss_grad = recording.loss if recording else learn.loss_func(learn.pred, *learn.yb)
         self.has_bad_loss = not (learn.training or all_finite(learn.loss_grad))
         if self.has_bad_loss and epoch.route.loss_is_watched and loss_networks(learn.loss_func):
             # The batch cannot run again unseen, but its loss can. Without the wrappers, its networks are in fp32.
@@ -92,11 +95,13 @@ class ForwardPass:
     def _check(self, output: Any) -> None:
         "Sync, and ask for a comparison with fp32 if `output` is not finite or the inputs have doubled"
         epoch, plan = self.epoch, self.attempt.plan
-        is_finite = all_finite(output) or (self.learn.training and epoch.schedule.expects_infinity)
+        checked = () if self.learn.training and epoch.schedule.expects_infinity else output
+        is_fine = all_finite((checked, epoch.input_ranges.alarms()))
+        epoch.input_ranges.limits = []
         if not epoch.route.model_is_watched:
-            if epoch.ranks.any(not is_finite or epoch.input_ranges.was_due(epoch.plan)):
+            if epoch.ranks.any(not is_fine):
                 raise NeedsComparison
-        elif not is_finite and all_finite(self.learn.xb):
+        elif not is_fine and all_finite(self.learn.xb):
             self.verdict = Verdict(plan.giving_up(f"a prediction was not finite in {plan.precision}", "precision"))
 
     def _compared(self, call: Callable[[], Any]) -> Any:

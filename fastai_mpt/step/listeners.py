@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/step/listeners.ipynb #b66f9825
-from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.callback.core import Callback, GatherPredsCallback, TrainEvalCallback
 from fastai.callback.mixup import CutMix, MixHandler, MixUp
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.rnn import RNNCallback, RNNRegularizer
@@ -18,6 +18,7 @@ from torch import nn
 from fastai_mpt.core.callbacks import BATCH_EVENTS, Scoped, is_stock
 from fastai_mpt.core.hooks import ModelHooks
 from fastai_mpt.core.layers import GLOBAL_HOOKS
+from fastai_mpt.speed.prefetch import runs_only_fastai
 
 # %% ../../nbs/step/listeners.ipynb #73c70aa2
 def handles(callback: Callback, event: str) -> bool:
@@ -30,7 +31,7 @@ def handles(callback: Callback, event: str) -> bool:
 # %% ../../nbs/step/listeners.ipynb #0ded5508
 _KNOWN = (
     TrainEvalCallback, Recorder, CastToTensor, ProgressCallback, ParamScheduler, GradientClip,
-    GradientAccumulation, MixUp, CutMix, RNNCallback, RNNRegularizer,
+    GradientAccumulation, MixUp, CutMix, RNNCallback, RNNRegularizer, GatherPredsCallback,
 )  # fmt: skip
 _LOGGERS = ("TensorBoardCallback", "WandbCallback")  # by name, since importing them needs their libraries
 _LOOP = "one_batch _set_device _split _do_one_batch _do_grad_opt _backward _step _with_events __call__ _call_one"
@@ -82,6 +83,8 @@ def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool
         found["own backward"] = "the Learner's own _backward"
     if not _has_stock_loss(learn):
         found["loss"] = "the loss function"
+    if not (learn.training or runs_only_fastai(learn.metrics, set())):
+        found["metric"] = "a metric"
     if not loader_is_stock:
         found["loader"] = "the loader's own code"
     return found

@@ -104,6 +104,10 @@ class Rollback:
         self.snapshot.restore(self.after_forward if spare_callbacks else None)
         self.gradients.undo(leave_zeros)
 
+    def copies_of(self, inputs: Any) -> list[Tensor]:
+        "The tensors of `inputs` with the values that they had. Nobody may write to them"
+        return [self.inputs.get(id(tensor), tensor) for tensor in tensors_in(inputs)]
+
     def as_it_came(self, inputs: Any) -> Any:
         "`inputs` with the values that they had, in new memory: the loader may have put the next batch in the old"
 

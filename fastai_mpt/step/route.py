@@ -61,7 +61,9 @@ def route_for(
         syncs_after_forward=after_forward,
         syncs_before_step=before_step,
         syncs_in_recorder=anyone or ddp,
-        fetches_late=before_step or after_start or at("loader"),
+        fetches_late=(before_step if training else device or ddp or at("loss", "metric"))
+        or after_start
+        or at("loader"),
         loss_is_watched=sees_loss,
         model_is_watched=when(not training, at("hook")),
         backward_cannot_repeat=ddp or at("own backward") or saves_memory or when(plan.compile, "compile="),

@@ -33,11 +33,8 @@ class BatchRun:
         self.checks_after_queued_step = not is_careful and self.batch.rollback.gradients.had_none_accumulated
         self.is_in_backward = False  # from `before_backward` until `after_backward` would fire
         self.gradient_marks: list | None = None  # after the check, if a callback may change the gradients
-        graph = epoch.mpt.speedups.graph
-        graph.sets_grad_directly = self.checks_after_queued_step and not epoch.route.needs_autograd
-        graph.loss_is_watched = bool(epoch.route.loss_is_watched)
         is_steady = epoch.mpt.fitting and self.learn.training and not backward.is_eager
-        self.began_at = graph.start_timing(epoch.device) if is_steady else None
+        self.began_at = epoch.mpt.speedups.graph.start_timing(epoch.device) if is_steady else None
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -65,7 +62,7 @@ class BatchRun:
         flags = backward.flags = (backward.flags or Flags(rollback)).read()
         self.batch.settle_step()
         rollback.notice_writes()
-        if may_retry and not attempt.compare and epoch.input_ranges.was_due(epoch.plan):
+        if may_retry and not attempt.compare and flags.has_alarm:
             raise NeedsComparison
         if not flags.state_ok and (flags.loss_ok or flags.gradients_ok):
             flags.state_ok = not epoch.ranks.any(not state_is_harmless(rollback))
@@ -101,8 +98,7 @@ class BatchRun:
         "If the step was only queued: fetch the next batch while the GPU works, and then check this one"
         if self.batch.stage is not Stage.STEP_QUEUED:
             return
-        if self.epoch.prefetcher and not self.epoch.route.fetches_late:
-            self.epoch.prefetcher.fetch_next()
+        self.epoch.fetch_early()
         self.check()
         if self.batch.can_be_taken_back:  # a false alarm has stopped the queued step
             self._take_step()

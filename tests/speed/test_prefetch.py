@@ -11,6 +11,7 @@ from fastai.vision import all as fv
 from torch import nn
 
 from fastai_mpt.speed.prefetch import _is_stock
+from fastai_mpt.step.forward import ForwardPass
 from support import silent
 
 BATCHES = 6
@@ -155,3 +156,20 @@ def test_an_error_in_an_early_fetch_comes_at_its_batch_and_training_can_go_on(fi
 )
 def test_only_a_loader_without_the_users_code_in_this_process_is_asked_early(arguments, is_early):
     assert _is_stock(fv.TfmdDL([torch.ones(3)], **{"num_workers": 0} | arguments)) == is_early
+
+
+def own_metric(pred, target):
+    return torch.rand(())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("metric, is_early", [(fv.accuracy, True), (own_metric, False)])
+def test_predictions_fetch_early_and_get_stock_fastais_batches(fitted, monkeypatch, precision, metric, is_early):
+    ahead, stock_loss = [], ForwardPass.compute_loss
+    monkeypatch.setattr(
+        ForwardPass, "compute_loss", lambda self: (ahead.append(self.epoch.prefetcher.has_fetched), stock_loss(self))
+    )
+    make = partial(augmented, metrics=metric)
+    stock, ours = (fitted(make, name, lambda learn: learn.get_preds(dl=learn.dls.train)) for name in (None, precision))
+    torch.testing.assert_close(ours.batches, stock.batches)
+    assert ours.draws == stock.draws and ahead[-1] == is_early

@@ -319,7 +319,6 @@ class Drawing(nn.Linear):
         (lambda: Odd("collects"), "adds to, or changes, a list"),
         (lambda: Odd("in place"), "changes its input in place"),
         (lambda: Odd("clamps"), "replaces a tensor's `.data`"),
-        (lambda: Odd("features"), "an activation that its output depends on"),
         (lambda: Odd("checkpoints"), "gradient checkpointing"),
         (lambda: Drawing(8, 1), "Drawing.forward uses 'random'"),
     ],
@@ -329,8 +328,17 @@ def test_what_cannot_be_replayed_runs_in_python_and_says_why_once(gpu, model, re
     assert replays(learn).replayed == 0 and " ".join(capsys.readouterr().out.split()).count(reason) == 1
 
 
-def test_an_attribute_that_only_changes_later_is_not_missed(gpu):
-    assert "other attributes" in replays(both(lambda: toy(gpu, Delays, rows(ROWS)))).obstacle
+def own_loss(pred, target):
+    return (pred - target).square().mean()
+
+
+@pytest.mark.parametrize(
+    "model, reason",
+    [(Delays, "other attributes"), (lambda: Odd("features"), "an activation that its output depends on")],
+)
+def test_an_attribute_that_changes_later_or_that_a_loss_could_use_is_not_missed(gpu, model, reason):
+    assert reason in replays(both(lambda: toy(gpu, model, rows(ROWS), loss_func=own_loss))).obstacle
+    both(lambda: toy(gpu, model, rows(ROWS)))
 
 
 def test_short_passes_and_devices_without_graphs_run_in_python():

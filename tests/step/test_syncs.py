@@ -11,7 +11,7 @@ from torch import nn
 
 from fastai_mpt import seam
 from fastai_mpt.core.device import upload
-from fastai_mpt.shadow.schedule import InputRange
+from fastai_mpt.shadow.schedule import InputRanges
 from support import PATCHES, At, SyncLog, assert_same, mlp, only, rows, toy
 
 SETUPS = {"fp32": {}, "bf16": {}, "fp16": {"init_scale": 256}}
@@ -126,10 +126,14 @@ def test_the_analyses_run_on_a_gpu_that_is_nearly_full(fitted, call):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @pytest.mark.parametrize("event", ["before_fit", "after_pred", "after_loss"])
 def test_a_large_batch_is_compared_although_its_range_comes_late(gpu, monkeypatch, precision, event):
-    "As on a GPU that is still busy when the batch begins"
+    "A GPU only looks at the range along with the step's sync"
+    stock_begin = InputRanges.begin_batch
 
-    def run(has_arrived):
-        monkeypatch.setattr(InputRange, "has_arrived", has_arrived)
+    def run(can_wait):
+        def begin_batch(self, plan, xb, may_wait):
+            return stock_begin(self, plan, xb, may_wait and can_wait)
+
+        monkeypatch.setattr(InputRanges, "begin_batch", begin_batch)
         x, y = rows(48)
         x[24:32] *= 4096
         seen = []
@@ -139,4 +143,4 @@ def test_a_large_batch_is_compared_although_its_range_comes_late(gpu, monkeypatc
         return learn
 
     with pytest.warns(UserWarning, match="plan has changed|whole model"):
-        assert_same(run(has_arrived=False), run(has_arrived=True))
+        assert_same(run(can_wait=True), run(can_wait=False))
