@@ -40,7 +40,7 @@ class Measured:
     workers: int = 0
     most_workers: int = 0  # that this loader can use on this system
     has_warps: bool = False  # among the batch transforms, and they can be dropped
-    loads_files: bool = False
+    decoding_share: float = 0.0  # of the wait for the loader, what the cache would save
     is_language_model: bool = False
     could_search: bool = False  # whether the work is convolutions whose shapes stay the same
     cached_bytes: int = 0  # of decoded files
@@ -117,9 +117,9 @@ def _data_changes(run: Measured) -> Iterator[Change]:
         code = f"learn.dls.train.fake_l.num_workers = {workers}"
         yield Change(gain, "Load batches in more processes.", code)
     more = min(1.1 * run.turned_away, free_host_bytes() / 2)
-    if run.loads_files and (run.options is None or run.options.loader is False):
+    if run.decoding_share and (run.options is None or run.options.loader is False):
         why = "Decode each file once, and keep it in host memory. The first epoch is slower, and the others gain."
-        yield Change(_gain(share["loader"] / 2), why, _to_mpt_with(run, loader="auto"))
+        yield Change(_gain(share["loader"] * run.decoding_share), why, _to_mpt_with(run, loader="auto"))
     elif more > 0.2 * run.cached_bytes:
         why = "Let the loader keep more of the decoded files."
         yield Change(_gain(share["loader"] / 2), why, _to_mpt_with(run, loader=format_bytes(run.cached_bytes + more)))

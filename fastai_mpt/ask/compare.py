@@ -7,7 +7,10 @@ __all__ = ['mpt_compare']
 
 # %% ../../nbs/ask/compare.ipynb #3ae6eaa1
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import attrgetter
 from statistics import fmean, median
 from typing import Any
 
@@ -240,13 +243,12 @@ def _measure(sandbox: Sandbox, rows: list[tuple[Setup, dict[str, Any]]], batch: 
             setup.spread = (min(ratios), max(ratios))
 
 # %% ../../nbs/ask/compare.ipynb #4e0c704e
-def _fastest(setups: list[Setup]) -> Setup:
+FAR = 0.1  # an output error above this is told of, and loses against a set-up with half as much
+
+
+def _fastest(setups: list[Setup], speed: Callable = attrgetter("speedup")) -> Setup:
     "The fastest of `setups`. A later one has to gain 5%, since less is within the noise"
-    best = setups[0]
-    for setup in setups:
-        if (setup.speedup or 0) > 1.05 * (best.speedup or 0):
-            best = setup
-    return best
+    return reduce(lambda best, setup: setup if speed(setup) > 1.05 * speed(best) else best, setups)
 
 
 def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: bool) -> tuple[str, str]:
@@ -260,12 +262,16 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         return "No gain was measured: the outputs are not finite even in fp32.", "check_numerics()"
     seconds = size / base.samples_per_second
 
-    def gain(setup: Setup, over: Setup = base) -> float:
-        return loading.step(seconds / (over.speedup or 1)) / loading.step(seconds / (setup.speedup or 1))
+    def whole(setup: Setup) -> float:
+        return loading.step(seconds / (setup.speedup or 1), is_cached=setup not in (base, rival))
 
-    in_fp32 = _fastest([s for s in sound if s.precision == "fp32"])
+    def gain(setup: Setup, over: Setup = base) -> float:
+        return whole(over) / whole(setup)
+
+    in_fp32 = _fastest([s for s in sound if s.precision == "fp32"], gain)
     in_16_bits = [s for s in sound if s.precision != "fp32" and s is not rival]
-    best = _fastest([in_fp32, *in_16_bits])
+    closest = min((s.output_error or 0 for s in in_16_bits), default=0)
+    best = _fastest([in_fp32, *(s for s in in_16_bits if (s.output_error or 0) <= max(FAR, 2 * closest))])
     low = max(in_16_bits, key=lambda s: s.speedup or 0, default=None) if best is in_fp32 else best
     text = f"Expect {'predictions' if inference else 'a fit'} to run "
     if rival is not base:
@@ -283,6 +289,8 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     sentences = [text]
     if low and low.differing is not None:
         sentences.append(f"In {low.precision}, {low.differing:.1%} of the predictions differ from fp32's")
+    if (best.output_error or 0) > FAR:
+        sentences.append(f"Its outputs are {best.output_error:.0%} off fp32's; steps=200 shows whether that matters")
     if best is low:
         sentences.append(f"It takes {(best.peak_bytes or 0) / (rival.peak_bytes or 1):.2f}x the memory of {rival.name}")
     if best.spread and best.spread[0] < 1:
@@ -290,10 +298,11 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"That is uncertain: its steps ran at {lowest:.2f}x to {highest:.2f}x, so try more rounds")
     if low and low.latency and base.latency:
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
-    computing = seconds / (best.speedup or 1)
-    if (waiting := 1 - computing / loading.step(computing)) > 0.4:
-        sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time without to_mpt's cache")
-    return ". ".join(sentences) + ".", _fastest([best, rival]).call or ""
+    if (waiting := 1 - seconds / (best.speedup or 1) / whole(best)) > 0.4:
+        sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
+    if loading.decoding > 0.1 * whole(best):
+        sentences.append("These gains are from the second epoch on, when to_mpt has cached the decoded files")
+    return ". ".join(sentences) + ".", _fastest([best, rival], gain).call or ""
 
 # %% ../../nbs/ask/compare.ipynb #8e30cf3a
 def _train(sandbox: Sandbox, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:
@@ -392,6 +401,8 @@ def mpt_compare(
             result.learning = _learning_verdict(result, steps, lr)
         elif steps:
             result.learning = "Learning was not compared, since fp32 did not run."
+    if result.inference or sandbox.options.loader is False:
+        loading = replace(loading, decoding=0)
     result.verdict, result.call = _speed_verdict(result.setups, sample_count(batch), loading, result.inference)
     if result.inference and not inference:
         result.note = "The data has no targets, so these are predictions, as with inference=True."

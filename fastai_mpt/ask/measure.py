@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/ask/measure.ipynb #802c1e5f
 import gc
 import math
+import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
@@ -33,6 +35,7 @@ from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.scopes import Action, assigned
 from fastai_mpt.core.tensors import HALF_TYPES, noise, storage_bytes, storages_in, stored_values, tensors_in
 from fastai_mpt.speed.graph import MIN_BATCHES
+from fastai_mpt.speed.loader import cache_limit
 
 # %% ../../nbs/ask/measure.ipynb #01420da8
 def step_seconds(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
@@ -52,34 +55,43 @@ class Loading:
     transforms: float
     workers: int
     has_fixed_shapes: bool
+    decoding: float = 0.0  # the part of `items` that the loader's cache would save
 
-    def step(self, computing: float) -> float:
+    def step(self, computing: float, is_cached: bool = False) -> float:
         "How long a step that computes for so long takes in all, with its loading"
-        return self.transforms + (max(computing, self.items / self.workers) if self.workers else computing + self.items)
+        items = self.items - self.decoding * is_cached
+        return self.transforms + (max(computing, items / self.workers) if self.workers else computing + items)
 
 
 def time_loading(sandbox: Sandbox) -> Loading:
     "Time a few batches of the loader"
-    loader, transforming = sandbox.loader, 0.0
-    transform = getattr(loader, "after_batch", noop)
+    loader, shapes = sandbox.loader, set()
+    spent = {"transforms": 0.0, "decoding": 0.0, "decoded bytes": 0}
 
-    def timed(batch: Any) -> Any:
-        nonlocal transforming
+    def timed(part: str, function: Callable, *args: Any, **kwargs: Any) -> Any:
         start = now(sandbox.device)
-        batch = transform(batch)
-        transforming += now(sandbox.device) - start
-        return batch
+        result = function(*args, **kwargs)
+        spent[part] += now(sandbox.device) - start
+        if part == "decoding":
+            spent["decoded bytes"] += result.width * result.height * len(result.getbands())
+        return result
 
-    marks, shapes = [(time.perf_counter(), 0.0)], set()
-    with assigned(vars(loader), "after_batch", timed):
+    vision = getattr(sys.modules.get("fastai.vision.core"), "__dict__", {})
+    marks = [[time.perf_counter(), *spent.values()]]
+    with (
+        assigned(vars(loader), "after_batch", partial(timed, "transforms", getattr(loader, "after_batch", noop))),
+        assigned(vision, "load_image", partial(timed, "decoding", vision.get("load_image", noop))),
+    ):
         for batch in sandbox.read(4):
-            marks.append((time.perf_counter(), transforming))
+            marks.append([time.perf_counter(), *spent.values()])
             shapes.add(tuple(tensor.shape[1:] for tensor in tensors_in(batch)))
-    if len(marks) > 2:
-        del marks[0]  # the first batch also waits for the loader to start
-    total, transforms = ((last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True))
+    each = np.diff(marks, axis=0)  # the first batch also waits for the loader to start
+    total, transforms, decoding, decoded_bytes = each[min(1, len(each) - 1) :].mean(0).tolist()
     sharing = 1 if hasattr(loader, "fake_l") else max(1, sandbox.workers)  # torch's own loaders kept their workers
-    return Loading((total - transforms) * sharing, transforms, sandbox.workers, len(shapes) == 1)
+    room = cache_limit(sandbox.learn, sandbox.options) / (decoded_bytes * len(loader) or 1)
+    return Loading(
+        (total - transforms) * sharing, transforms, sandbox.workers, len(shapes) == 1, decoding * min(1, room)
+    )
 
 # %% ../../nbs/ask/measure.ipynb #99f03746
 class _OverBudget(BaseException):

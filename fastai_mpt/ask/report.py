@@ -269,7 +269,6 @@ def _system_facts(loader: Any, hardware: Hardware) -> dict[str, Any]:
     return {
         "most_workers": num_cpus() if has_workers else 0,
         "samples": (loader.n or 0) if is_fastais and loader.bs else 0,
-        "loads_files": is_fastais and "PILBase.create" in repr(getattr(loader.dataset, "tfms", "")),
         "is_language_model": "seq_len" in vars(loader),
         "has_warps": bool(warps) and all(warp.size is None for warp in warps),
         "can_compile": has_triton if hardware.kind == "cuda" else sys.platform != "win32" or bool(shutil.which("cl")),
@@ -329,6 +328,7 @@ def _advise(report: Report, sandbox: Sandbox, ops: list[Op], loading: Loading, s
         options=mpt and mpt.options,
         can_fuse=sandbox.learn.opt is None or can_fuse(sandbox.learn.opt),
         workers=loading.workers,
+        decoding_share=loading.decoding / loading.items,
         could_search=convolves and loading.has_fixed_shapes,
         cached_bytes=mpt.speedups.loader.nbytes if mpt else 0,
         turned_away=sum(mpt.speedups.loader.turned_away.values()) if mpt else 0,

@@ -87,10 +87,11 @@ class Waiting:
 FREE_SHARE = 0.25  # for all the ranks on a host together
 
 
-def _limit(learn: Learner, options: Options, cache: Cache) -> int:
+def cache_limit(learn: Learner, options: Options) -> int:
+    "The bytes that the cache may take, if it is on"
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", Ranks(learn.model).count))
-    free = free_host_bytes() / sharing + cache.nbytes
-    if options.loader != "auto":
+    free = free_host_bytes() / sharing + shared_cache().nbytes
+    if options.loader not in ("auto", False):
         return int(min(options.loader, 0.9 * free))
     return 0 if options.memory != "auto" and learner_device(learn).type == "cpu" else int(FREE_SHARE * free)
 
@@ -183,8 +184,8 @@ class Loader:
             visit = None
             if start_method == "fork":
                 with suppress(OSError, MemoryError):
-                    cache, keeps = shared_cache(), may_come_back and self.pays is not False
-                    visit = Visit(cache, self.fit, _limit(learn, options, cache), workers, keeps)
+                    keeps = may_come_back and self.pays is not False
+                    visit = Visit(shared_cache(), self.fit, cache_limit(learn, options), workers, keeps)
                 if workers and loader is not dl:
                     start = partial(_start_worker, loader.worker_init_fn)
                     undo.enter_context(assigned(vars(loader), "worker_init_fn", start))

@@ -1,9 +1,13 @@
+import time
+
 import pytest
 import torch
+from fastai.vision import all as fv
 from torch import nn
 
 from fastai_mpt.ask.compare import Setup, _speed_verdict
-from fastai_mpt.ask.measure import Loading
+from fastai_mpt.ask.measure import Loading, time_loading
+from fastai_mpt.ask.sandbox import Sandbox
 from fastai_mpt.core.hardware import gpu_named
 from support import convnet, described_as, images, mlp, overflowing, rows, toy
 
@@ -110,3 +114,42 @@ def test_the_gain_of_to_fp16_is_never_counted_as_ours(stock_seconds, gain, call)
     verdict, advised = _speed_verdict(setups, 1, Loading(0, 0, 0, True), inference=False)
     assert f"{gain} as fast as with to_fp16(), and 2.00x as fast as in stock fp32 (2.00x from fp16" in verdict
     assert advised.startswith(call)
+
+
+def made_up(**rows):
+    "Set-ups from their seconds and their output errors, beside stock fp32 at 4 seconds"
+    setups = [Setup("fp32", samples_per_second=1 / 4, speedup=1, peak_bytes=8, call="to_fp32()")]
+    for name, (seconds, error) in rows.items():
+        setups.append(Setup(name, name, None, 1 / seconds, 4 / seconds, None, 8, error, call=f"to_mpt({name!r})"))
+    return setups
+
+
+@pytest.mark.parametrize(
+    "errors, advised, is_told",
+    [((0.01, 0.08), "bf16", False), ((0.03, 0.3), "fp16", False), ((0.2, 0.3), "bf16", True)],
+)
+def test_a_set_up_that_is_far_from_fp32_loses_or_is_told_of(errors, advised, is_told):
+    setups = made_up(fp16=(2, errors[0]), bf16=(1, errors[1]))
+    verdict, call = _speed_verdict(setups, 1, Loading(0, 0, 0, True), inference=False)
+    assert call == f"to_mpt({advised!r})" and ("30% off fp32's" in verdict) == is_told
+
+
+@pytest.mark.parametrize("decoding, gain, advised", [(10, "2.00x", "to_mpt('fp32')"), (0, "1.00x", "to_fp32()")])
+def test_the_gain_of_a_fit_counts_the_cache(decoding, gain, advised):
+    verdict, call = _speed_verdict(made_up(fp32=(4, 0)), 1, Loading(16, 0, 0, True, decoding), inference=False)
+    assert f"{gain} as fast as in stock fp32" in verdict and call == advised
+    assert ("from the second epoch on" in verdict) == bool(decoding)
+
+
+@pytest.mark.parametrize("limit, least, most", [("auto", 0.8, 1), (8 * 3 * 32**2, 0.15, 0.25)])
+def test_decoding_is_timed_for_as_many_files_as_the_cache_holds(tmp_path, monkeypatch, limit, least, most):
+    files = [tmp_path / f"{index}.png" for index in range(40)]
+    for file in files:
+        fv.Image.new("RGB", (32, 32)).save(file)
+    dls = fv.ImageDataLoaders.from_lists(tmp_path, files, [0, 1] * 20, bs=4, num_workers=0, device="cpu")
+    clock, stock = [0.0], fv.Image.open  # only opening a file takes time
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(fv.Image, "open", lambda file: clock.__setitem__(0, clock[0] + 1) or stock(file))
+    with Sandbox(fv.Learner(dls, fv.SimpleCNN((3, 2))).to_mpt(loader=limit)) as sandbox:
+        loading = time_loading(sandbox)
+    assert loading.items == 4 and least <= loading.decoding / loading.items <= most

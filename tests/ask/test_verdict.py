@@ -42,6 +42,6 @@ def test_a_graph_is_advised_unless_to_mpt_has_had_its_chance_to_record_one(optio
 
 
 def test_a_larger_cache_is_advised_only_for_files_that_did_not_fit():
-    run = replace(STOCK, options=Options(), seconds=TIMES | {"loader": 9}, loads_files=True, cached_bytes=10**6)
+    run = replace(STOCK, options=Options(), seconds=TIMES | {"loader": 9}, decoding_share=0.5, cached_bytes=10**6)
     assert not any("loader=" in change.code for change in changes(run))
     assert any("loader='2.1 MB'" in change.code for change in changes(replace(run, turned_away=10**6)))
