@@ -64,7 +64,7 @@ class BatchSizes(Result):
         shape = "×".join(map(str, self.sample_shape)) or "1"
         words = (
             f"The largest batch is {self.largest}, limited by {self.limited_by}. The fastest is {self.fastest}. "
-            f"That is for samples of {'shape' if len(self.sample_shape) > 1 else 'length'} {shape}, "
+            f"That is in steady steps, for samples of {'shape' if len(self.sample_shape) > 1 else 'length'} {shape}, "
             f"the largest of the {self.samples_seen:,} that were read."
         )
         if self.frozen:
@@ -221,7 +221,7 @@ def bs_find(
                 f"Not even a batch of {trials[0].size} fits in {format_bytes(usable)}. "
                 "Raise the budget, or use to_mpt(memory='least'), smaller inputs, a smaller model or learn.freeze()."
             )
-        fastest = _fastest(fitting, max(0.05, median(spreads)), lambda size: median(_speeds(sandbox, batch, size)))
+        fastest = _fastest(fitting, max(0.1, median(spreads)), lambda size: median(_speeds(sandbox, batch, size)))
     cause = "memory"
     if limit - fitting[-1].size < (8 if limit >= 8 else 2):
         cause = "the size of the training set" if limit == samples else "max_bs"

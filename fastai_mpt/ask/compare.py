@@ -63,6 +63,9 @@ class Setup:
 
 # %% ../../nbs/ask/compare.ipynb #a84c34b0
 OTHER_SEED, STOCK_FP16 = "fp32, another seed", "to_fp16()"
+_GRADIENTS = (
+    "An untrained network with BatchNorm can learn well at a gradient error of 100%. steps=200 shows if yours does."
+)
 
 
 @dataclass(repr=False)
@@ -91,7 +94,7 @@ class Comparison(Result):
         table = Table("", columns, "lrrrrrr", [s.cells(self.inference) for s in self.setups if not s.skipped])
         skipped = [Text(f"Skipped {setup.name}: {setup.skipped}.") for setup in self.setups if setup.skipped]
         title = f"{'Predictions' if self.inference else 'Training steps'} on {self.hardware}, with a ready batch"
-        blocks.append(Details(title, [table, *skipped]))
+        blocks.append(Details(title, [table, *skipped] if self.inference else [table, Text(_GRADIENTS), *skipped]))
         return [*blocks, Text(self.note)] if self.note else blocks
 
     def plot(self) -> Any:
@@ -298,11 +301,12 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"That is uncertain: its steps ran at {lowest:.2f}x to {highest:.2f}x, so try more rounds")
     if low and low.latency and base.latency:
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
+        sentences.append("Short runs gain less, since to_mpt compares their first batch with fp32")
     if (waiting := 1 - seconds / (best.speedup or 1) / whole(best)) > 0.4:
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
     if loading.decoding > 0.1 * whole(best):
         sentences.append("These gains are from the second epoch on, when to_mpt has cached the decoded files")
-    return ". ".join(sentences) + ".", _fastest([best, rival], gain).call or ""
+    return ". ".join(sentences) + ".", _fastest([rival, best] if inference else [best, rival], gain).call or ""
 
 # %% ../../nbs/ask/compare.ipynb #8e30cf3a
 def _train(sandbox: Sandbox, runs: dict[str, dict[str, Any]], steps: int, lr: Any, result: Comparison) -> None:

@@ -46,7 +46,6 @@ class Machine:
     visible_devices: str | None = None
     shared_memory: int | None = None
     has_compiler: bool = True
-    has_old_pynvml: bool = False
     has_triton: bool = True
     capability: tuple[int, int] | None = None  # of the first GPU, by the driver
     gpus: int | None = None  # how many the driver has
@@ -67,7 +66,6 @@ def _machine() -> Machine:
         os.environ.get("CUDA_VISIBLE_DEVICES"),
         shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
         has_compiler=any(map(shutil.which, [os.environ.get("CXX", compilers[0]), *compilers])),
-        has_old_pynvml=_installed_version("pynvml") is not None,
         has_triton=find_spec("triton") is not None,
         capability=first_gpu_capability(),
         gpus=gpu_count(),
@@ -181,9 +179,6 @@ def traps(hardware: Hardware, machine: Machine) -> Iterator[Trap]:
         what = f"/dev/shm has {machine.shared_memory >> 20} MiB. DataLoader workers die with a bus error when it fills."
         yield Trap(False, what, "Start the container with --shm-size=8g, or use num_workers=0.")
     yield from _cannot_compile(hardware, machine)
-    if machine.has_old_pynvml:
-        fix = "Run `pip uninstall pynvml`, then `pip install --force-reinstall nvidia-ml-py`."
-        yield Trap(False, "The deprecated pynvml distribution is installed, and makes torch warn on import.", fix)
 
 # %% ../../nbs/ask/doctor.ipynb #c16fbb2c
 def _crash(test: str, ending: str, machine: Machine) -> Trap:

@@ -40,9 +40,10 @@ from fastai_mpt.speed.loader import cache_limit
 # %% ../../nbs/ask/measure.ipynb #01420da8
 def step_seconds(sandbox: Sandbox, setup: dict[str, Any] | None, batch: tuple, steps: int) -> list[float]:
     "The seconds of each of `steps` steady steps on `batch`"
-    may_record = len(sandbox.loader) >= MIN_BATCHES  # a graph is timed only if the Learner's own epochs could have one
+    length = len(sandbox.loader)  # a graph is timed only if the Learner's own batches could have one
+    may_record = length >= MIN_BATCHES
     warm_up = 12 if may_record and has_queue(sandbox.device) and setup else 2
-    batches = sandbox.ready(batch, warm_up + steps, length=64 if may_record else 8)
+    batches = sandbox.ready(batch, warm_up + steps, 64 if may_record and sandbox.training else length)
     sandbox.run(setup, batches)
     return [end.since(start) for start, end in pairwise(batches.taken_at[warm_up:])]
 

@@ -102,7 +102,7 @@ class Report(Result):
             lowest, highest = self.spread
             ratio = f"{lowest:.2f}x to {highest:.2f}x" if highest > 1.1 * lowest else f"{self.speedup:.2f}x"
             gain = f"A step with {name} runs {ratio} as fast as in plain fp32."
-        route = self.slowed_by and f"The GPU idles between steps for the sake of {self.slowed_by}."
+        route = self.slowed_by and f"Because of {self.slowed_by}, the GPU idles while the next batch is fetched."
         return " ".join(filter(None, [self.verdict, gain, route, self.precision_note]))
 
     def _memory(self) -> str:
@@ -122,6 +122,7 @@ class Report(Result):
             text += ". The activations include to_mpt's copy of the batch, which lets it run again"
         if reserved := self.memory.get("peak reserved by torch"):
             text += f". nvidia-smi shows more, since torch keeps the {format_bytes(reserved)} that it has reserved"
+            text += ", and a CUDA graph reserves memory of its own" if "cuda_graph" in self.notes else ""
         return f"{text}."
 
     def _weights(self) -> str:
@@ -220,7 +221,7 @@ def _compare_with_fp32(
     lowest, highest = sorted([sum(stock.values()) / sum(steady.values()), again[0] / again[1]])
     report.speedup, report.spread = (lowest + highest) / 2, (lowest, highest)
 
-# %% ../../nbs/ask/report.ipynb #6b0baafb
+# %% ../../nbs/ask/report.ipynb #63d4800d
 def _repayment(sandbox: Sandbox, batch: tuple, spent: float) -> str:
     eager, compiled = (
         min(step_seconds(sandbox, setup, batch, 5)) for setup in (sandbox.own(compile=False), sandbox.own())

@@ -71,14 +71,14 @@ class HiddenScale(Mode):
         self.was_needed = False
         self.has_overflowed = False
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func is Tensor.register_hook and len(args) == 2 and args[0].grad_fn is not None:
             self.was_needed = True
             args = args[0], partial(self._unscaled, args[1])
         elif func is Tensor.retain_grad and args[0].grad_fn is not None and not args[0].retains_grad:
             self.was_needed = True
             self.retained = [*self.retained, args[0]]
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
     def _unscaled(self, hook: Callable, *args: Any) -> Any:
         scale = self.scale

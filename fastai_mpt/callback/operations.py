@@ -36,33 +36,36 @@ class Op:
     weights: torch.dtype | None = None  # the type of the layer's own weights at that moment
 
 # %% ../../nbs/callback/operations.ipynb #4ccc2c51
-def _matmul(a: Tensor, b: Tensor) -> tuple[str, int, dict[str, int]]:
+Arithmetic = tuple[str, int, dict[str, int]]  # the `kind`, `flops` and `sizes` of an `Op`
+
+
+def _matmul(a: Tensor, b: Tensor) -> Arithmetic:
     sizes = {"rows": a.shape[-2], "inputs": a.shape[-1], "outputs": b.shape[-1]}
     if a.ndim == 3:
         return "bmm", 2 * a.numel() * b.shape[-1], sizes | {"count": len(a)}
     return "matmul", 2 * a.numel() * b.shape[-1], sizes
 
 
-def _conv(x: Tensor, weight: Tensor, y: Tensor, transposed: bool, groups: int) -> tuple[str, int, dict[str, int]]:
+def _conv(x: Tensor, weight: Tensor, y: Tensor, transposed: bool, groups: int) -> Arithmetic:
     positions = (x if transposed else y).numel() // len(weight)
     sizes = {"rows": positions, "inputs": x.shape[1], "outputs": y.shape[1], "groups": groups}
     return "conv", 2 * positions * weight.numel(), sizes | {"taps": math.prod(weight.shape[2:])}
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[str, int, dict[str, int]]:
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Arithmetic:
     sizes = {"rows": query.shape[-2], "keys": key.shape[-2], "head": query.shape[-1]}
     sizes["count"] = math.prod(query.shape[:-2])
     return "attention", 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]), sizes
 
 
-def _rnn(x: Tensor, weights: list[Tensor]) -> tuple[str, int, dict[str, int]]:
+def _rnn(x: Tensor, weights: list[Tensor]) -> Arithmetic:
     matrices = [weight for weight in weights if weight.ndim == 2]
     rows = x.numel() // x.shape[-1]
     sizes = {"rows": rows, "inputs": x.shape[-1], "hidden": matrices[1].shape[1]}
     return "rnn", 2 * rows * sum(matrix.numel() for matrix in matrices), sizes
 
 # %% ../../nbs/callback/operations.ipynb #26d06096
-def _arithmetic(name: str, args: tuple, result: Any) -> tuple[str, int, dict[str, int]]:
+def _arithmetic(name: str, args: tuple, result: Any) -> Arithmetic:
     backward = name.endswith("backward")
     if name in ("mm", "bmm", "addmm", "baddbmm", "_addmm_activation"):
         return _matmul(*(args[:2] if name in ("mm", "bmm") else args[1:3]))

@@ -42,10 +42,10 @@ def is_library_frame(frame: FrameType) -> bool:
 
 
 def warn(text: str) -> None:
-    "Issue a `UserWarning` that points at the user's own line"
-    frames = traceback.walk_stack(sys._getframe())
-    level = next((level for level, (frame, _) in enumerate(frames, 1) if not is_library_frame(frame)), 2)
-    warnings.warn(text, UserWarning, stacklevel=level)
+    "Issue a `UserWarning` that points at the user's own line. `warnings.warn` would hide a second fit's as a repeat"
+    frames = list(traceback.walk_stack(sys._getframe()))
+    frame, line = next((each for each in frames if not is_library_frame(each[0])), frames[1])
+    warnings.warn_explicit(text, UserWarning, frame.f_code.co_filename, line, frame.f_globals.get("__name__", ""))
 
 # %% ../../nbs/core/messages.ipynb #215b026b
 def first_line(error: BaseException) -> str:

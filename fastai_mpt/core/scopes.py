@@ -163,9 +163,14 @@ def _autocast_nesting() -> int:
         torch.autocast_increment_nesting()  # torch has no way to only read it
         return torch.autocast_decrement_nesting()
 
-# %% ../../nbs/core/scopes.ipynb #1e4a0e85
+# %% ../../nbs/core/scopes.ipynb #faa853a8
 class Mode(TorchFunctionMode):
     "A function mode that Ctrl-C cannot confuse"
+
+    call: Callable[[Callable, tuple, dict], Any]  # a subclass's method, which stands in for `func(*args, **kwargs)`
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self.call(func, args, kwargs or {})
 
     def __exit__(self, *error: Any) -> None:
         if _get_current_function_mode() is self:

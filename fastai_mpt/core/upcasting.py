@@ -41,8 +41,8 @@ def with_originals(func: Callable, arguments: tuple[tuple, dict]) -> tuple[tuple
 class UpcastOnError(Mode):
     "While entered, a function that refuses a 16-bit tensor gets it in fp32"
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        args, kwargs = with_originals(func, (args, kwargs or {}))
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
+        args, kwargs = with_originals(func, (args, kwargs))
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:

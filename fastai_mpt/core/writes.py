@@ -45,8 +45,7 @@ class CopyOnWrite(Mode):
         self.written: set[Tensor] = set()
         self.half_copies: list[tuple[Tensor, Any, Tensor]] = []  # each with its memory and its original
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if targets := written_by(func, args, kwargs):
             with torch._C.DisableTorchFunction():
                 self._note(targets)

@@ -107,8 +107,7 @@ class LeanLogits(Mode):
         self.has_hooks = False  # on one of those, or on a view of it
         self.last: tuple[weakref.ref, Tensor, int] | None = None  # a 16-bit tensor, its fp32 form, and their versions
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func in (Tensor.register_hook, Tensor.retain_grad):
             self.has_hooks |= any(args[0].numel() == handle.numel() for handle in self.handles)
         if func is Tensor.float and len(args) == 1 and not is_transformed() and _is_large(args[0]):

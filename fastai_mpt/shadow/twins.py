@@ -148,7 +148,7 @@ class Shadow(Mode):
         self.below = _BelowPython()
 
     def __enter__(self) -> "Shadow":
-        self.below.follow = self.call
+        self.below.follow = self.with_twins
         self.below.__enter__()
         return super().__enter__()
 
@@ -157,13 +157,13 @@ class Shadow(Mode):
         self.below.follow = None
         self.below.__exit__(*error)
 
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if is_transformed():  # its tensors are wrappers, so the operations on what they wrap are followed
-            return function(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         with self.below.paused():
-            return self.call(function, args, kwargs or {})
+            return self.with_twins(func, args, kwargs)
 
-    def call(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+    def with_twins(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         "The real result of `function`, whose twins are then made"
         with torch._C.DisableTorchFunction(), aside():
             given = tensors_in((args, kwargs))

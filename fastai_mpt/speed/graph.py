@@ -55,7 +55,6 @@ class Replay:
         self.graph, self.learn, self.device, self.plan = graph, learn, learner_device(learn), plan
         self.recordings: dict[tuple, Recording] = {}  # by what a call looks like; the largest comes first
         self.passes: Passes | None = None
-        self.last: Recording | None = None  # that was replayed
         self.is_running = False
         self.loss_is_watched = self.needs_autograd = ""  # as the step's route says
 
@@ -75,14 +74,10 @@ class Replay:
             is_free = not (self.tally.obstacle or self.graph.awaits_backward())
             inputs = args, kwargs, *(self.learn.yb if self._loss_func() else ())
             if is_free and (recording := self._recording_or_obstacle(model, forward, inputs)):
-                self.tally.replayed, self.last = self.tally.replayed + 1, recording
+                self.tally.replayed += 1
+                self.graph.last_replayed = recording
                 return recording(inputs, not self.needs_autograd)
             return forward(*args, **kwargs)
-
-    def with_loss(self, pred: Any) -> RecordingWithLoss | None:
-        "The recording that gave `pred` along with its loss, unless `pred` has been changed since"
-        last = self.last
-        return last if isinstance(last, RecordingWithLoss) and last.pred() is pred and not pred._version else None
 
     def _loss_func(self) -> Any:
         "The loss function, if it is to be recorded with the model"
@@ -179,6 +174,7 @@ class CudaGraph:
     def __init__(self) -> None:
         self.tally = Tally()  # of the last batches; `last` is that of the last that trained
         self.recorder: GraphRecorder | None = None
+        self.last_replayed: Recording | None = None
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
         self.begin_fit()
 
@@ -226,9 +222,9 @@ class CudaGraph:
 
     def release(self) -> None:
         "Free every graph"
-        self.recorder = None
+        self.recorder = self.last_replayed = None
         for replay in self.replays.values():
-            replay.recordings, replay.passes, replay.last = {}, None, None
+            replay.recordings, replay.passes = {}, None
 
     def give_memory_back(self) -> bool:
         "After running out of memory: free the graphs for the rest of the fit, and say whether there were any"

@@ -211,9 +211,9 @@ def _lstm(
 
 # %% ../../nbs/speed/kernels.ipynb #0d500850
 class _Rerouted(Mode):
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         is_padded_lstm = func is torch.lstm and not kwargs and not isinstance(args[1], Tensor) and args[0].numel() > 0
-        return call_plainly(_lstm, *args) if is_padded_lstm else func(*args, **(kwargs or {}))
+        return call_plainly(_lstm, *args) if is_padded_lstm else func(*args, **kwargs)
 
 
 def lstm_matmul(lstm: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -257,10 +257,10 @@ def kernel_wrappers(layers: Iterable[nn.Module], names: Collection[str]) -> list
 
 # %% ../../nbs/speed/kernels.ipynb #20055a65
 class _WideConvolutions(Mode):
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func in (torch.conv1d, torch.conv2d, torch.conv3d):
             args, kwargs = upcast((args, kwargs))  # the layer may hold 16-bit weights
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _around_narrow_input(conv: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

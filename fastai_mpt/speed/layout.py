@@ -65,9 +65,8 @@ class _Inspection(Mode):
     def _is_changed(self, x: Any) -> bool:
         return isinstance(x, Tensor) and is_dense(x) and x.untyped_storage() in self.storages and not x.is_contiguous()
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         name = getattr(func, "__name__", "")
-        kwargs = kwargs or {}
         if name in _SEE_MEMORY and args and self._is_changed(args[0]):
             self.objection = f"the model's call of {name} would see another order"
             args[0].data = args[0].data.contiguous()

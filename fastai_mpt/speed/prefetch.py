@@ -72,11 +72,11 @@ class _RetryWithRoom(Mode):
         super().__init__()
         self.make_room = make_room
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         with suppress(torch.OutOfMemoryError):
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         self.make_room()
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 # %% ../../nbs/speed/prefetch.ipynb #e3edff80
 class Prefetcher(Iterator):

@@ -21,7 +21,7 @@ from fastai_mpt.core.device import Stamp
 from fastai_mpt.core.gradients import free_graph, leaves_of, upstream
 from fastai_mpt.core.hooks import hook_places, replaced_hooks
 from fastai_mpt.core.scopes import Action, attributes_kept
-from fastai_mpt.core.tensors import floats_in
+from fastai_mpt.core.tensors import floats_in, versions_of
 from fastai_mpt.shadow.verdict import without_scale
 from fastai_mpt.speed.graph_loss import RecordingWithLoss
 from fastai_mpt.step.attempt import Attempt, Disagrees, Where
@@ -76,7 +76,7 @@ class BackwardPass:
     def run(self, is_timed: bool = False) -> None:
         "Do what `learn._backward` does, and leave unscaled gradients and their flags"
         recording, loss = self.epoch.recording_with_loss(), self.learn.loss_grad
-        if recording and loss is recording.loss and not loss._version:
+        if recording and loss is recording.loss and versions_of([loss]) == [0]:
             self._replay(recording)
         else:
             self._run_in_python()
@@ -87,7 +87,8 @@ class BackwardPass:
         epoch, rollback = self.epoch, self.batch.rollback
         self.batch.where = Where.BACKWARD
         self.gradients.set_aside()
-        with torch.autograd.set_multithreading_enabled(False):
+        # The pass is one call, which takes less time than handing it to autograd's thread.
+        with torch.autograd.set_multithreading_enabled(False), torch._C.DisableTorchFunctionSubclass():
             recording.loss.backward(recording.scale.fill_(self.scale))
         tensors = [*rollback.state(), *self.gradients.values()]
         if all(map(attrgetter("is_cuda"), tensors)):
@@ -122,13 +123,7 @@ class BackwardPass:
         if (scaling or gradients.earlier) and self.route.syncs_before_step:
             places = hook_places(gradients.leaves, "_post_accumulate_grad_hooks")
             deferring = replaced_hooks(places, lambda table, key: partial(_defer, self.hooks_due, table[key]))
-        # After a replay the pass is a few calls, which take less time than handing them to autograd's thread.
-        threads = (
-            torch.autograd.set_multithreading_enabled(False)
-            if self.epoch.mpt.speedups.graph.awaits_backward()
-            else nullcontext()
-        )
-        with threads, self.wrappers, self.computation.backward(), deferring:  # checkpointing runs layers again
+        with self.wrappers, self.computation.backward(), deferring:  # checkpointing runs layers again
             flags = self._one_pass(backward)
             while repeats and flags.read().state_ok and (lower := self.lower_scale(flags)):
                 gradients.discard()

@@ -78,10 +78,10 @@ class _Makers(Mode):
         "The fault that one of the tensors in `value` goes back to"
         return next(filter(None, map(self.faults.get, storages_in(value))), None)
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         given, name = floats_in((args, kwargs)), getattr(func, "__name__", "").strip("_")
         had_nan, had_infinity = any(t.isnan().any() for t in given if is_dense(t)), not all_finite(given)
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         made = [t for t in floats_in(result) if is_dense(t) and not all_finite(t)]
         if made and given and "empty" not in name:
             is_mask = had_infinity or any(isinstance(a, float) and abs(a) == torch.inf for a in args)

@@ -110,9 +110,9 @@ class Epoch:
             self.prefetcher.fetch_next()
 
     def recording_with_loss(self) -> RecordingWithLoss | None:
-        "The CUDA graphs that gave the Learner's predictions along with their loss, if any did"
-        replay = self.computation.replay if self.computation else None
-        return replay.with_loss(self.learn.pred) if replay else None
+        "The CUDA graphs that gave the Learner's predictions along with their loss, unless those have changed since"
+        last, pred = self.mpt.speedups.graph.last_replayed, self.learn.pred
+        return last if isinstance(last, RecordingWithLoss) and last.pred() is pred and not pred._version else None
 
     def zero_grad(self) -> None:
         "Do what `learn.opt.zero_grad()` does: for all gradients together, or by freeing them if nobody holds one"

@@ -35,7 +35,7 @@ _KNOWN = (
 )  # fmt: skip
 _LOGGERS = ("TensorBoardCallback", "WandbCallback")  # by name, since importing them needs their libraries
 _LOOP = "one_batch _set_device _split _do_one_batch _do_grad_opt _backward _step _with_events __call__ _call_one"
-STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss", "torch.nn.functional")
+_STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss", "torch.nn.functional")
 
 
 def is_known(callback: Callback) -> bool:
@@ -54,7 +54,7 @@ def _has_stock_loss(learn: Learner) -> bool:
     loss = learn.loss_func
     if isinstance(mixer := getattr(loss, "__self__", None), MixHandler):
         loss = mixer.old_lf
-    return all(getattr(part, "__module__", None) in STOCK_LOSSES for part in (loss, getattr(loss, "func", loss)))
+    return all(getattr(part, "__module__", None) in _STOCK_LOSSES for part in (loss, getattr(loss, "func", loss)))
 
 # %% ../../nbs/step/listeners.ipynb #18b3ad03
 def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool = True) -> dict[str, str]:
@@ -86,5 +86,5 @@ def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool
     if not (learn.training or runs_only_fastai(learn.metrics, set())):
         found["metric"] = "a metric"
     if not loader_is_stock:
-        found["loader"] = "the loader's own code"
+        found["loader"] = "your code in the loader"
     return found

@@ -62,8 +62,7 @@ class OwnBatch(Mode):
         if not self.has_predicted:
             self._go_on_in_fp32("the Learner's own batch calls parts of the model, and never the model itself")
 
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if func is not Tensor.backward or self.in_callback or not self.learn.training or not self.wrapper.covered:
             args, kwargs = with_originals(func, (args, kwargs))
             return func(*args, **kwargs)

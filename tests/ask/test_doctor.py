@@ -73,7 +73,6 @@ CPU = describe_cpu("a CPU", {"bf16"})
         (CPU, Machine(driver_error=pynvml.NVML_ERROR_NO_PERMISSION, has_nvidia_hardware=True), "NVML's error 4"),
         (CPU, Machine(shared_memory=2**26), "/dev/shm has 64 MiB"),
         (CPU, Machine(has_compiler=False), "compiler"),
-        (CPU, Machine(has_old_pynvml=True), "deprecated pynvml"),
         (gpu_named("GTX 1660"), Machine(), "NaN"),
         (gpu_named("GTX 1080 Ti"), Machine(), "no fast fp16"),
         (gpu_named("T4"), Machine(), "only emulated"),

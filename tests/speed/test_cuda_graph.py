@@ -1,6 +1,7 @@
 "When a fit takes a CUDA graph"
 
 import pytest
+import torch
 from fastai.layers import Lambda
 
 from fastai_mpt.core.device import Stamp
@@ -68,3 +69,11 @@ def test_analyses_do_not_time_a_graph_that_the_fit_could_not_use(gpu, monkeypatc
     monkeypatch.setattr("fastai_mpt.speed.graph.Recording", lambda *args: recorded.append(args))
     learn.mpt_compare()
     assert "fewer than 16" in replays(learn).obstacle and not recorded
+
+
+@pytest.mark.parametrize("batches, has_graph", [(20, False), (64, True)])
+def test_mpt_compare_times_predictions_with_a_graph_only_if_they_would_get_one(gpu, monkeypatch, batches, has_graph):
+    replayed, stock = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replayed.append(1), stock(graph)))
+    toy(gpu, valid=rows(8 * batches)).mpt_compare(1, inference=True)
+    assert bool(replayed) == has_graph

@@ -1,6 +1,7 @@
 "Bad batches, and what the step makes of them"
 
 import gc
+import warnings
 from functools import partial
 
 import pytest
@@ -178,3 +179,14 @@ def test_a_alone_step_drops_a_batch_as_one_that_is_listened_does(device, mode, o
     assert_same(alone, listened, 1e-6)
     assert alone.recorder.losses == listened.recorder.losses and alone.recorder.lrs == listened.recorder.lrs
     assert alone.mpt.n_skipped == 2 and len(alone.recorder.losses) == 10
+
+
+def test_each_fit_warns_of_its_skipped_batch_although_python_hides_repeats():
+    x, y = rows()
+    x[9] = torch.nan
+    learn = toy(data=(x, y)).to_mpt("fp32")
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            learn.fit(1)
+    assert [warning.filename for warning in said if "skipped" in str(warning.message)] == [__file__] * 2
