@@ -1779,6 +1779,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastai_mpt/speed/loader.py'),
                                          'fastai_mpt.speed.loader._advice_for_files': ( 'speed/loader.html#_advice_for_files',
                                                                                         'fastai_mpt/speed/loader.py'),
+                                         'fastai_mpt.speed.loader._is_table': ('speed/loader.html#_is_table', 'fastai_mpt/speed/loader.py'),
                                          'fastai_mpt.speed.loader._may_read_files': ( 'speed/loader.html#_may_read_files',
                                                                                       'fastai_mpt/speed/loader.py'),
                                          'fastai_mpt.speed.loader._start_method': ( 'speed/loader.html#_start_method',

@@ -304,6 +304,8 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append("Short runs gain less, since to_mpt compares their first batch with fp32")
     if (waiting := 1 - seconds / (best.speedup or 1) / whole(best)) > 0.4:
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
+    if rival is not base and not loading.has_fixed_shapes:
+        sentences.append("That is for one shape of batch; each of your others needs a CUDA graph too, so expect less")
     if loading.decoding > 0.1 * whole(best):
         sentences.append("These gains are from the second epoch on, when to_mpt has cached the decoded files")
     return ". ".join(sentences) + ".", _fastest([rival, best] if inference else [best, rival], gain).call or ""

@@ -33,7 +33,8 @@ class RecordingWithLoss(Recording):
             raise CannotReplay("the loss is not a single number")
         self.scale = torch.empty_like(buffers[0])  # the loss's gradient. Its own buffer keeps the loss, for the check
         super().record_backward(results[:1], [self.scale], weights, shared)
-        self.key: Any = None
+        self.last_key = self.recorded_key = None
+        self.repeats = 0  # of the last key
 
     def __call__(self, inputs: tuple, sets_grad_directly: bool) -> Any:
         "Replay the model and the loss. Return the predictions, and keep the loss"
@@ -43,14 +44,12 @@ class RecordingWithLoss(Recording):
 
     def check(self, work: Callable[[tuple, Tensor], Any], key: Any) -> Any:
         "The result of `work` on the last inputs and loss. `key` must hold all else that it depends on"
-        if key != self.key:
-            self.key, self.repeats = key, 0
-        self.repeats += 1
-        run = partial(work, self.given[0][0], self.results[0])
-        if self.repeats < PATIENCE:
-            return run()
-        if self.repeats == PATIENCE:
+        self.repeats, self.last_key = self.repeats + 1 if key == self.last_key else 1, key
+        if key != self.recorded_key:
+            run = partial(work, self.given[0][0], self.results[0])
+            if self.repeats < PATIENCE:
+                return run()
             with uninterrupted():
-                self.replay_check, self.checked = self.recorder.record(run)
+                (self.replay_check, self.checked), self.recorded_key = self.recorder.record(run), key
         self.replay_check()
         return copy.copy(self.checked)

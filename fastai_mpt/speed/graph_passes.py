@@ -89,6 +89,8 @@ class Passes:
                 raise CannotReplay(_CHECKPOINTING) from None
             raise
         outline(output)  # refuses what a replay could not rebuild
+        if targets and not isinstance(output, Tensor):
+            raise CannotReplay("the loss gets more than one tensor")
         return (self.loss_func(output, *targets), output) if targets else output
 
     def results(self, output: Any) -> list[Tensor]:

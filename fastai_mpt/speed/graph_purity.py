@@ -196,8 +196,8 @@ def check_purity(model: nn.Module, loss_func: Any = None) -> bool:
         hooks = [hook for table in HOOK_TABLES for hook in vars(layer).get(table, {}).values()]
         if name:
             is_hooked = vars(layer).get("_backward_hooks") or not all(map(reader.accepts_hook, hooks))
-        else:  # the model's own hooks run outside the recording, but before the loss
-            is_hooked = hooks and loss_func is not None
+        else:  # the model's own hooks and its `__call__` run outside the recording, but before the loss
+            is_hooked = loss_func is not None and (hooks or type(layer).__call__ is not nn.Module.__call__)
         if is_hooked:
             raise CannotReplay(f"{layer_label(model, name)} has a hook; remove it when you are done with it")
         if problem := reader.read_layer(layer):

@@ -110,9 +110,14 @@ def file_in(value: Any, depth: int = 3) -> str | None:
     return next(filter(None, (file_in(part, depth - 1) for part in parts)), None)
 
 
+def _is_table(dataset: Any) -> bool:
+    "Whether `dataset` is a `TabularPandas`, which gives only the values in its table"
+    return "procs" in getattr(dataset, "__dict__", {})
+
+
 def _may_read_files(dataset: Any) -> bool:
     attributes = getattr(dataset, "__dict__", {})
-    if "procs" in attributes:  # a `TabularPandas` gives only the values in its table
+    if _is_table(dataset):
         return False
     return bool(file_in(dataset.items if "tls" in attributes else attributes or dataset))  # `Datasets` have `tls`
 
@@ -168,7 +173,8 @@ class Loader:
         "The context for one epoch or validation"
         dl = vars(learn).get("dl")
         loader = getattr(dl, "fake_l", dl)  # fastai's has the real number of workers there
-        if options.loader is False or not hasattr(loader, "num_workers") or getattr(dl, "n", None) == 1:
+        is_off = options.loader is False or (options.loader == "auto" and _is_table(getattr(dl, "dataset", None)))
+        if is_off or not hasattr(loader, "num_workers") or getattr(dl, "n", None) == 1:
             yield None
             return
         if not self.fit or (learn.training and id(dl.dataset) != self.data):

@@ -90,9 +90,12 @@ class Epoch:
         self.count += 1
         # Whether the batch is due for a comparison can wait for a sync, if that comes before anyone sees the batch.
         syncs_in_time = route.syncs_after_forward or (learn.training and not route.loss_is_watched)
-        can_wait = bool(syncs_in_time) and self.ranks.count == 1 and not route.model_is_watched
+        may_run_again = self.ranks.count == 1 and self.listeners.keys().isdisjoint(
+            {"hook", "gradient hook", "own batch"}
+        )
+        can_wait = bool(syncs_in_time) and may_run_again and has_queue(self.device)
         xb = self.batch.rollback.copies_of(learn.xb)  # the model may overwrite the others before they are looked at
-        is_due = self.input_ranges.begin_batch(self.plan, xb, can_wait and has_queue(self.device))
+        is_due = self.input_ranges.begin_batch(self.plan, xb, can_wait)
         return Attempt(self.plan, compare=self.ranks.any(is_due))
 
     def follow(self, plan: Plan) -> Computation:

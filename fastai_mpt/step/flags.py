@@ -51,7 +51,7 @@ class Flags:
             figures = stacked([*alarms, *norms_of([*state, *gradients]), *losses, losses[0]], device)
             # The last entry is the loss to log. The losses before it only stop the step if it `doubts_loss`.
             counted = figures[: -1 if doubts_loss else -1 - len(losses)]
-            flag = (torch.dot(counted, counted) * 0).nan_to_num(1.0)
+            flag = (counted.square().sum() * 0).nan_to_num(1.0)  # not `dot`: cuBLAS may be new to a capture
             if (ranks := Ranks(learn.model)).count > 1:  # each may have another number of tensors
                 highest = ranks.highest(torch.stack([part.norm() for part in figures[:-1].split(self.sizes)]))
                 figures, self.sizes = torch.cat([highest, figures[-1:]]), [1, 1, 1, 1]

@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/step/listeners.ipynb #b66f9825
+from inspect import isfunction
+
 from fastai.callback.core import Callback, GatherPredsCallback, TrainEvalCallback
 from fastai.callback.mixup import CutMix, MixHandler, MixUp
 from fastai.callback.progress import ProgressCallback
@@ -54,7 +56,9 @@ def _has_stock_loss(learn: Learner) -> bool:
     loss = learn.loss_func
     if isinstance(mixer := getattr(loss, "__self__", None), MixHandler):
         loss = mixer.old_lf
-    return all(getattr(part, "__module__", None) in _STOCK_LOSSES for part in (loss, getattr(loss, "func", loss)))
+    # An instance of `BaseLoss` copies the `__module__` of the loss that it wraps.
+    owners = [part if isfunction(part) else type(part) for part in (loss, getattr(loss, "func", loss))]
+    return all(owner.__module__ in _STOCK_LOSSES for owner in owners)
 
 # %% ../../nbs/step/listeners.ipynb #18b3ad03
 def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool = True) -> dict[str, str]:
@@ -83,7 +87,7 @@ def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool
         found["own backward"] = "the Learner's own _backward"
     if not _has_stock_loss(learn):
         found["loss"] = "the loss function"
-    if not (learn.training or runs_only_fastai(learn.metrics, set())):
+    if not (learn.training or runs_only_fastai([metric.accumulate for metric in learn.metrics], set())):
         found["metric"] = "a metric"
     if not loader_is_stock:
         found["loader"] = "your code in the loader"

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from fastai.vision import all as fv
 from torch import nn
 
+from fastai_mpt.core.device import GRAPH_POOLS
+from fastai_mpt.shadow.watch import Watch
 from fastai_mpt.speed.graph_loss import RecordingWithLoss
 from fastai_mpt.step.backward import BackwardPass
 from support import assert_same, mlp, replays, rows, toy
@@ -171,3 +173,51 @@ def test_no_recording_outlives_the_fit(gpu, monkeypatch):
     learn = classifier(gpu).to_mpt("fp16", kernels=["cuda_graph"])
     learn.fit(1)
     assert made and not any(recording() for recording in made)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.side = nn.Linear(8, 4), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.main(x), self.side(x)
+
+
+class OfTwoHeads(fv.CrossEntropyLossFlat):
+    def __call__(self, pred, target):
+        return super().__call__(pred[0], target) + super().__call__(pred[1], target)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_loss_of_several_outputs_stays_in_python(gpu, both, monkeypatch, is_patched):
+    if is_patched:
+        monkeypatch.setattr(nn.CrossEntropyLoss, "forward", lambda self, x, y: F.cross_entropy(x[0] + x[1], y))
+    learn, batches = both(
+        lambda: classifier(gpu, make=TwoHeads, loss=nn.CrossEntropyLoss if is_patched else OfTwoHeads)
+    )
+    assert not batches and replays(learn).replayed >= BATCHES - 4
+    assert bool(learn.mpt.route.needs_autograd) != is_patched
+
+
+@pytest.mark.parametrize("factor", [10, 1 / 255])
+def test_the_range_is_that_of_the_batch_whatever_the_model_makes_of_it(gpu, both, monkeypatch, factor):
+    class Scaling(nn.Sequential):
+        def __call__(self, x):
+            return super().__call__(input=x * factor)
+
+    x, y = labelled()
+    x[8 * 15 : 8 * 16] *= 100
+    compared, stock = [], Watch.run
+    monkeypatch.setattr(
+        Watch, "run", lambda self, call: (compared.append(self.computation.learn.iter), stock(self, call))[1]
+    )
+    both(lambda: classifier(gpu, (x, y), lambda: Scaling(*model())), "bf16")
+    assert set(compared) - {1} == {0, 15}
+
+
+def test_later_epochs_record_no_further_graphs(gpu):
+    counts = []
+    count = fv.Callback(after_epoch=lambda cb: counts.append(len(GRAPH_POOLS)))
+    classifier(gpu, cbs=count).to_mpt("fp16", kernels=["cuda_graph"], init_scale=8).fit(4)
+    assert counts == counts[:1] * 4 and counts[0] >= 3

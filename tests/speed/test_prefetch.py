@@ -158,12 +158,19 @@ def test_only_a_loader_without_the_users_code_in_this_process_is_asked_early(arg
     assert _is_stock(fv.TfmdDL([torch.ones(3)], **{"num_workers": 0} | arguments)) == is_early
 
 
+class OwnMetric(fv.Metric):
+    def accumulate(self, learn):
+        torch.rand(())
+
+    value = 0.0
+
+
 def own_metric(pred, target):
     return torch.rand(())
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("metric, is_early", [(fv.accuracy, True), (own_metric, False)])
+@pytest.mark.parametrize("metric, is_early", [(fv.accuracy, True), (own_metric, False), (OwnMetric(), False)])
 def test_predictions_fetch_early_and_get_stock_fastais_batches(fitted, monkeypatch, precision, metric, is_early):
     ahead, stock_loss = [], ForwardPass.compute_loss
     monkeypatch.setattr(

@@ -144,3 +144,18 @@ def test_a_large_batch_is_compared_although_its_range_comes_late(gpu, monkeypatc
 
     with pytest.warns(UserWarning, match="plan has changed|whole model"):
         assert_same(run(can_wait=True), run(can_wait=False))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("has_own_batch", [False, True])
+def test_a_large_batch_is_compared_at_once_if_it_cannot_run_again_unseen(gpu, precision, has_own_batch):
+    x, y = rows(48)
+    x[24:32] *= 10
+    learn, calls = toy(gpu, data=(x, y)).to_mpt(precision), []
+    if has_own_batch:
+        learn._do_one_batch = lambda: fv.Learner._do_one_batch(learn)
+    else:
+        learn.model[0].register_forward_hook(lambda layer, *_: calls.append(learn.iter) if layer.training else None)
+    learn.fit(1)
+    largest = max(figures[1] for (training, _), figures in learn.mpt.plans.schedule.seen.items() if training)
+    assert largest == pytest.approx(float(x.abs().max())) and calls in ([], list(range(6)))
