@@ -98,7 +98,7 @@ def precision_ceiling(run: Measured) -> tuple[float, str]:
     limits, name = run.limits(), run.hardware.name
     bound = _gain(limits["arithmetic"] + (limits["memory traffic"] / 2 if run.plan.precision == "fp32" else 0))
     if run.plan.precision != "fp32":
-        return bound, f"Even if its arithmetic cost nothing, the run would gain at most about {bound:.2f}x."
+        return bound, f"Even if its arithmetic cost nothing, the run would gain at most a further {bound:.2f}x."
     if run.hardware.candidate is None:
         return 1.0, f"Precision alone gains nothing on {name}, which has no fast 16-bit type."
     gain = _gain(limits["arithmetic"] * (1 - 1 / max(1.0, run.peak_ratio)) + limits["memory traffic"] / 2)

@@ -62,6 +62,7 @@ class Setup:
         return [*shared, own[0], cell(self.peak_bytes, format_bytes), cell(self.output_error, format_error), own[1]]
 
 # %% ../../nbs/ask/compare.ipynb #a84c34b0
+FAR = 0.1  # an error above this is told of. In the outputs, it also loses against a set-up with half as much
 OTHER_SEED, STOCK_FP16 = "fp32, another seed", "to_fp16()"
 _GRADIENTS = (
     "An untrained network with BatchNorm can learn well at a gradient error of 100%. steps=200 shows if yours does."
@@ -94,7 +95,8 @@ class Comparison(Result):
         table = Table("", columns, "lrrrrrr", [s.cells(self.inference) for s in self.setups if not s.skipped])
         skipped = [Text(f"Skipped {setup.name}: {setup.skipped}.") for setup in self.setups if setup.skipped]
         title = f"{'Predictions' if self.inference else 'Training steps'} on {self.hardware}, with a ready batch"
-        blocks.append(Details(title, [table, *skipped] if self.inference else [table, Text(_GRADIENTS), *skipped]))
+        notes = [Text(_GRADIENTS)] if any((s.gradient_error or 0) > FAR for s in self.setups) else []
+        blocks.append(Details(title, [table, *notes, *skipped]))
         return [*blocks, Text(self.note)] if self.note else blocks
 
     def plot(self) -> Any:
@@ -246,9 +248,6 @@ def _measure(sandbox: Sandbox, rows: list[tuple[Setup, dict[str, Any]]], batch: 
             setup.spread = (min(ratios), max(ratios))
 
 # %% ../../nbs/ask/compare.ipynb #4e0c704e
-FAR = 0.1  # an output error above this is told of, and loses against a set-up with half as much
-
-
 def _fastest(setups: list[Setup], speed: Callable = attrgetter("speedup")) -> Setup:
     "The fastest of `setups`. A later one has to gain 5%, since less is within the noise"
     return reduce(lambda best, setup: setup if speed(setup) > 1.05 * speed(best) else best, setups)
@@ -276,7 +275,7 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
     closest = min((s.output_error or 0 for s in in_16_bits), default=0)
     best = _fastest([in_fp32, *(s for s in in_16_bits if (s.output_error or 0) <= max(FAR, 2 * closest))])
     low = max(in_16_bits, key=lambda s: s.speedup or 0, default=None) if best is in_fp32 else best
-    text = f"Expect {'predictions' if inference else 'a fit'} to run "
+    text = f"Expect {'predictions' if inference else 'a fit'} with to_mpt to run "
     if rival is not base:
         text += f"{gain(best, rival):.2f}x as fast as with {STOCK_FP16}, and "
     text += f"{gain(best):.2f}x as fast as in stock fp32"
@@ -301,9 +300,10 @@ def _speed_verdict(setups: list[Setup], size: int, loading: Loading, inference: 
         sentences.append(f"That is uncertain: its steps ran at {lowest:.2f}x to {highest:.2f}x, so try more rounds")
     if low and low.latency and base.latency:
         sentences.append(f"One item takes {1000 * low.latency:.2f} ms in {low.name}, {1000 * base.latency:.2f} in fp32")
-        sentences.append("Short runs gain less, since to_mpt compares their first batch with fp32")
     if (waiting := 1 - seconds / (best.speedup or 1) / whole(best)) > 0.4:
         sentences.append(f"The limit is loading the data, which takes {waiting:.0%} of the time")
+    if best is low:
+        sentences.append("A run of a few seconds gains less, since its first batches are compared with fp32")
     if rival is not base and not loading.has_fixed_shapes:
         sentences.append("That is for one shape of batch; each of your others needs a CUDA graph too, so expect less")
     if loading.decoding > 0.1 * whole(best):

@@ -174,7 +174,7 @@ class CudaGraph:
     def __init__(self) -> None:
         self.tally = Tally()  # of the last batches; `last` is that of the last that trained
         self.recorder: GraphRecorder | None = None
-        self.last_replayed: Recording | None = None
+        self.last_replayed: Recording | None = None  # it may hold the batch's loss
         self.replays: dict[bool, Replay] = {}  # for training, and for predictions
         self.begin_fit()
 

@@ -27,7 +27,7 @@ class Route:
     unscales_for_hooks: str = ""  # that may be put on activations
     rechecks_gradients: str = ""  # if a callback has changed them since the check
     keeps_gradients: str = ""  # as zeros after the step, since someone may hold one
-    needs_autograd: str = ""  # to bring a CUDA graph's gradients to the weights
+    needs_autograd: str = ""  # to bring a CUDA graph's gradients to the weights, so the loss is not recorded
 
 # %% ../../nbs/step/route.ipynb #b125a94d
 def route_for(

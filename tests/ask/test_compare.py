@@ -41,7 +41,7 @@ def test_speeds_are_medians_of_the_rounds_and_the_verdict_names_the_fastest(monk
     bf16 = comparison.setups[2]
     assert (bf16.speedup, bf16.spread, bf16.samples_per_second) == (2, (1, 4), 4)
     assert comparison.verdict.startswith(
-        "Expect a fit to run 2.00x as fast as in stock fp32 (2.00x from bf16, times 1.00x"
+        "Expect a fit with to_mpt to run 2.00x as fast as in stock fp32 (2.00x from bf16, times 1.00x"
     )
     assert comparison.call.startswith("to_mpt('bf16'")
 
