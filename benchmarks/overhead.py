@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from fastai.layers import ConvLayer, PoolFlatten
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -42,6 +43,7 @@ SMALL = [
 ]
 WITHOUT: dict[str, Callable] = {
     "dispatch": partial(patch.object, seam, "_dispatch", fastais_dispatch),
+    "the flat loss": partial(patch.object, BaseLoss, "_contiguous", BaseLoss._contiguous.stock),
     "releasing gradients": partial(patch.object, Gradients, "release", vars(Gradients)["zero"]),
 }
 

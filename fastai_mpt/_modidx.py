@@ -1197,6 +1197,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'fastai_mpt.plan._with_value': ('plan.html#_with_value', 'fastai_mpt/plan.py')},
             'fastai_mpt.seam': { 'fastai_mpt.seam._accumulate_smoothly': ('seam.html#_accumulate_smoothly', 'fastai_mpt/seam.py'),
                                  'fastai_mpt.seam._add_and_wrap': ('seam.html#_add_and_wrap', 'fastai_mpt/seam.py'),
+                                 'fastai_mpt.seam._contiguous': ('seam.html#_contiguous', 'fastai_mpt/seam.py'),
                                  'fastai_mpt.seam._dispatch': ('seam.html#_dispatch', 'fastai_mpt/seam.py'),
                                  'fastai_mpt.seam._export': ('seam.html#_export', 'fastai_mpt/seam.py'),
                                  'fastai_mpt.seam._fire_event': ('seam.html#_fire_event', 'fastai_mpt/seam.py'),

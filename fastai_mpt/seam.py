@@ -17,6 +17,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data import load
 from fastai.learner import AvgSmoothLoss, Learner
+from fastai.losses import BaseLoss
 from fastai.torch_core import apply, defaults
 from fastcore.foundation import L
 from fastcore.imports import noop
@@ -32,6 +33,7 @@ from fastai_mpt.core.scopes import Action, assigned, attributes_kept
 from fastai_mpt.core.upcasting import UpcastOnError
 from fastai_mpt.speed.cache import load_image, pad_unless_empty
 from fastai_mpt.step.epoch import Epoch
+from fastai_mpt.step.listeners import STOCK_LOSSES
 from fastai_mpt.step.mixed_precision import RUNNING, AutoMixedPrecision
 from fastai_mpt.step.recovery import interlude
 
@@ -131,6 +133,20 @@ def _dispatch(handlers: list[tuple[Callback, bool]], event: str, epoch: Epoch) -
             with UpcastOnError():
                 callback(event)
 
+# %% ../nbs/seam.ipynb #7498e578
+def _contiguous(epoch: Epoch, stock: Callable, loss: BaseLoss, x: Any) -> Any:
+    # Other losses may count on getting a `TensorBase`, which also narrows float64.
+    is_known = type(loss).__module__ == "fastai.losses" and type(loss.func).__module__ in STOCK_LOSSES
+    if (
+        is_known
+        and loss is epoch.learn.loss_func
+        and type(x) is torch.Tensor
+        and x.dtype != torch.float64
+        and torch.is_grad_enabled()
+    ):
+        return x.transpose(loss.axis, -1).contiguous()
+    return stock(loss, x)
+
 # %% ../nbs/seam.ipynb #0619d2b5
 def _accumulate_smoothly(epoch: Epoch, stock: Callable, metric: Any, learn: Learner) -> None:
     if learn is not epoch.learn or epoch.loss_on_cpu is None or epoch.route.syncs_in_recorder:
@@ -200,6 +216,7 @@ def install() -> None:
     _wrap(Learner, "validation_context", _validation_context)
     _wrap(Learner, "export", _export)
     _wrap_checkpoints(Learner)
+    _shorten(BaseLoss, "_contiguous", _contiguous)
     _shorten(AvgSmoothLoss, "accumulate", _accumulate_smoothly)
     _shorten(load, "to_device", _to_device)
     Learner.mpt = property(_mpt_or_error, doc="The precision callback that `to_mpt()` added")

@@ -25,6 +25,7 @@ KNOWN = {
     "learner.py AvgSmoothLoss.accumulate": "67909544",
     "callback/core.py Callback.__call__": "25952e64",
     "callback/fp16.py MixedPrecision": "f27ac31e 4455c2b1",
+    "losses.py BaseLoss._contiguous": "530c70b2",
     "torch_core.py to_device": "4f6c4cb3",
     "data/load.py DataLoader.__iter__": "d741e089",
     "vision/core.py load_image": "99796e58",

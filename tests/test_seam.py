@@ -114,15 +114,15 @@ class Marked(nn.MSELoss):
 
 
 @pytest.mark.parametrize(
-    "loss, classes",
+    "loss, classes, kind",
     [
-        (MSELossFlat, False),
-        (partial(CrossEntropyLossFlat, axis=1), True),
-        (partial(FocalLossFlat, axis=1), True),
-        (partial(BaseLoss, Marked, is_2d=False), False),
+        (MSELossFlat, False, torch.Tensor),
+        (partial(CrossEntropyLossFlat, axis=1), True, torch.Tensor),
+        (partial(FocalLossFlat, axis=1), True, torch.Tensor),
+        (partial(BaseLoss, Marked, is_2d=False), False, TensorBase),
     ],
 )
-def test_fastais_own_losses_give_the_same_numbers_and_types(loss, classes):
+def test_only_fastais_own_losses_train_on_plain_tensors_and_give_the_same_numbers(loss, classes, kind):
     x, y = rows()
     data = (x, (x[:, :4] > 0).long()) if classes else (x, y)
 
@@ -134,7 +134,7 @@ def test_fastais_own_losses_give_the_same_numbers_and_types(loss, classes):
     stock.fit(1)
     ours.to_mpt("fp32", fused=False).fit(1, cbs=At("after_loss", lambda learn: kinds.add(type(learn.loss)), None))
     assert_same(ours, stock)
-    assert kinds == {TensorBase}
+    assert kinds == {kind}
     assert type(ours.get_preds(with_loss=True)[2]) is type(stock.get_preds(with_loss=True)[2])
     assert type(ours.loss_func(ours.model(x), data[1])) is TensorBase
 

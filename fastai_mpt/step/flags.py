@@ -14,7 +14,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from fastai_mpt.core.device import Download
+from fastai_mpt.core.device import Download, has_queue
 from fastai_mpt.core.gradients import norms_of
 from fastai_mpt.core.layers import weights_of
 from fastai_mpt.core.ranks import Ranks
@@ -49,13 +49,15 @@ class Flags:
             losses = [loss.mean() if loss.ndim else loss for loss in losses] or [torch.zeros((), device=device)]
             self.sizes = [len(alarms), len(state), len(gradients), len(losses)]
             figures = stacked([*alarms, *norms_of([*state, *gradients]), *losses, losses[0]], device)
-            # The last entry is the loss to log. The losses before it only stop the step if it `doubts_loss`.
-            counted = figures[: -1 if doubts_loss else -1 - len(losses)]
-            flag = (counted.square().sum() * 0).nan_to_num(1.0)  # not `dot`: cuBLAS may be new to a capture
             if (ranks := Ranks(learn.model)).count > 1:  # each may have another number of tensors
                 highest = ranks.highest(torch.stack([part.norm() for part in figures[:-1].split(self.sizes)]))
                 figures, self.sizes = torch.cat([highest, figures[-1:]]), [1, 1, 1, 1]
-            self.figures = torch.cat([figures, flag[None]])
+            elif has_queue(device):  # only there is a step queued before the flags are read
+                # The last entry is the loss to log. The losses before it only stop the step if it `doubts_loss`.
+                counted = figures[: -1 if doubts_loss else -1 - len(losses)]
+                flag = (counted.square().sum() * 0).nan_to_num(1.0)  # not `dot`: cuBLAS may be new to a capture
+                figures = torch.cat([figures, flag[None]])
+        self.figures = figures
         self.download: Download | None = None
 
     def found_inf(self) -> Tensor:
@@ -68,7 +70,8 @@ class Flags:
         if not self.is_read:
             values = iter(self.download.get() if self.download else self.figures.tolist())
             alarms, state, gradients, losses = (math.hypot(*islice(values, size)) for size in self.sizes)
-            self.loss, self.stopped_step = values
+            self.loss = next(values)
+            self.stopped_step = bool(next(values, False))
             self.has_alarm = alarms > 0
             self.state_ok, self.gradients_ok = state < _LARGEST_NORM, gradients < _LARGEST_NORM
             self.loss_ok, self.gradient_size = math.isfinite(losses), gradients

@@ -37,7 +37,7 @@ _KNOWN = (
 )  # fmt: skip
 _LOGGERS = ("TensorBoardCallback", "WandbCallback")  # by name, since importing them needs their libraries
 _LOOP = "one_batch _set_device _split _do_one_batch _do_grad_opt _backward _step _with_events __call__ _call_one"
-_STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss", "torch.nn.functional")
+STOCK_LOSSES = ("fastai.losses", "torch.nn.modules.loss", "torch.nn.functional")
 
 
 def is_known(callback: Callback) -> bool:
@@ -58,7 +58,7 @@ def _has_stock_loss(learn: Learner) -> bool:
         loss = mixer.old_lf
     # An instance of `BaseLoss` copies the `__module__` of the loss that it wraps.
     owners = [part if isfunction(part) else type(part) for part in (loss, getattr(loss, "func", loss))]
-    return all(owner.__module__ in _STOCK_LOSSES for owner in owners)
+    return all(owner.__module__ in STOCK_LOSSES for owner in owners)
 
 # %% ../../nbs/step/listeners.ipynb #18b3ad03
 def listeners_of(learn: Learner, modules: list[nn.Module], loader_is_stock: bool = True) -> dict[str, str]:

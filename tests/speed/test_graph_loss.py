@@ -65,9 +65,9 @@ def test_a_stock_loss_is_recorded(gpu, both, loss, precision):
     assert len(both(lambda: classifier(gpu, loss=loss), precision, epochs=2)[1]) >= 2 * BATCHES - 3
 
 
-@pytest.mark.skipif("tests.virtual_gpu" not in sys.modules, reason="only the virtual GPU counts launches")
+@pytest.mark.skipif("virtual_gpu" not in sys.modules, reason="only the virtual GPU counts launches")
 def test_a_steady_step_starts_few_kernels(gpu):
-    counts, marks = sys.modules["tests.virtual_gpu"].counts, []
+    counts, marks = sys.modules["virtual_gpu"].counts, []
     learn = classifier(gpu).to_mpt("fp16", kernels=["cuda_graph"])
     learn.fit(1, cbs=fv.ParamScheduler({"lr": lambda position: marks.append(counts.launches) or 1e-3}))
     assert marks[-1] - marks[-2] <= 20
