@@ -68,7 +68,9 @@ def test_a_stock_loss_is_recorded(gpu, both, loss, precision):
 @pytest.mark.skipif("virtual_gpu" not in sys.modules, reason="only the virtual GPU counts launches")
 def test_a_steady_step_starts_few_kernels(gpu):
     counts, marks = sys.modules["virtual_gpu"].counts, []
+    on_gpu = [tensor.to(gpu) for tensor in labelled(8)]  # so that no upload is counted
     learn = classifier(gpu).to_mpt("fp16", kernels=["cuda_graph"])
+    learn.dls.train = fv.DataLoader([tuple(on_gpu)] * BATCHES, bs=None, device=gpu)
     learn.fit(1, cbs=fv.ParamScheduler({"lr": lambda position: marks.append(counts.launches) or 1e-3}))
     assert marks[-1] - marks[-2] <= 20
 
